@@ -1,0 +1,1 @@
+"""The examples' data: made up, or read from files, and batched."""

@@ -1,0 +1,94 @@
+"""A bidirectional GRU encoder and a GRU decoder, with attention or with one fixed vector."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_attention as ka
+
+
+def build(
+    vocabulary_size: int,
+    attention: ka.AttentionBase | None,
+    *,
+    width: int,
+    units: int,
+    dropout: float,
+) -> keras.Model:
+    """(source ids, target ids) to the logits of each next token. `width` is the embeddings'."""
+    source = keras.Input((None,), dtype="int32", name="source")
+    target = keras.Input((None,), dtype="int32", name="target")
+    # Masks go by name, because Keras's recurrent layers drop them from their outputs.
+    source_mask = ops.not_equal(source, 0)
+    embedding = layers.ReversibleEmbedding(
+        vocabulary_size,
+        width,
+        embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
+        name="embedding",
+    )
+
+    def embed(ids: Any) -> Any:
+        return ka.HashedDropout(dropout)(embedding(ids) * width**0.5)
+
+    gru = layers.GRU(units // 2, return_sequences=True, return_state=True)
+    memory, *last_states = layers.Bidirectional(gru, name="encoder")(embed(source), mask=source_mask)
+    summary = layers.Concatenate(name="summary")(last_states)
+    state = layers.Dense(units, activation="tanh", name="first_state")(summary)
+
+    previous = embed(target)
+    if attention is None:
+        # Cho et al. (2014): every step gets the same context, the summary of the whole source.
+        context = ops.ones_like(previous[:, :, :1]) * ops.expand_dims(summary, 1)
+        decoder = layers.GRU(units, return_sequences=True, name="decoder")
+        decoded = decoder(ops.concatenate([previous, context], axis=-1), initial_state=state)
+        decoded = ops.concatenate([decoded, context], axis=-1)
+    else:
+        # Bahdanau et al. (2014): every step takes its own weighted average of the source.
+        decoder = ka.AttentionRNN(layers.GRUCell(units), attention, name="decoder")
+        decoded = decoder(previous, memory, initial_state=[state], memory_mask=source_mask)
+
+    features = ka.HashedDropout(dropout)(ops.concatenate([decoded, previous], axis=-1))
+    features = layers.Dense(width, name="readout")(features)
+    features = layers.LayerNormalization(name="readout_norm")(features)
+    return keras.Model((source, target), embedding(features, reverse=True), name="recurrent")
+
+
+def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple[Any, Any, Any]:
+    """Encodes `source`, and returns the step function, state and constants of a search."""
+    layer = model.get_layer
+    embedding, decoder = layer("embedding"), layer("decoder")
+    attends = isinstance(decoder, ka.AttentionRNN)
+    memory, summary, state = encode(model, source)
+
+    def step(ids: tf.Tensor, states: Any, constants: Any) -> tuple[tf.Tensor, Any]:
+        previous = embedding(ids) * embedding.output_dim**0.5
+        if attends:
+            decoded, states = decoder.step(previous, states, constants)
+        else:
+            decoded, states = decoder.cell(ops.concatenate([previous, constants], -1), states)
+            decoded = ops.concatenate([decoded, constants], -1)
+        features = layer("readout_norm")(layer("readout")(ops.concatenate([decoded, previous], -1)))
+        return embedding(features, reverse=True), states
+
+    constants = decoder.attention.prepare(memory, mask=source != 0) if attends else summary
+    return step, [state], constants
+
+
+def encode(model: keras.Model, source: tf.Tensor) -> Any:
+    memory, summary, state = (model.get_layer(n).output for n in ("encoder", "summary", "first_state"))
+    return keras.Model(model.inputs[0], (memory[0], summary, state))(source)
+
+
+def alignment(model: keras.Model, source: Any, target: Any) -> Any:
+    """The weights (batch, target, source), averaged over any heads; None for a fixed vector."""
+    embedding, decoder = model.get_layer("embedding"), model.get_layer("decoder")
+    if not isinstance(decoder, ka.AttentionRNN):
+        return None
+    memory, _, state = encode(model, source)
+    previous = embedding(target) * embedding.output_dim**0.5
+    _, weights = decoder(
+        previous, memory, [state], memory_mask=source != 0, return_attention_scores=True
+    )
+    return ops.mean(weights, axis=1) if len(weights.shape) == 4 else weights

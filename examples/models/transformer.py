@@ -1,0 +1,97 @@
+"""A pre-norm Transformer (Vaswani et al., 2017) with rotary positions and tied embeddings."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_attention as ka
+
+
+def build(
+    vocabulary_size: int, *, width: int, depth: int, heads: int, dropout: float, scale: bool
+) -> keras.Model:
+    """(source ids, target ids) to the logits of each next token."""
+    source = keras.Input((None,), dtype="int32", name="source")
+    target = keras.Input((None,), dtype="int32", name="target")
+    source_mask = ops.not_equal(source, 0)
+    embedding = layers.ReversibleEmbedding(
+        vocabulary_size,
+        width,
+        embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
+        name="embedding",
+    )
+
+    def drop(x: Any) -> Any:
+        return ka.HashedDropout(dropout)(x)
+
+    def norm(x: Any, name: str) -> Any:
+        return layers.RMSNormalization(name=f"{name}_norm")(x)
+
+    def attend(x: Any, memory: Any, name: str, **masks: Any) -> Any:
+        """Self-attention if there is no `memory`. Positions matter within a sentence only."""
+        attention = ka.MultiHeadAttention(
+            heads,
+            width // heads,
+            use_bias=False,
+            scale=scale,
+            rotary_base=1000.0 if memory is None else None,
+            implementation="plain",
+            name=name,
+        )
+        query = norm(x, name)
+        return x + drop(attention(query, query if memory is None else memory, **masks))
+
+    def feed_forward(x: Any, name: str) -> Any:
+        hidden = layers.Dense(3 * width, activation="relu", name=f"{name}_in")(norm(x, name))
+        return x + drop(layers.Dense(width, name=f"{name}_out")(hidden))
+
+    x = drop(embedding(source) * width**0.5)
+    for i in range(depth):
+        x = attend(x, None, f"encoder_{i}_self", value_mask=source_mask)
+        x = feed_forward(x, f"encoder_{i}_feed")
+    memory = norm(x, "encoder")
+
+    # The target's padding comes last, so the causal mask already hides it.
+    y = drop(embedding(target) * width**0.5)
+    for i in range(depth):
+        y = attend(y, None, f"decoder_{i}_self", use_causal_mask=True)
+        y = attend(y, memory, f"decoder_{i}_cross", value_mask=source_mask)
+        y = feed_forward(y, f"decoder_{i}_feed")
+    logits = embedding(norm(y, "decoder"), reverse=True)
+    return keras.Model((source, target), logits, name="transformer")
+
+
+def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple[Any, Any, Any]:
+    """Encodes `source`, and returns the step function, state and constants of a search."""
+    layer, blocks = model.get_layer, decoder_blocks(model)
+    embedding = layer("embedding")
+    memory = keras.Model(model.inputs[0], layer("encoder_norm").output)(source)
+
+    def step(ids: tf.Tensor, caches: Any, memories: Any) -> tuple[tf.Tensor, Any]:
+        y, new_caches = embedding(ids) * embedding.output_dim**0.5, []
+        for block, cache, prepared in zip(blocks, caches, memories, strict=True):
+            update, cache = layer(f"{block}_self").step(layer(f"{block}_self_norm")(y), cache)
+            y += update
+            y += layer(f"{block}_cross").attend(layer(f"{block}_cross_norm")(y), prepared)
+            y += layer(f"{block}_feed_out")(layer(f"{block}_feed_in")(layer(f"{block}_feed_norm")(y)))
+            new_caches.append(cache)
+        return embedding(layer("decoder_norm")(y), reverse=True), new_caches
+
+    caches = [layer(f"{block}_self").init_cache(tf.shape(source)[0], max_length) for block in blocks]
+    memories = [layer(f"{block}_cross").prepare(memory, mask=source != 0) for block in blocks]
+    return step, caches, memories
+
+
+def decoder_blocks(model: keras.Model) -> list[str]:
+    return [x.name.removesuffix("_cross") for x in model.layers if x.name.endswith("_cross")]
+
+
+def alignment(model: keras.Model, source: Any, target: Any) -> Any:
+    """The last block's weights on the source, averaged over heads: (batch, target, source)."""
+    layer, name = model.get_layer, f"{decoder_blocks(model)[-1]}_cross"
+    inner = keras.Model(model.inputs, (layer(f"{name}_norm").output, layer("encoder_norm").output))
+    query, memory = inner([source, target])
+    _, weights = layer(name)(query, memory, value_mask=source != 0, return_attention_scores=True)
+    return ops.mean(weights, axis=1)

@@ -1,0 +1,61 @@
+"""Translates with an exported SavedModel."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import tensorflow as tf
+
+from data.corpus import CorpusError, tidy
+from data.translation import MAX_SERVING_TOKENS
+
+LINES_PER_CALL = 1000
+
+
+class Translator:
+    def __init__(self, folder: Path) -> None:
+        """`folder` is a run's `--out`, or the `saved_model` in it."""
+        import tensorflow_text  # noqa: F401  (registers the tokenizer's operations)
+
+        found = [p for p in (folder / "saved_model", folder) if (p / "saved_model.pb").is_file()]
+        if not found:
+            sys.exit(f"{folder} holds no SavedModel. Give the --out folder of a finished run.")
+        self._loaded = tf.saved_model.load(str(found[0]))
+
+    def __call__(self, sentences: list[str]) -> list[str]:
+        serve = self._loaded.signatures["serving_default"]
+        answers = serve(text=tf.constant(sentences, tf.string))["text"].numpy()
+        return [answer.decode() for answer in answers]
+
+
+def translate_lines(translator: Translator, lines: Iterable[str], batch_size: int) -> None:
+    """Prints one line for each line, in order. A refused one is left empty, and reported."""
+    numbered, refused = enumerate(map(tidy, lines), start=1), False
+
+    def answers(batch: list[tuple[int, str]]) -> list[str]:
+        nonlocal refused
+        try:
+            return translator([line for _, line in batch])
+        except tf.errors.InvalidArgumentError as error:
+            if "Inputs may have at most" not in error.message:
+                raise
+        if len(batch) > 1:
+            return answers(batch[: len(batch) // 2]) + answers(batch[len(batch) // 2 :])
+        refused = True
+        message = f"Line {batch[0][0]} is over {MAX_SERVING_TOKENS} tokens: split it into sentences."
+        print(message, file=sys.stderr)
+        return [""]
+
+    while batch := list(itertools.islice(numbered, batch_size)):
+        print("\n".join(answer.replace("\n", " ") for answer in answers(batch)), flush=True)
+    if refused:
+        sys.exit(1)
+
+
+def standard_input() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, start=1):
+        try:
+            yield line.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise CorpusError(f"Standard input, line {number}: this is not UTF-8.") from None

@@ -1,0 +1,56 @@
+"""The translator's settings. For a corpus they follow from its size and the time given alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from data.corpus import Pair
+from support.training import Budget
+
+# About what two CPU cores train on in a minute, at a width of 128.
+WORDS_PER_MINUTE = 350_000
+MOST_EPOCHS = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    vocabulary_size: int
+    width: int  # of embeddings and of the Transformer; a GRU has twice as many units
+    depth: int  # the Transformer's blocks on each side
+    dropout: float
+    tokens_per_batch: int
+    buckets: int
+    budget: Budget
+
+
+def for_grammar(minutes: float | None) -> Settings:
+    budget = Budget(steps=2000, minutes=minutes or 3.5, learning_rate=6e-3, warmup_steps=100)
+    return Settings(1000, 64, depth=2, dropout=0.0, tokens_per_batch=800, buckets=2, budget=budget)
+
+
+def for_corpus(pairs: list[Pair], minutes: float) -> Settings:
+    # Bytes measure text evenly across scripts, with spaces or without. A word has about six.
+    words = sum(len(source.encode()) + len(target.encode()) for source, target in pairs) / 12
+    # A wider model pays only with both hours of training and millions of words.
+    width = 256 if minutes >= 240 and words >= 2e6 else 128
+    affordable = minutes * WORDS_PER_MINUTE * (128 / width) ** 2
+    epochs = min(affordable / words, MOST_EPOCHS)
+    tokens_per_batch = int(np.clip(np.sqrt(epochs * words) / 2, 256, 8192))
+    steps_per_epoch = max(1.0, 1.5 * words / tokens_per_batch)
+    return Settings(
+        vocabulary_size=int(np.clip(7 * np.sqrt(min(words, affordable)), 500, 16_000)),
+        width=width,
+        depth=3,
+        # The more often the model sees each sentence, the more it must be kept from memorizing.
+        dropout=round(float(np.interp(epochs, [1, 10, MOST_EPOCHS], [0.0, 0.1, 0.3])), 2),
+        tokens_per_batch=tokens_per_batch,
+        # More buckets waste less on padding, but each costs a compilation.
+        buckets=int(np.clip(np.sqrt(2 * min(minutes, epochs * words / WORDS_PER_MINUTE)), 1, 8)),
+        budget=Budget(
+            steps=int(MOST_EPOCHS * steps_per_epoch),
+            minutes=minutes,
+            learning_rate=4e-3 * 128 / width,
+            warmup_steps=int(np.clip(0.05 * epochs * steps_per_epoch, 10, 2000)),
+            weight_decay=0.05,
+        ),
+    )

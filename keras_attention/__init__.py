@@ -1,0 +1,36 @@
+"""Attention layers for Keras, and the searches that decode with them."""
+
+# Importing `text` registers its layer for loading. It imports tensorflow_text only when used.
+from keras_attention import plotting, text
+from keras_attention._decoding.beam import beam_search
+from keras_attention._decoding.common import SearchResult
+from keras_attention._decoding.greedy import greedy_search
+from keras_attention._layers.bahdanau import BahdanauAttention
+from keras_attention._layers.base import AttentionBase, PreparedMemory
+from keras_attention._layers.cache import KeyValueCache
+from keras_attention._layers.dot_product import ScaledDotProductAttention
+from keras_attention._layers.hashed_dropout import HashedDropout
+from keras_attention._layers.luong import LuongAttention
+from keras_attention._layers.multi_head import MultiHeadAttention
+from keras_attention._layers.pooling import AttentionPooling
+from keras_attention._layers.rnn import AttentionRNN
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionBase",
+    "AttentionPooling",
+    "AttentionRNN",
+    "BahdanauAttention",
+    "HashedDropout",
+    "KeyValueCache",
+    "LuongAttention",
+    "MultiHeadAttention",
+    "PreparedMemory",
+    "ScaledDotProductAttention",
+    "SearchResult",
+    "beam_search",
+    "greedy_search",
+    "plotting",
+    "text",
+]

@@ -1,0 +1,1 @@
+"""Pure functions on tensors: masks, weights, positions and the tiled kernel."""

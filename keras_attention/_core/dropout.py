@@ -1,0 +1,47 @@
+"""Dropout whose draws are a hash of a row's key and a column's key.
+
+Any tile of the draws can be made again from the keys alone, so the tiled backward pass sees the
+forward's draws without storing them. The hash also fuses with its neighbours under XLA, whose own
+generator is slow on a CPU.
+"""
+
+import math
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attention._core.tensors import Tensor
+
+
+def scramble(x: Tensor) -> Tensor:
+    """Two xorshift-multiply rounds on int32. The high bits come out well mixed."""
+    x = ops.bitwise_xor(x, ops.right_shift(x, 16)) * 0x7FEB352D
+    return ops.bitwise_xor(x, ops.right_shift(x, 15)) * 0x2C1B3C6D
+
+
+def fold_in(seed: Tensor, data: Tensor) -> Tensor:
+    """A new seed for each integer in `data`."""
+    return scramble(scramble(seed) + ops.cast(data, "int32"))
+
+
+class Dropout(NamedTuple):
+    rate: float
+    rows: Tensor  # (..., 1)
+    columns: Tensor  # (1, ..., n)
+
+    @classmethod
+    def draw(cls, rate: float, seed: Tensor, shape: tuple[Tensor, ...]) -> "Dropout":
+        """The keys for a tensor of `shape`, from an int32 scalar."""
+        *leading, last = shape
+        rows = fold_in(fold_in(seed, 1), ops.arange(math.prod(leading), dtype="int32"))
+        columns = fold_in(fold_in(seed, 2), ops.arange(last, dtype="int32"))
+        return cls(
+            rate,
+            ops.reshape(rows, (*leading, 1)),
+            ops.reshape(columns, (*(1 for _ in leading), last)),
+        )
+
+    def factors(self, dtype: str) -> Tensor:
+        """0 where dropped, and 1 / (1 - rate) elsewhere."""
+        kept = scramble(self.rows + self.columns) >= int(self.rate * 2**32) - 2**31
+        return ops.cast(kept, dtype) * (1 / (1 - self.rate))

@@ -1,0 +1,18 @@
+"""Products in which consecutive query heads share one key/value head."""
+
+from keras import ops
+
+from keras_attention._core.tensors import Tensor
+
+
+def regroup(x: Tensor, heads: int) -> Tensor:
+    """Trades heads for rows, or back: (batch, h, rows, n) to (batch, heads, rows·h/heads, n)."""
+    batch, own_heads, rows, columns = ops.shape(x)
+    if own_heads == heads:
+        return x
+    return ops.reshape(x, (batch, heads, rows * own_heads // heads, columns))
+
+
+def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
+    """x @ shared, where `shared` may have fewer heads than x, without repeating it."""
+    return regroup(ops.matmul(regroup(x, shared.shape[1]), shared), x.shape[1])

@@ -1,0 +1,72 @@
+"""The mask rules: which query may read which key.
+
+Every tensor here broadcasts against (batch, heads, queries, keys). The same rules serve a whole
+matrix and one tile of it, since positions are arguments.
+"""
+
+import math
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attention._core.tensors import Tensor, constant
+
+
+class Band(NamedTuple):
+    """How far before and after its own position a query may read. None is no limit."""
+
+    before: int | None = None
+    after: int | None = None
+
+    @classmethod
+    def of(cls, causal: bool, sliding_window: int | None) -> "Band":
+        reach = None if sliding_window is None else sliding_window - 1
+        return cls(before=reach, after=0 if causal else reach)
+
+    def limits(self, position: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The first and the last key that a query at `position` may read."""
+        return (
+            None if self.before is None else position - self.before,
+            None if self.after is None else position + self.after,
+        )
+
+
+class Masks(NamedTuple):
+    """All that decides where a query looks, apart from its scores."""
+
+    query: Tensor | None = None  # (batch, 1, queries, 1)
+    key: Tensor | None = None  # (batch, 1, 1, keys)
+    pairs: Tensor | None = None  # `attention_mask`
+    bias: Tensor | None = None  # `attention_bias`, where -inf hides a key
+    query_positions: Tensor | None = None  # (batch or 1, 1, queries, 1), if there is a band
+    key_positions: Tensor | None = None  # (1, 1, 1, keys), likewise
+
+
+def all_of(*masks: Tensor | None) -> Tensor | None:
+    """ANDs the masks that are there. None hides nothing."""
+    result = None
+    for mask in masks:
+        if mask is not None:
+            result = mask if result is None else ops.logical_and(result, mask)
+    return result
+
+
+def readable(masks: Masks, band: Band) -> Tensor | None:
+    """True where a query may read a key, or None if it may everywhere."""
+    first, last = band.limits(masks.query_positions)
+    bias = masks.bias
+    return all_of(
+        None if first is None else masks.key_positions >= first,
+        None if last is None else masks.key_positions <= last,
+        masks.key,
+        masks.query,
+        masks.pairs,
+        None if bias is None else ops.not_equal(bias, constant(-math.inf, bias)),
+    )
+
+
+def clear_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Zeroes the padded vectors of x. It selects, because NaN times zero is NaN."""
+    if mask is None:
+        return x
+    return ops.where(ops.expand_dims(mask, -1), x, constant(0.0, x))

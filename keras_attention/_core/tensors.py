@@ -1,0 +1,57 @@
+"""Types, dtypes and Keras's propagated masks."""
+
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+# Keras has no public way to read or set a propagated mask; this is its only importer.
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+__all__ = ["get_keras_mask", "set_keras_mask"]
+
+Tensor: TypeAlias = Any
+Nest: TypeAlias = Any
+Shape: TypeAlias = tuple[int | None, ...]
+
+
+def dtype_of(x: Tensor) -> str:
+    return str(keras.backend.standardize_dtype(x.dtype))
+
+
+def is_floating(x: Tensor) -> bool:
+    return "float" in dtype_of(x)
+
+
+def wide_dtype(dtype: str) -> str:
+    """The dtype of scores and weights: never narrower than float32."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def widen(x: Tensor) -> Tensor:
+    return ops.cast(x, wide_dtype(dtype_of(x)))
+
+
+def as_tensor(x: Any) -> Tensor:
+    """Converts arrays and lists, and leaves symbolic tensors alone."""
+    return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A scalar in `like`'s dtype. `keras.ops` would round a bare float to float32."""
+    return ops.convert_to_tensor(value, dtype_of(like))
+
+
+def sizes_differ(a: int | None, b: int | None) -> bool:
+    """Whether two axis sizes are both known, and unequal."""
+    return a is not None and b is not None and a != b
+
+
+def project(x: Tensor, kernel: Tensor) -> Tensor:
+    """x (..., width) @ kernel (width, units), in x's dtype, by one two-dimensional product.
+
+    `ops.matmul` would use a tensordot, whose gradient XLA cannot compile inside a loop.
+    """
+    *leading, width = ops.shape(x)
+    product = ops.matmul(ops.reshape(x, (-1, width)), ops.cast(kernel, dtype_of(x)))
+    return ops.reshape(product, (*leading, kernel.shape[1]))

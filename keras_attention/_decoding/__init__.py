@@ -1,0 +1,1 @@
+"""Searches over any decoder that is described by one step function."""

@@ -1,0 +1,1 @@
+"""The layers: weights and configuration around the core."""

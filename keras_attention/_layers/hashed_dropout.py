@@ -1,0 +1,45 @@
+"""The attention layers' dropout, as a layer for the rest of a model."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attention._core import checks
+from keras_attention._core.dropout import Dropout
+from keras_attention._core.tensors import Shape, Tensor
+from keras_attention._layers.layer import Layer, register
+
+
+@register
+class HashedDropout(Layer):
+    """Dropout that is cheap under XLA on a CPU, where drawing random numbers is slow.
+
+    Its draws are a hash of the seed and each element's position.
+
+    Args:
+        rate: The share of the input that is dropped in training.
+        seed: Seeds the draws.
+
+    Example:
+        >>> dropped = ka.HashedDropout(0.5)(np.ones((4, 64)), training=True)
+        >>> np.unique(dropped).tolist()
+        [0.0, 2.0]
+    """
+
+    def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rate = checks.rate("rate", rate)
+        self._set_seed(seed, draws=self.rate > 0)
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        inputs = ops.cast(inputs, self.compute_dtype)
+        if not (self.rate and training):
+            return inputs
+        dropout = Dropout.draw(self.rate, self._next_seed(), ops.shape(inputs))
+        return inputs * dropout.factors(self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "rate": self.rate, "seed": self.seed}

@@ -1,0 +1,151 @@
+"""Checks a call's tensors, and brings them to the one form that the core reads.
+
+The `check_` functions read shapes and dtypes only, so they also run on `keras.Input`s.
+"""
+
+from numbers import Integral
+from typing import Any
+
+from keras import ops
+
+from keras_attention._core import checks
+from keras_attention._core.checks import refuse, refuse_shape
+from keras_attention._core.masks import all_of
+from keras_attention._core.tensorflow_ops import is_ragged, to_padded
+from keras_attention._core.tensors import (
+    Shape,
+    Tensor,
+    as_tensor,
+    dtype_of,
+    get_keras_mask,
+    is_floating,
+    sizes_differ,
+)
+
+
+def check_sequence(name: str, shape: Shape, *, or_one_step: bool = False) -> None:
+    rule = "have shape (batch, length, width)" + (" or (batch, width)" if or_one_step else "")
+    if any(isinstance(size, list | tuple) for size in shape):
+        refuse(name, "be one tensor, not a list of them", shape)
+    if len(shape) > 3:
+        refuse_shape(name, f"{rule}; flatten a grid to one axis with `keras.layers.Reshape`", shape)
+    if len(shape) < (2 if or_one_step else 3):
+        refuse_shape(name, rule, shape)
+    if shape[-1] is None:
+        refuse_shape(name, "have a known width (its last axis)", shape)
+
+
+def check_width(name: str, shape: Shape, width: int | None) -> None:
+    if sizes_differ(shape[-1], width):
+        refuse_shape(name, f"have the width that the layer was built for, {width}", shape)
+
+
+def check_batch(name: str, shape: Shape, other_name: str, other: Shape) -> None:
+    if sizes_differ(shape[0], other[0]):
+        refuse_shape(name, f"have the batch size of `{other_name}`, {other[0]}", shape)
+
+
+def check_memory(value: Shape, key: Shape) -> None:
+    check_sequence("value", value)
+    check_sequence("key", key)
+    check_batch("key", key, "value", value)
+    if sizes_differ(key[1], value[1]):
+        refuse_shape("key", f"have the length of `value`, {value[1]}", key)
+
+
+def check_is_mask(name: str, mask: Tensor) -> None:
+    if is_floating(mask):
+        raise ValueError(
+            f"`{name}` must be boolean or integer, with True or 1 where a position may be read. "
+            f"Floating-point masks follow rival conventions: compare yours (`mask > 0`) or, if it "
+            f"is meant to be added to the scores (0 and -inf), pass it as `attention_bias`. "
+            f"Received: {name}.dtype={dtype_of(mask)}"
+        )
+
+
+def check_padding_mask(name: str, mask: Any, of: Shape) -> None:
+    if mask is None:
+        return
+    mask = as_tensor(mask)
+    check_is_mask(name, mask)
+    shape, expected = tuple(mask.shape), tuple(of[:-1])
+    if len(expected) == 1 and shape[1:] == (1,):
+        shape = shape[:1]
+    if len(shape) != len(expected) or any(map(sizes_differ, shape, expected)):
+        refuse_shape(name, f"have one entry for each position, shape {expected}", mask.shape)
+
+
+def check_pairwise(name: str, x: Any, scores: Shape, has_heads: bool) -> None:
+    """Checks `attention_mask` or `attention_bias` against (batch, heads, queries, keys)."""
+    if x is None:
+        return
+    x = as_tensor(x)
+    shape, is_bias = tuple(x.shape), name == "attention_bias"
+    if not is_bias:
+        check_is_mask(name, x)
+    elif not is_floating(x):
+        raise ValueError(
+            "`attention_bias` must be floating-point, as it is added to the scores; pass a mask "
+            f"as `attention_mask`. Received: attention_bias.dtype={dtype_of(x)}"
+        )
+    rule = "have shape (batch, queries, keys) or (batch, heads, queries, keys)"
+    if len(shape) == 2:
+        heads = "None, " if is_bias and has_heads else ""
+        fix = (
+            f"rank 2 is ambiguous. For (queries, keys) pass `{name}[None, {heads}...]`; for "
+            f"(batch, keys) pass `{name}[:, {heads}None]`, or a padding mask as `value_mask`"
+        )
+        refuse_shape(name, f"{rule}: {fix}", shape)
+    if len(shape) == 3 and is_bias and has_heads:
+        fix = f"pass `{name}[None]` for one per head, or `{name}[:, None]` for one per example"
+        rule = "have shape (batch, heads, queries, keys)"
+        refuse_shape(name, f"{rule}: rank 3 is ambiguous, so {fix}", shape)
+    expected = scores if len(shape) == 4 else (scores[0], *scores[2:])
+    if len(shape) != len(expected) or any(
+        size != 1 and sizes_differ(size, full) for size, full in zip(shape, expected, strict=True)
+    ):
+        refuse_shape(name, f"{rule}, here {expected}, where any axis may be 1", shape)
+
+
+def check_offset(offset: Any, batch: int | None) -> None:
+    if offset is None:
+        return
+    if isinstance(offset, Integral):
+        checks.integer("query_offset", offset, minimum=0)
+        return
+    tensor = as_tensor(offset)
+    if "int" not in dtype_of(tensor):
+        refuse("query_offset", "be an integer, or one integer for each example", offset)
+    if len(tensor.shape) > 1 or any(n != 1 and sizes_differ(n, batch) for n in tensor.shape):
+        refuse_shape("query_offset", "be a scalar or have shape (batch,)", tensor.shape)
+
+
+def mask_of(x: Any, named: Any) -> Any:
+    """The named mask, else the one that Keras propagated with x."""
+    return get_keras_mask(x) if named is None else named
+
+
+def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
+    """A dense (batch, length, width) tensor of `dtype`, and its boolean (batch, length) mask."""
+    present = None
+    if is_ragged(x):
+        x, present = to_padded(x)
+    x = ops.convert_to_tensor(x, dtype)
+    if mask is not None:
+        mask = ops.cast(mask.to_tensor() if is_ragged(mask) else as_tensor(mask), "bool")
+    if len(x.shape) == 2:
+        x = ops.expand_dims(x, 1)
+        mask = None if mask is None else ops.reshape(mask, (-1, 1))
+    return x, all_of(present, mask)
+
+
+def read_pairwise(x: Any, dtype: str) -> Tensor | None:
+    """`attention_mask` or `attention_bias`, with a heads axis."""
+    if x is None:
+        return None
+    x = ops.cast(as_tensor(x), dtype)
+    return ops.expand_dims(x, 1) if len(x.shape) == 3 else x
+
+
+def shape_of(x: Any) -> Shape:
+    return tuple((x if hasattr(x, "shape") else as_tensor(x)).shape)

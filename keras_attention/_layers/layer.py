@@ -1,0 +1,94 @@
+"""What this package's layers share as Keras layers: dtypes, seeds and weight options."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+from keras import ops
+
+from keras_attention._core import checks
+from keras_attention._core.dropout import fold_in
+from keras_attention._core.tensors import Tensor, wide_dtype
+
+FAMILIES = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+LayerType = TypeVar("LayerType", bound=type)
+
+register: Callable[[LayerType], LayerType] = keras.saving.register_keras_serializable(
+    package="keras_attention"
+)
+
+
+class Layer(keras.layers.Layer):
+    """A layer that casts for itself.
+
+    Keras would cast every floating-point argument to the compute dtype, which ruins a bias in
+    float16, and would cast weights inside `__call__` but not in the step-by-step methods.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.supports_masking = True
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    @property
+    def _score_dtype(self) -> str:
+        return wide_dtype(self.compute_dtype)
+
+    def _require_built(self, method: str) -> None:
+        if not self.built:
+            raise ValueError(
+                f"`{method}` needs a built layer, and '{self.name}' has not been built. "
+                "Call it once, or call its `build` with the inputs' shapes."
+            )
+
+    def _set_seed(self, seed: int | None, draws: bool) -> None:
+        self.seed = None if seed is None else checks.integer("seed", seed, minimum=0)
+        self.seed_generator: Any = keras.random.SeedGenerator(self.seed) if draws else None
+
+    def _next_seed(self) -> Tensor:
+        """Advances the layer's generator, and returns an int32 scalar."""
+        state = ops.cast(self.seed_generator.next(), "int32")
+        return fold_in(state[0], state[1])
+
+
+class WeightOptions:
+    """The usual initializer, regularizer and constraint arguments, for kernels and biases."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Picks them out of a constructor's `arguments`."""
+        self._options = {
+            (kind, option): family.get(arguments[f"{kind}_{option}"])
+            for kind in ("kernel", "bias")
+            for option, family in FAMILIES.items()
+            if f"{kind}_{option}" in arguments
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            f"{kind}_{option}": FAMILIES[option].serialize(value)
+            for (kind, option), value in self._options.items()
+        }
+
+    def add(self, layer: Layer, name: str, shape: tuple[int, ...], input_axes: int = 1) -> Any:
+        """Adds a weight to `layer`: a bias if so named, else a kernel from its first axes."""
+        kind = "bias" if name == "bias" else "kernel"
+        options = {option: self._options[kind, option] for option in FAMILIES}
+        initializer = options["initializer"]
+        if isinstance(initializer, keras.initializers.Initializer):
+            # One instance repeats its draws, which would start queries and keys alike.
+            initializer = options["initializer"] = initializer.clone()
+        if isinstance(initializer, keras.initializers.VarianceScaling):
+            # It would take a rank-3 kernel for a convolution's, and get its fans wrong.
+            matrix = (math.prod(shape[:input_axes]), math.prod(shape[input_axes:]))
+            options["initializer"] = lambda shape, dtype: ops.reshape(
+                initializer(matrix, dtype=dtype), shape
+            )
+        return layer.add_weight(shape=shape, name=name, **options)

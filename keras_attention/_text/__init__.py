@@ -1,0 +1,1 @@
+"""The tokenizer and the string-to-string export. Both need TensorFlow itself."""
