@@ -30,7 +30,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--length", type=process.positive_integer, default=20, help="the longest (default: 20)"
     )
-    parser.add_argument("--steps", type=process.positive_integer, default=3000, help="default: 3000")
+    parser.add_argument(
+        "--steps", type=process.positive_integer, default=3000, help="default: 3000"
+    )
     process.add_training_arguments(parser, out="runs/copy-MODEL")
     return parser.parse_args()
 

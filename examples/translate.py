@@ -73,10 +73,17 @@ def build_model(name: str, vocabulary_size: int, settings: Settings, scale: bool
     width, dropout = settings.width, settings.dropout
     if name == "transformer":
         return transformer.build(
-            vocabulary_size, width=width, depth=settings.depth, heads=4, dropout=dropout, scale=scale
+            vocabulary_size,
+            width=width,
+            depth=settings.depth,
+            heads=4,
+            dropout=dropout,
+            scale=scale,
         )
     attention = ka.BahdanauAttention(width, scale=scale) if name == "bahdanau" else None
-    return recurrent.build(vocabulary_size, attention, width=width, units=2 * width, dropout=dropout)
+    return recurrent.build(
+        vocabulary_size, attention, width=width, units=2 * width, dropout=dropout
+    )
 
 
 def train_translator(args: argparse.Namespace) -> None:

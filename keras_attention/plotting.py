@@ -37,7 +37,9 @@ def plot_alignment(
         >>> ax = ka.plotting.plot_alignment([[0, 1], [1, 0]], ["red", "car"], ["voiture", "rouge"])
         >>> ax.figure.savefig("alignment.png")
     """
-    weights = np.asarray(ops.convert_to_numpy(weights) if ops.is_tensor(weights) else weights, float)
+    weights = np.asarray(
+        ops.convert_to_numpy(weights) if ops.is_tensor(weights) else weights, float
+    )
     if weights.ndim not in (1, 2):
         rule = "have shape (queries, keys) or (keys,): pick one example and head, as `weights[0]`"
         checks.refuse_shape("weights", rule, weights.shape)

@@ -30,12 +30,14 @@ def read_corpus(paths: Sequence[Path]) -> list[Pair]:
 
 def read_aligned_files(source: Path, target: Path) -> list[Pair]:
     sources, targets = read_lines(source), read_lines(target)
-    if len(sources) != len(targets):
+    # Blank lines at the end of one file alone misalign nothing.
+    longer, shorter = sorted((sources, targets), key=len, reverse=True)
+    if any(line.strip() for line in longer[len(shorter) :]):
         raise CorpusError(
             f"{source} has {len(sources)} lines but {target} has {len(targets)}. "
             "Line N of one must translate line N of the other."
         )
-    return list(zip(sources, targets, strict=True))
+    return list(zip(sources, targets, strict=False))
 
 
 def read_pair_file(path: Path) -> list[Pair]:
@@ -62,10 +64,7 @@ def read_lines(path: Path) -> list[str]:
         raise CorpusError(f"{path}: the gzip data is cut off or damaged ({error}).") from None
     except OSError as error:
         raise CorpusError(f"{path}: {error.strerror}.") from None
-    lines = split_lines(data, str(path))
-    while lines and not lines[-1].strip():
-        lines.pop()
-    return lines
+    return split_lines(data, str(path))
 
 
 def split_lines(data: bytes, name: str) -> list[str]:

@@ -166,7 +166,10 @@ def clause(rng: random.Random) -> tuple[list[str], list[str]]:
                 rng, rng.choice(things), negated=negated, definite=definite
             )
     french_verbs = ["ne", *pronoun, french_verb, "pas"] if negated else [*pronoun, french_verb]
-    return subject.english + english_verb + english_rest, subject.french + french_verbs + french_rest
+    return (
+        subject.english + english_verb + english_rest,
+        subject.french + french_verbs + french_rest,
+    )
 
 
 def write_french(words: list[str]) -> str:

@@ -33,7 +33,9 @@ def build(
         return ka.HashedDropout(dropout)(embedding(ids) * width**0.5)
 
     gru = layers.GRU(units // 2, return_sequences=True, return_state=True)
-    memory, *last_states = layers.Bidirectional(gru, name="encoder")(embed(source), mask=source_mask)
+    memory, *last_states = layers.Bidirectional(gru, name="encoder")(
+        embed(source), mask=source_mask
+    )
     summary = layers.Concatenate(name="summary")(last_states)
     state = layers.Dense(units, activation="tanh", name="first_state")(summary)
 
@@ -51,7 +53,7 @@ def build(
 
     features = ka.HashedDropout(dropout)(ops.concatenate([decoded, previous], axis=-1))
     features = layers.Dense(width, name="readout")(features)
-    features = layers.LayerNormalization(name="readout_norm")(features)
+    features = layers.RMSNormalization(name="readout_norm")(features)
     return keras.Model((source, target), embedding(features, reverse=True), name="recurrent")
 
 
@@ -77,7 +79,9 @@ def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple
 
 
 def encode(model: keras.Model, source: tf.Tensor) -> Any:
-    memory, summary, state = (model.get_layer(n).output for n in ("encoder", "summary", "first_state"))
+    memory, summary, state = (
+        model.get_layer(n).output for n in ("encoder", "summary", "first_state")
+    )
     return keras.Model(model.inputs[0], (memory[0], summary, state))(source)
 
 

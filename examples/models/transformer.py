@@ -75,11 +75,15 @@ def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple
             update, cache = layer(f"{block}_self").step(layer(f"{block}_self_norm")(y), cache)
             y += update
             y += layer(f"{block}_cross").attend(layer(f"{block}_cross_norm")(y), prepared)
-            y += layer(f"{block}_feed_out")(layer(f"{block}_feed_in")(layer(f"{block}_feed_norm")(y)))
+            y += layer(f"{block}_feed_out")(
+                layer(f"{block}_feed_in")(layer(f"{block}_feed_norm")(y))
+            )
             new_caches.append(cache)
         return embedding(layer("decoder_norm")(y), reverse=True), new_caches
 
-    caches = [layer(f"{block}_self").init_cache(tf.shape(source)[0], max_length) for block in blocks]
+    caches = [
+        layer(f"{block}_self").init_cache(tf.shape(source)[0], max_length) for block in blocks
+    ]
     memories = [layer(f"{block}_cross").prepare(memory, mask=source != 0) for block in blocks]
     return step, caches, memories
 

@@ -15,9 +15,11 @@ from typing import Any
 def keep_freed_memory() -> None:
     """Stops glibc from handing large buffers back, only to fault them in again at the next step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**30)):
-            ctypes.CDLL(None).mallopt(option, size)
+        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
+        # One arena, because a thread's own cannot hold a buffer of more than 64 MB.
+        options = {trim_threshold: 2**31 - 1, top_pad: 2**26, mmap_max: 0, arena_max: 1}
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def require(*modules: str, extra: str = "examples") -> None:

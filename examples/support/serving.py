@@ -43,7 +43,9 @@ def translate_lines(translator: Translator, lines: Iterable[str], batch_size: in
         if len(batch) > 1:
             return answers(batch[: len(batch) // 2]) + answers(batch[len(batch) // 2 :])
         refused = True
-        message = f"Line {batch[0][0]} is over {MAX_SERVING_TOKENS} tokens: split it into sentences."
+        message = (
+            f"Line {batch[0][0]} is over {MAX_SERVING_TOKENS} tokens: split it into sentences."
+        )
         print(message, file=sys.stderr)
         return [""]
 

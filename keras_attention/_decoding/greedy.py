@@ -5,7 +5,14 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_attention._core.tensors import Nest, Tensor
-from keras_attention._decoding.common import SearchResult, Step, advance, loop, read_arguments, write
+from keras_attention._decoding.common import (
+    SearchResult,
+    Step,
+    advance,
+    loop,
+    read_arguments,
+    write,
+)
 
 
 class Progress(NamedTuple):

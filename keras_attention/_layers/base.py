@@ -9,7 +9,7 @@ from keras_attention._core import checks
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.masks import Band, Masks, all_of, clear_padding
 from keras_attention._core.positions import positions
-from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
+from keras_attention._core.tensorflow_ops import is_ragged, safe_in_loops, to_ragged
 from keras_attention._core.tensors import Shape, Tensor, set_keras_mask, sizes_differ, widen
 from keras_attention._core.weights import weigh_and_mix
 from keras_attention._layers import inputs
@@ -247,7 +247,7 @@ class AttentionBase(Layer):
         with_weights: bool,
     ) -> tuple[Tensor, Tensor | None]:
         query, key = ops.squeeze(widen(query), 1), ops.squeeze(widen(memory.key), 1)
-        scores = self.score(query, key)
+        scores = safe_in_loops(self.score)(query, key)
         expected = (*query.shape[:2], key.shape[1])
         if len(scores.shape) != 3 or any(map(sizes_differ, scores.shape, expected)):
             rule = f"have shape (batch, queries, keys), here {expected}"

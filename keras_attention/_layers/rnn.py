@@ -52,7 +52,7 @@ class AttentionRNN(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        for member in cell if isinstance(cell, list | tuple) else [cell]:
+        for member in cell if isinstance(cell, list | tuple) and cell else [cell]:
             if isinstance(member, keras.layers.RNN) or not hasattr(member, "state_size"):
                 checks.refuse("cell", "be an RNN cell, such as `keras.layers.GRUCell(64)`", cell)
         if not isinstance(attention, AttentionBase):

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,9 +21,9 @@ from keras_attention._layers.layer import register
 PAD_ID, UNKNOWN_ID, START_ID, END_ID = range(4)
 RESERVED = 4 + 256  # those, and one piece for each byte
 
-# SentencePiece writes a space as U+2581, and so would read a real U+2581 back as a space. It is
-# escaped with a noncharacter, which is itself escaped first. Saved vocabularies depend on this.
-ESCAPES = (("\ufdd0", "\ufdd00"), ("\u2581", "\ufdd01"))
+# SentencePiece would read U+2581, its sign for a space, back as a space, and would drop a leading
+# space. Both are escaped with a noncharacter, itself escaped first. Saved ids depend on this.
+ESCAPES = (("\ufdd0", "\ufdd00"), ("\u2581", "\ufdd01"), ("^ ", "\ufdd02"))
 
 
 @register
@@ -60,9 +61,13 @@ class Tokenizer(keras.layers.Layer):
                 self.vocabulary_size = int(self._sentencepiece.vocab_size())
                 special = self._sentencepiece.id_to_string(tf.range(4)).numpy().tolist()
         except tf.errors.OpError as error:
-            raise ValueError(f"`model` is not a whole SentencePiece model: {error.message}") from None
+            raise ValueError(
+                f"`model` is not a whole SentencePiece model: {error.message}"
+            ) from None
         if special != [b"<pad>", b"<unk>", b"<s>", b"</s>"]:
-            checks.refuse("model", "begin with <pad>, <unk>, <s> and </s>, as from `learn`", special)
+            checks.refuse(
+                "model", "begin with <pad>, <unk>, <s> and </s>, as from `learn`", special
+            )
         self.built = True
 
     @classmethod
@@ -76,10 +81,10 @@ class Tokenizer(keras.layers.Layer):
         vocabulary_size = checks.integer("vocabulary_size", vocabulary_size, RESERVED + 2)
         if isinstance(sentences, str | bytes):
             checks.refuse("sentences", "be an iterable of strings, not one string", sentences[:40])
-        lines = [escape(line.decode() if isinstance(line, bytes) else line) for line in sentences]
+        lines = [line.decode() if isinstance(line, bytes) else line for line in sentences]
         if not any(line.strip() for line in lines):
             checks.refuse("sentences", "hold some text", lines[:3])
-        model = io.BytesIO()
+        lines, model = [escape(line) for line in lines], io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(without_rare_characters(lines, vocabulary_size - RESERVED - 1)),
             model_writer=model,
@@ -142,7 +147,7 @@ class Tokenizer(keras.layers.Layer):
             tf.ragged.boolean_mask(rows, ~ended & (rows > END_ID))
         )
         for plain, escaped in reversed(ESCAPES):
-            strings = tf.strings.regex_replace(strings, escaped, plain)
+            strings = tf.strings.regex_replace(strings, escaped, plain.lstrip("^"))
         return tf.reshape(strings, shape[:-1])
 
     def tokens(self, ids: Tensor) -> list[str]:
@@ -163,7 +168,7 @@ class Tokenizer(keras.layers.Layer):
 
 def escape(line: str) -> str:
     for plain, escaped in ESCAPES:
-        line = line.replace(plain, escaped)
+        line = re.sub(plain, escaped, line)
     return line
 
 

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside Keras and PyTorch. Run with `make bench`."""

@@ -1,0 +1,76 @@
+"""Continues prompts greedily with distilgpt2, rebuilt in Keras on this package's layers."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+
+import keras
+import tensorflow as tf
+
+from data.batching import pad
+from models import gpt2
+
+FILES = ("config.json", "tokenizer.json", "model.safetensors")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT", default=["The history of Paris"])
+    parser.add_argument(
+        "--model",
+        default="distilbert/distilgpt2",
+        help=f"a GPT-2 model on the Hugging Face hub, or a folder with {', '.join(FILES)} "
+        "(default: %(default)s, about 350 MB)",
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=process.positive_integer, default=40, help="default: 40"
+    )
+    return parser.parse_args()
+
+
+def find_files(model: str) -> list[Path]:
+    from huggingface_hub import hf_hub_download
+
+    if Path(model).is_dir():
+        if missing := [name for name in FILES if not (Path(model) / name).is_file()]:
+            sys.exit(f"{model} lacks {', '.join(missing)}.")
+        return [Path(model) / name for name in FILES]
+    try:
+        return [Path(hf_hub_download(model, name)) for name in FILES]
+    except (OSError, ValueError) as error:
+        sys.exit(f"{model} is no folder, and could not be read from the hub: {error}")
+
+
+def main() -> None:
+    args = parse_arguments()
+    process.require("huggingface_hub", "safetensors", "tokenizers", extra="pretrained")
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+
+    config_file, tokenizer_file, weights_file = find_files(args.model)
+    config = json.loads(config_file.read_text(encoding="utf-8"))
+    if config.get("model_type") != "gpt2":
+        sys.exit(f"{args.model} is of type {config.get('model_type')}; this script reads gpt2.")
+    tokenizer, end_id = Tokenizer.from_file(str(tokenizer_file)), config["eos_token_id"]
+    prompts = [tokenizer.encode(prompt).ids or [end_id] for prompt in args.prompts]
+    if (longest := max(map(len, prompts))) + args.max_new_tokens > config["n_positions"]:
+        sys.exit(
+            f"The model has {config['n_positions']} positions, too few for a prompt of {longest} "
+            f"tokens and {args.max_new_tokens} more. Shorten it, or lower --max-new-tokens."
+        )
+
+    model: keras.Model = gpt2.build(config)
+    gpt2.load_weights(model, load_file(weights_file))
+
+    ids = pad([prompt[::-1] for prompt in prompts])[:, ::-1]
+    mask = pad([[1] * len(prompt) for prompt in prompts])[:, ::-1] > 0
+    result = tf.function(gpt2.generate)(model, ids, mask, end_id, args.max_new_tokens)
+    for prompt, continuation in zip(prompts, result.ids.numpy().tolist(), strict=True):
+        print(tokenizer.decode(prompt + continuation))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""GPT-2 (Radford et al., 2019) on this package's layers, with weights in Hugging Face's layout."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_attention as ka
+
+
+def build(config: dict[str, Any]) -> keras.Model:
+    """(ids, mask) to the logits of each next token. `config` is a model's `config.json`."""
+    width, heads = config["n_embd"], config["n_head"]
+    ids = keras.Input((None,), dtype="int32", name="ids")
+    mask = keras.Input((None,), dtype="bool", name="mask")
+
+    def norm(x: Any, name: str) -> Any:
+        return layers.LayerNormalization(epsilon=config["layer_norm_epsilon"], name=name)(x)
+
+    words = layers.ReversibleEmbedding(config["vocab_size"], width, name="wte")
+    x = words(ids) + layers.Embedding(config["n_positions"], width, name="wpe")(positions(mask))
+    for i in range(config["n_layer"]):
+        normed = norm(x, f"h.{i}.ln_1")
+        attention = ka.MultiHeadAttention(heads, width // heads, name=f"h.{i}.attn")
+        x = x + attention(normed, normed, value_mask=mask, use_causal_mask=True)
+        hidden = layers.Dense(config.get("n_inner") or 4 * width, name=f"h.{i}.mlp.c_fc")
+        hidden = ops.gelu(hidden(norm(x, f"h.{i}.ln_2")), approximate=True)
+        x = x + layers.Dense(width, name=f"h.{i}.mlp.c_proj")(hidden)
+    return keras.Model((ids, mask), words(norm(x, "ln_f"), reverse=True), name="gpt2")
+
+
+def positions(mask: Any) -> Any:
+    """They count real tokens, so padding on the left shifts nothing."""
+    return ops.maximum(ops.cumsum(ops.cast(mask, "int32"), axis=1) - 1, 0)
+
+
+def attention_weights(tensors: dict[str, np.ndarray], name: str) -> list[np.ndarray]:
+    """The fused query, key and value projection split in three, and then the output's."""
+    kernels, biases = (np.split(tensors[f"{name}.c_attn.{x}"], 3, -1) for x in ("weight", "bias"))
+    pairs = [x for pair in zip(kernels, biases, strict=True) for x in pair]
+    return [*pairs, tensors[f"{name}.c_proj.weight"], tensors[f"{name}.c_proj.bias"]]
+
+
+def load_weights(model: keras.Model, tensors: dict[str, np.ndarray]) -> None:
+    tensors = {name.removeprefix("transformer."): x for name, x in tensors.items()}
+    for layer in model.layers:
+        if isinstance(layer, ka.MultiHeadAttention):
+            values = attention_weights(tensors, layer.name)
+        else:
+            values = [
+                tensors[f"{layer.name}.{x}"] for x in ("weight", "bias")[: len(layer.weights)]
+            ]
+        layer.set_weights([x.reshape(w.shape) for x, w in zip(values, layer.weights, strict=True)])
+
+
+def generate(
+    model: keras.Model, ids: tf.Tensor, mask: tf.Tensor, end_id: int, max_new_tokens: int
+) -> ka.SearchResult:
+    """Continues prompts that are padded on the left, greedily, with a key-value cache."""
+    layer = model.get_layer
+    blocks = [x.name.removesuffix(".attn") for x in model.layers if x.name.endswith(".attn")]
+
+    def read(ids: tf.Tensor, places: tf.Tensor, caches: Any, mask: Any) -> tuple[tf.Tensor, Any]:
+        x, new_caches = layer("wte")(ids) + layer("wpe")(places), []
+        for block, cache in zip(blocks, caches, strict=True):
+            update, cache = layer(f"{block}.attn").step(layer(f"{block}.ln_1")(x), cache, mask)
+            x += update
+            hidden = layer(f"{block}.mlp.c_fc")(layer(f"{block}.ln_2")(x))
+            x += layer(f"{block}.mlp.c_proj")(ops.gelu(hidden, approximate=True))
+            new_caches.append(cache)
+        return x, new_caches
+
+    def step(ids: tf.Tensor, caches: Any, _: None) -> tuple[tf.Tensor, Any]:
+        places = tf.math.count_nonzero(caches[0].mask, axis=1, keepdims=True)
+        x, caches = read(ids[:, None], places, caches, None)
+        return layer("wte")(layer("ln_f")(x)[:, 0], reverse=True), caches
+
+    batch, length = ids.shape
+    caches = [layer(f"{block}.attn").init_cache(batch, length + max_new_tokens) for block in blocks]
+    if length > 1:
+        # All of the prompt but its last token fills the caches at once. That one starts the search.
+        _, caches = read(ids[:, :-1], positions(mask)[:, :-1], caches, mask[:, :-1])
+    return ka.greedy_search(step, caches, ids[:, -1], end_id, max_new_tokens)

@@ -1,0 +1,1 @@
+"""Attention in linear memory, from stock TensorFlow operations."""

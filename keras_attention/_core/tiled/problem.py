@@ -1,0 +1,105 @@
+"""A problem cut into tiles: which ones matter, and each one's own small problem."""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+from keras import ops
+
+from keras_attention._core.masks import Masks, readable
+from keras_attention._core.problem import Problem
+from keras_attention._core.scores import pair_scores
+from keras_attention._core.tensors import Nest, Tensor, constant
+from keras_attention._core.tiled.grid import (
+    BY_KEY,
+    BY_PAIR,
+    BY_QUERY,
+    KEYS,
+    QUERIES,
+    Grid,
+    Index,
+    even_size,
+)
+from keras_attention._core.weights import to_logits
+
+# The longest sides of a tile, and how many numbers it may hold before it takes fewer examples.
+DOT_TILE = (256, 256, 2**19)
+ADDITIVE_TILE = (32, 256, 2**19)
+
+
+def choose_grid(problem: Problem) -> Grid:
+    batch, heads, queries, width = ops.shape(problem.query)
+    keys = ops.shape(problem.key)[2]
+    rows, columns, numbers = DOT_TILE if problem.vector is None else ADDITIVE_TILE
+    rows, columns = even_size(queries, rows), even_size(keys, columns)
+    per_example = heads * rows * columns * (1 if problem.vector is None else width)
+    return Grid((batch, queries, keys), (even_size(batch, numbers // per_example), rows, columns))
+
+
+class TiledProblem:
+    def __init__(self, problem: Problem) -> None:
+        self.whole, self.grid = problem, choose_grid(problem)
+        cut, masks = self.grid.cut, problem.masks
+        keys = self.grid.lengths[KEYS]
+        if masks.key is None and not (isinstance(keys, int) and keys % self.grid.sizes[KEYS] == 0):
+            masks = masks._replace(
+                key=tf.ones((1, 1, 1, keys), tf.bool)
+            )  # hides the last tile's padding
+        self.query = cut(problem.query, BY_QUERY)
+        self.key, self.value = cut(problem.key, BY_KEY), cut(problem.value, BY_KEY)
+        self.masks = Masks(*(None if x is None else cut(x, BY_PAIR) for x in masks))
+        self.draws = [cut(x, BY_PAIR) for x in problem.dropout[1:]] if problem.dropout else []
+
+    def at(self, index: Index) -> Problem:
+        dropout = self.whole.dropout
+        if dropout is not None:
+            dropout = dropout._replace(
+                rows=self.draws[0].at(index), columns=self.draws[1].at(index)
+            )
+        return self.whole._replace(
+            query=self.query.at(index),
+            key=self.key.at(index),
+            value=self.value.at(index),
+            masks=Masks(*(None if x is None else x.at(index) for x in self.masks)),
+            dropout=dropout,
+        )
+
+    def for_each_row(self, body: Callable[[Index, Nest], Nest], start: Nest) -> Nest:
+        """Folds `body` over the first tile of each row: each (batch tile, query tile)."""
+        batches, rows, _ = self.grid.counts
+        return fold(0, batches * rows, lambda i, x: body((i // rows, i % rows, 0), x), start)
+
+    def along_row(self, row: Index, body: Callable[[Index, Nest], Nest], start: Nest) -> Nest:
+        """Folds `body` over the tiles of a row that the causal mask and the window leave."""
+        begin, end = 0, self.grid.counts[KEYS]
+        positions = self.whole.masks.query_positions
+        if positions is not None:
+            height, width = self.grid.sizes[QUERIES], self.grid.sizes[KEYS]
+            offsets = positions[:, :, :1] + row[QUERIES] * height
+            first, _ = self.whole.band.limits(tf.reduce_min(offsets))
+            _, last = self.whole.band.limits(tf.reduce_max(offsets) + height - 1)
+            begin = begin if first is None else tf.maximum(first, 0) // width
+            end = end if last is None else tf.minimum(last // width + 1, end)
+        return fold(begin, end, lambda j, x: body((*row[:KEYS], j), x), start)
+
+
+def fold(begin: Tensor, end: Tensor, body: Callable[[Tensor, Nest], Nest], start: Nest) -> Nest:
+    def keeping_shapes(i: Tensor, old: Nest) -> tuple[Tensor, Nest]:
+        new = body(i, old)
+        return i + 1, tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), new, old)
+
+    return tf.while_loop(
+        lambda i, _: i < end, keeping_shapes, (begin, start), parallel_iterations=PARALLEL
+    )[1]
+
+
+PARALLEL = 2
+
+
+def logits_of(tile: Problem) -> Tensor:
+    return to_logits(pair_scores(tile.query, tile.key, tile.vector), tile.soft_cap, tile.masks.bias)
+
+
+def hide_unreadable(logits: Tensor, tile: Problem) -> Tensor:
+    allowed = readable(tile.masks, tile.band)
+    return logits if allowed is None else tf.where(allowed, logits, constant(-math.inf, logits))

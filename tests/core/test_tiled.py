@@ -1,0 +1,188 @@
+"""The tiled path against the plain one, which other tests hold to the formulas."""
+
+import random
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_attention as ka
+from keras_attention._core.tiled import problem
+from tests.helpers import assert_close, normal, randomize, run_python, with_gradients
+
+
+def random_case(seed):
+    """A layer's maker, its differentiable inputs and the call's other arguments."""
+    rng = random.Random(seed)
+    batch, queries, keys = rng.choice([1, 3, 5]), rng.randint(1, 14), rng.randint(1, 14)
+
+    def maybe(value, otherwise=None):
+        return value if rng.random() < 0.5 else otherwise
+
+    options = {"scale": rng.choice([True, 0.7, "learned"]), "dropout": maybe(0.3, 0.0), "seed": 1}
+    kind, heads = (
+        [ka.MultiHeadAttention, ka.ScaledDotProductAttention, ka.BahdanauAttention][seed % 3],
+        1,
+    )
+    if kind is ka.BahdanauAttention:
+        options |= {"units": 5}
+    else:
+        options |= {"soft_cap": maybe(1.5), "sliding_window": maybe(rng.randint(1, 6))}
+    if kind is ka.MultiHeadAttention:
+        heads = 4
+        options |= {"num_heads": 4, "key_dim": 6, "value_dim": 3, "qk_norm": maybe(True, False)}
+        options |= {"num_key_value_heads": rng.choice([1, 2, 4]), "rotary_base": maybe(50.0)}
+
+    def pairwise(seed):
+        return normal(*(rng.choice([1, n, n]) for n in (batch, heads, queries, keys)), seed=seed)
+
+    inputs = [normal(batch, queries, 7, seed=seed), normal(batch, keys, 7, seed=seed + 1)]
+    if rng.random() < 0.5:
+        bias = pairwise(seed)
+        inputs.append(np.where(bias < -1.2, -np.inf, bias))
+    arguments = {
+        "query_mask": maybe(normal(batch, queries, seed=seed) > -1),
+        "value_mask": maybe(
+            (normal(batch, keys, seed=seed) > -1) & (np.arange(batch) != 1)[:, None]
+        ),
+        "attention_mask": maybe(pairwise(seed + 1) > -0.7),
+        "query_offset": maybe(np.array([rng.randint(0, 6) for _ in range(batch)]), maybe(2)),
+        "use_causal_mask": maybe(True, False),
+    }
+    return lambda **kwargs: kind(**options, **kwargs), inputs, arguments
+
+
+def results(layer, inputs, arguments, compile_as=None):
+    layer.build(inputs[0].shape, inputs[1].shape)
+    randomize(layer)
+
+    def run(inputs, arrays):
+        def call(query, value, bias=None):
+            return layer(query, value, attention_bias=bias, training=True, **arguments | arrays)
+
+        return with_gradients(call, inputs, layer.trainable_weights)
+
+    arrays = {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    if compile_as is None:
+        return run(inputs, arrays)
+    mode, known = compile_as
+
+    def spec(x):
+        # Only widths are known: not even which axes of a mask or a bias broadcast.
+        width = x.shape[-1] if x.ndim == 3 else None
+        return tf.TensorSpec(x.shape if known else (*[None] * (x.ndim - 1), width), x.dtype)
+
+    signature = tf.nest.map_structure(spec, [inputs, arrays])
+    return tf.function(run, signature, jit_compile=mode == "xla", autograph=False)(inputs, arrays)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """So that small inputs span several tiles on every axis."""
+    monkeypatch.setattr(problem, "DOT_TILE", (4, 3, 100))
+    monkeypatch.setattr(problem, "ADDITIVE_TILE", (3, 4, 130))
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_the_paths_agree_on_outputs_and_every_gradient(seed, small_tiles):
+    make, inputs, arguments = random_case(seed)
+    compile_as = [("graph", True), ("graph", False), ("graph", False), ("xla", False)][seed % 4]
+    tiled = results(make(implementation="tiled", dtype="float64"), inputs, arguments, compile_as)
+    plain = results(make(implementation="plain", dtype="float64"), inputs, arguments)
+    assert_close(tiled, plain, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_the_paths_agree_in_mixed_precision(seed, small_tiles):
+    make, inputs, arguments = random_case(seed)
+    dtype, tolerance = [("mixed_float16", 1e-2), ("mixed_bfloat16", 8e-2)][seed % 2]
+    tiled = results(make(implementation="tiled", dtype=dtype), inputs, arguments, ("graph", False))
+    plain = results(make(implementation="plain", dtype=dtype), inputs, arguments)
+    for a, b in zip(tiled, plain, strict=True):
+        a, b = np.asarray(a, "float32"), np.asarray(b, "float32")
+        size = max(1.0, np.abs(b).max())
+        assert_close(a / size, b / size, tolerance)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 4), (2, 0, 4), (2, 4, 0)])
+@pytest.mark.parametrize("implementation", ["plain", "tiled"])
+def test_an_axis_of_size_zero(shape, implementation):
+    batch, queries, keys = shape
+    layer = ka.ScaledDotProductAttention(implementation=implementation)
+    output = layer(normal(batch, queries, 3), normal(batch, keys, 3), use_causal_mask=True)
+    assert_close(output, np.zeros((batch, queries, 3)))
+
+
+@pytest.mark.parametrize(("window", "clean"), [(None, slice(0, 12)), (4, slice(24, None))])
+def test_tiles_outside_the_band_are_never_touched(window, clean, small_tiles):
+    x = normal(1, 36, 5)
+    value = x.copy()
+    value[:, 14] = np.nan  # a zero weight on it would still give NaN
+    layer = ka.ScaledDotProductAttention(sliding_window=window, implementation="tiled")
+    call = tf.function(lambda query: layer(query, value, x, use_causal_mask=True))
+    for result in with_gradients(call, [x]):
+        assert np.isfinite(result[0, clean]).all()
+        assert np.isnan(result[0, 14]).all()
+
+
+@pytest.mark.parametrize(
+    "make", [ka.ScaledDotProductAttention, lambda **kw: ka.BahdanauAttention(4, **kw)]
+)
+def test_auto_holds_no_tensor_of_queries_by_keys(make):
+    layer, length = make(dropout=0.1), 2**14
+    layer.build((1, length, 4), (1, length, 4))
+
+    @tf.function(autograph=False)
+    def step(x, mask):
+        masks = {"query_mask": mask, "value_mask": mask, "use_causal_mask": True}
+        return with_gradients(lambda x: layer(x, x, **masks, training=True), [x])
+
+    def sizes(graph):
+        for op in graph.get_operations():
+            yield from (x.shape.num_elements() or 0 for x in op.outputs)
+            if hasattr(op, "_body_graph"):
+                yield from sizes(op._body_graph)
+
+    specs = tf.TensorSpec((1, length, 4)), tf.TensorSpec((1, length), tf.bool)
+    assert length * 4 <= max(sizes(step.get_concrete_function(*specs).graph)) < length**2 / 100
+
+
+def second_derivative(layer, x):
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        penalty = tf.reduce_sum(with_gradients(lambda x: layer(x, x), [x])[1] ** 2)
+    return outer.gradient(penalty, x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_second_derivatives_are_right_or_refused(compiled):
+    run = tf.function(second_derivative) if compiled else second_derivative
+    auto, plain = (ka.ScaledDotProductAttention(implementation=i) for i in ("auto", "plain"))
+    short = tf.constant(normal(1, 5, 3))
+    assert_close(run(auto, short), second_derivative(plain, short))
+    with pytest.raises(LookupError, match='implementation="plain"'):
+        run(auto, tf.constant(normal(1, 2000, 3)))
+
+
+def test_an_exported_model_keeps_its_linear_memory_and_its_gradient(tmp_path):
+    x = keras.Input((None, 4))
+    model = keras.Model(
+        x, ka.MultiHeadAttention(1, 4, sliding_window=9)(x, x, use_causal_mask=True)
+    )
+    model.export(tmp_path / "model", verbose=False)
+    long = normal(1, 400_000, 4)  # its matrix would take 640 GB
+    output, gradient = with_gradients(model, [long[:, :50]])
+    np.savez(tmp_path / "data.npz", long=long, output=output, gradient=gradient)
+    code = """
+import numpy as np, tensorflow as tf
+data, model = np.load("data.npz"), tf.saved_model.load("model")
+x = tf.constant(data["long"])
+with tf.GradientTape() as tape:
+    tape.watch(x)
+    output = model.serve(x)[:, :50]
+    loss = tf.reduce_sum(tf.sin(output + 1))
+np.testing.assert_allclose(output, data["output"], atol=1e-5)
+np.testing.assert_allclose(tape.gradient(loss, x)[:, :50], data["gradient"], atol=1e-4)
+"""
+    run_python(code=code, blocked=["keras_attention"], cwd=tmp_path)

@@ -1,0 +1,139 @@
+"""Both searches, on a small recurrent decoder that NumPy can also search exhaustively."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_attention as ka
+from tests.helpers import assert_close, normal
+
+VOCABULARY, END, LIMIT, ROWS = 4, 2, 4, 6
+EMBED, RECUR, READ = normal(VOCABULARY, 5), normal(5, 5), normal(5, VOCABULARY, seed=3)
+START, SOURCES = np.array([0, 1, 3, 0, 1, 3]), normal(ROWS, 5, seed=1)
+
+
+def step(ids, state, constants):
+    """Its state depends on every earlier token, so it differs between beams."""
+    h = tf.tanh(state["h"] @ RECUR + tf.gather(EMBED, ids) + constants[0])
+    return h @ READ, {"h": h, "unused": None}
+
+
+def search(kind, start=START, sources=SOURCES, limit=LIMIT, **kwargs):
+    state = {"h": tf.zeros_like(sources), "unused": None}
+    return kind(step, state, start, END, limit, constants=[sources], **kwargs)
+
+
+def next_log_probs(row, prefix):
+    h = np.zeros(5)
+    for token in (START[row], *prefix):
+        h = np.tanh(h @ RECUR + EMBED[token] + SOURCES[row])
+    return h @ READ - np.log(np.exp(h @ READ).sum())
+
+
+def score(row, tokens, penalty):
+    total = sum(next_log_probs(row, tokens[:i])[token] for i, token in enumerate(tokens))
+    return total / ((5 + len(tokens)) / 6) ** penalty
+
+
+def padded(tokens):
+    return [*tokens, *[END] * (LIMIT - len(tokens))]
+
+
+EVERY_SEQUENCE = [
+    tokens
+    for n in range(1, LIMIT + 1)
+    for tokens in itertools.product(range(VOCABULARY), repeat=n)
+    if END not in tokens[:-1] and (tokens[-1] == END or n == LIMIT)
+]
+
+
+def test_greedy_search_against_numpy():
+    ids, lengths, scores = search(ka.greedy_search)
+    assert len(set(lengths.numpy())) > 1
+    for row in range(ROWS):
+        tokens = []
+        while len(tokens) < LIMIT and END not in tokens:
+            tokens.append(next_log_probs(row, tokens).argmax())
+        expected = np.array(padded(tokens)), len(tokens), score(row, tokens, 0)
+        assert_close((ids[row], lengths[row], scores[row]), expected)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.6, 2.0, -0.5])
+def test_a_wide_beam_equals_exhaustive_search(penalty):
+    count = len(EVERY_SEQUENCE)
+    ids, lengths, scores = search(ka.beam_search, beam_size=count + 2, length_penalty=penalty)
+    assert np.any(ids[:, 0] != search(ka.greedy_search).ids)
+    for row in range(ROWS):
+        ranked = sorted(EVERY_SEQUENCE, key=lambda tokens: -score(row, tokens, penalty))
+        assert_close(scores[row, :count], np.array([score(row, x, penalty) for x in ranked]), 1e-4)
+        assert ids[row, :10].numpy().tolist() == [padded(x) for x in ranked[:10]]
+        assert lengths[row, :10].numpy().tolist() == [len(x) for x in ranked[:10]]
+    assert np.isneginf(scores[:, count:]).all()
+    assert not np.any(lengths[:, count:])
+
+
+@pytest.mark.parametrize("penalty", [0.0, 2.0, -0.5])
+def test_stopping_early_changes_nothing(penalty):
+    limit, size = 12, 3
+    for row in range(ROWS):
+        going, ended = [()], []
+        for _ in range(limit):
+            grown = [(*tokens, token) for tokens in going for token in range(VOCABULARY)]
+            kept = sorted(grown, key=lambda tokens: -score(row, tokens, 0))[:size]
+            going = [tokens for tokens in kept if tokens[-1] != END]
+            ended += [tokens for tokens in kept if tokens[-1] == END]
+        expected = sorted((score(row, tokens, penalty) for tokens in ended + going), reverse=True)
+        alone = START[row : row + 1], SOURCES[row : row + 1], limit
+        result = search(ka.beam_search, *alone, beam_size=size, length_penalty=penalty)
+        assert_close(result.scores[0], np.array(expected[:size]), 1e-4)
+
+
+def test_a_beam_of_one_is_greedy_search():
+    beam, greedy = search(ka.beam_search, limit=9, beam_size=1), search(ka.greedy_search, limit=9)
+    assert_close((beam.ids[:, 0], beam.lengths[:, 0]), (greedy.ids, greedy.lengths), 0)
+
+
+@pytest.mark.parametrize("kind", [ka.greedy_search, ka.beam_search])
+class TestBothSearches:
+    def test_each_row_equals_that_row_searched_alone(self, kind):
+        together = search(kind, limit=7)
+        for row in range(ROWS):
+            alone = search(kind, START[row : row + 1], SOURCES[row : row + 1], 7)
+            assert_close([x[row : row + 1] for x in together], list(alone))
+
+    def test_in_a_graph_under_xla_and_in_a_saved_model(self, kind, tmp_path):
+        def run(start, sources):
+            return list(search(kind, start, sources, limit=tf.shape(sources)[0] + 1))
+
+        signature = [tf.TensorSpec((None,), tf.int64), tf.TensorSpec((None, 5))]
+        root = tf.Module()
+        root.run = tf.function(run, signature)
+        tf.saved_model.save(root, str(tmp_path))
+        loaded = tf.saved_model.load(str(tmp_path))
+        for compiled in (root.run, tf.function(run, signature, jit_compile=True), loaded.run):
+            assert_close(compiled(START, SOURCES), run(START, SOURCES), 1e-4)
+
+    def test_it_stops_when_the_result_cannot_change(self, kind):
+        calls = []
+
+        def eager_to_end(ids, state, constants):
+            calls.append(ids)
+            return 9 * tf.one_hot(tf.fill(tf.shape(ids), END), VOCABULARY), state
+
+        assert kind(eager_to_end, (), START, END, 20).ids.shape[-1] == 20
+        assert len(calls) <= (1 if kind is ka.greedy_search else 4)
+
+    def test_refusals(self, kind):
+        def growing(ids, state, constants):
+            return tf.one_hot(ids, VOCABULARY), tf.concat([state, state], 1)
+
+        for arguments, message in [
+            ((START, END, 3), "preallocate"),
+            ((START, VOCABULARY, 3), "`end_id` must be below"),
+            ((START[:, None], END, 3), "`start_ids` must"),
+            ((START, END, 0), "`max_new_tokens` must"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                kind(growing, SOURCES, *arguments)

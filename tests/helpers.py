@@ -1,0 +1,112 @@
+"""Inputs and layers that many tests share. Each axis has its own prime size."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+import keras_attention as ka
+from tests.reference import directional_derivatives
+
+ROOT = Path(__file__).parent.parent
+BATCH, QUERIES, KEYS, WIDTH = 3, 5, 7, 11
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Distance(ka.AttentionBase):
+    """A user's own score, with a weight of its own."""
+
+    def build(self, query_shape, value_shape, key_shape=None):
+        self.stretch = self.add_weight(shape=query_shape[-1:], initializer="ones")
+        super().build(query_shape, value_shape, key_shape)
+
+    def score(self, query, key):
+        return -ops.sum(ops.square((query[:, :, None] - key[:, None]) * self.stretch), axis=-1)
+
+
+ALL_OPTIONS = {
+    "num_key_value_heads": 2,
+    "rotary_base": 100.0,
+    "qk_norm": True,
+    "soft_cap": 2.0,
+    "sliding_window": 4,
+    "scale": "learned",
+}
+QUERY_KEY_LAYERS = {
+    "dot": lambda **kw: ka.ScaledDotProductAttention(**kw),
+    "dot_tiled": lambda **kw: ka.ScaledDotProductAttention(implementation="tiled", **kw),
+    "multi_head": lambda **kw: ka.MultiHeadAttention(2, 13, value_dim=17, **kw),
+    "multi_head_options": lambda **kw: ka.MultiHeadAttention(4, 6, **{**ALL_OPTIONS, **kw}),
+    "bahdanau": lambda **kw: ka.BahdanauAttention(13, **kw),
+    "bahdanau_tiled": lambda **kw: ka.BahdanauAttention(13, implementation="tiled", **kw),
+    "luong": lambda **kw: ka.LuongAttention(**kw),
+    "custom": lambda **kw: Distance(**kw),
+}
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def padding(lengths, width):
+    return np.arange(width) < np.array(lengths)[:, None]
+
+
+def sequences(dtype="float32"):
+    """A query and a value."""
+    return normal(BATCH, QUERIES, WIDTH, dtype=dtype), normal(BATCH, KEYS, WIDTH, dtype=dtype)
+
+
+def randomize(layer):
+    """Biases start at 0 and gains at 1, which would hide mistakes in using them."""
+    for i, weight in enumerate(layer.trainable_weights):
+        weight.assign(0.4 * normal(*weight.shape, seed=i + 1, dtype="float64"))
+    return layer
+
+
+def built(name, **kwargs):
+    layer = QUERY_KEY_LAYERS[name](**kwargs)
+    layer.build((None, None, WIDTH), (None, None, WIDTH))
+    return randomize(layer)
+
+
+def with_gradients(function, inputs, weights=()):
+    """The output, then the gradients of a fixed function of it for each input and weight."""
+    inputs = [tf.convert_to_tensor(x) for x in inputs]
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        output = function(*inputs)
+        loss = tf.reduce_sum(tf.sin(tf.cast(output, tf.float64) + 1))
+    return [output, *map(tf.convert_to_tensor, tape.gradient(loss, [*inputs, *weights]))]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    actual, expected = tf.nest.flatten(actual), tf.nest.flatten(expected)
+    for a, b in zip(actual, expected, strict=True):
+        a, b = np.asarray(a).astype("float64"), np.asarray(b).astype("float64")
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def run_python(*arguments, blocked=(), code=None, check=True, **kwargs):
+    """Runs a new interpreter, in which the `blocked` modules cannot be imported."""
+    if code is not None:
+        block = f"import sys; sys.modules.update(dict.fromkeys({list(blocked)}))\n"
+        arguments = ("-c", block + code, *arguments)
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", **kwargs)
+    assert not check or result.returncode == 0, result.stderr[-4000:]
+    return result
+
+
+def assert_gradients_match_differences(gradients, output_of, arrays):
+    """`gradients` are from `with_gradients`, and `output_of(arrays)` is the same output in NumPy."""
+    arrays = [np.asarray(x, "float64") for x in arrays]
+    directions = [normal(*x.shape, seed=99, dtype="float64") for x in arrays]
+    slopes = directional_derivatives(lambda xs: np.sin(output_of(xs) + 1).sum(), arrays, directions)
+    along = [np.sum(g.numpy() * d) for g, d in zip(gradients, directions, strict=True)]
+    assert_close(along, slopes, 1e-6)

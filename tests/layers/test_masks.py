@@ -1,0 +1,218 @@
+"""The mask rules, on every layer that they touch."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import keras_attention as ka
+from tests import reference
+from tests.helpers import (
+    BATCH,
+    KEYS,
+    QUERIES,
+    QUERY_KEY_LAYERS,
+    WIDTH,
+    assert_close,
+    built,
+    normal,
+    padding,
+    sequences,
+    with_gradients,
+)
+
+every_layer = pytest.mark.parametrize("name", QUERY_KEY_LAYERS)
+
+
+def masked(x, mask):
+    x = tf.constant(x)
+    x._keras_mask = tf.constant(mask)
+    return x
+
+
+@every_layer
+def test_padded_cross_attention_equals_each_pair_alone(name):
+    target, source = keras.Input((None,), dtype="int32"), keras.Input((None,), dtype="int32")
+    embed = layers.Embedding(9, WIDTH, mask_zero=True, embeddings_initializer="he_normal")
+    model = keras.Model([target, source], built(name)(embed(target), embed(source)))
+    lengths = [(5, 2), (1, 7), (3, 4)]
+    rng = np.random.default_rng(0)
+    targets, sources = (
+        rng.integers(1, 9, (BATCH, n)) * padding(side, n)
+        for side, n in zip(zip(*lengths, strict=True), (QUERIES, KEYS), strict=True)
+    )
+    together = model([targets, sources])
+    for i, (t, s) in enumerate(lengths):
+        assert_close(together[i, :t], model([targets[i : i + 1, :t], sources[i : i + 1, :s]])[0])
+    assert_close(together._keras_mask, targets != 0)
+
+
+@every_layer
+@pytest.mark.parametrize("size", [2, 4])
+def test_no_mask_lands_on_the_wrong_axis_when_all_sizes_are_equal(name, size):
+    layer, x = built(name), normal(size, size, WIDTH)
+    pairs, keys = normal(size, size, size) > -0.5, padding(range(size, 0, -1), size)
+    expected, _ = reference.attention(layer, x, x, allowed=(pairs & keys[:, None])[:, None])
+    assert_close(layer(x, x, value_mask=keys, attention_mask=pairs), expected)
+
+
+@every_layer
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+@pytest.mark.parametrize("how", ["value_mask", "query_mask", "attention_bias"])
+def test_a_row_with_nothing_to_read(name, dtype, how):
+    layer, inputs = built(name, dtype=dtype), sequences()
+    hide = {
+        "value_mask": padding([KEYS, 0, KEYS], KEYS),
+        "query_mask": padding([QUERIES, 0, QUERIES], QUERIES),
+        "attention_bias": np.array([0, -np.inf, 0], "float32").reshape(-1, 1, 1, 1),
+    }
+    argument = {how: hide[how]}
+    output, *gradients = with_gradients(lambda *x: layer(*x, **argument), inputs, layer.weights)
+    same_output, weights = layer(*inputs, **argument, return_attention_scores=True)
+    assert all(np.isfinite(g).all() for g in gradients)
+    assert not np.any(weights[1])
+    after_zero_mix = layer.get_weights()[7] if "multi_head" in name else np.zeros(WIDTH)
+    tolerance = 1e-5 if dtype == "float32" else 1e-2
+    assert_close(output[1], np.tile(after_zero_mix, (QUERIES, 1)), tolerance)
+    assert_close(output, same_output, tolerance)
+    assert_close(output[::2], layer(*inputs)[::2], tolerance)
+
+
+def rnn(**kwargs):
+    return ka.AttentionRNN(layers.GRUCell(4), ka.BahdanauAttention(5), **kwargs)
+
+
+@pytest.mark.parametrize("name", [*QUERY_KEY_LAYERS, "pooling", "rnn"])
+@pytest.mark.parametrize("garbage", [1e30, np.nan])
+def test_garbage_in_padding_changes_nothing(name, garbage):
+    masks = padding([5, 3, 0], QUERIES), padding([2, 0, 7], KEYS)
+    layer = ka.AttentionPooling() if name == "pooling" else rnn() if name == "rnn" else built(name)
+
+    def call(query, value):
+        if name == "pooling":
+            return tf.concat([layer(query, mask=masks[0]), layer(value, mask=masks[1])], 1)
+        if name == "rnn":
+            return layer(query, value, inputs_mask=masks[0], memory_mask=masks[1])
+        return layer(query, value, value * 2, query_mask=masks[0], key_mask=masks[1])
+
+    def results(filling):
+        inputs = [
+            np.where(m[..., None], x, filling) for x, m in zip(sequences(), masks, strict=True)
+        ]
+        call(*inputs)
+        return with_gradients(call, inputs, layer.trainable_weights)
+
+    assert_close(results(garbage), results(0.0), 0)
+
+
+@every_layer
+def test_the_future_changes_no_bit_of_the_past(name):
+    layer, x = built(name), normal(BATCH, KEYS, WIDTH)
+    changed = x.copy()
+    changed[:, 4] += 1000
+    before, after = (layer(y, y, use_causal_mask=True) for y in (x, changed))
+    assert_close(before[:, :4], after[:, :4], 0)
+    assert not np.allclose(before[:, 4], after[:, 4])
+
+
+@every_layer
+def test_a_masked_key_gets_exactly_nothing_beside_the_lowest_bias(name):
+    bias = np.full((1, 1, 1, 1), np.finfo("float32").min)
+    layer, (query, value), mask = built(name), sequences(), padding([3, 3, 3], KEYS)
+    arguments = {"attention_mask": mask[:, None], "attention_bias": bias}
+    output, weights = layer(query, value, **arguments, return_attention_scores=True)
+    assert not np.any(weights[..., 3:])
+    assert_close(np.sum(weights, -1), np.ones(weights.shape[:-1]))
+    assert_close(layer(query, value, **arguments), output)
+
+
+@every_layer
+def test_a_call_leaves_masks_on_its_inputs_and_nothing_on_the_layer(name):
+    layer, mask = built(name), padding([7, 2, 4], KEYS)
+    x = masked(normal(BATCH, KEYS, WIDTH), mask)
+    output, weights = layer(x, x, return_attention_scores=True)
+    assert_close(layer(x, x), output)
+    assert_close([x._keras_mask, output._keras_mask], [mask, mask])
+    assert getattr(weights, "_keras_mask", None) is None
+    assert not any(isinstance(value, tf.Tensor) for value in vars(layer).values())
+
+
+@every_layer
+def test_a_named_mask_replaces_the_propagated_one(name):
+    layer, (query, value) = built(name), sequences()
+    named = {"query_mask": padding([5, 5, 2], QUERIES), "value_mask": padding([7, 2, 4], KEYS)}
+    carrying = masked(query, padding([1, 1, 1], QUERIES)), masked(value, padding([1, 1, 1], KEYS))
+    output = layer(*carrying, **named)
+    assert_close(output, layer(query, value, **named))
+    assert_close(output._keras_mask, named["query_mask"])
+
+
+def test_a_named_query_mask_reaches_the_next_layer_of_a_functional_model():
+    x, mask = keras.Input((None, WIDTH)), keras.Input((None,), dtype="int32")
+    attended = ka.ScaledDotProductAttention()(x, x, query_mask=mask)
+    assert attended._keras_mask is not None
+    model = keras.Model([x, mask], ka.AttentionPooling()(attended, return_attention_scores=True))
+    real = padding([7, 2, 4], KEYS)
+    _, weights = model([normal(BATCH, KEYS, WIDTH), real.astype("int32")])
+    assert_close(weights > 0, real)
+
+
+@every_layer
+def test_float16_stays_finite_with_large_inputs_and_a_large_bias(name):
+    layer = built(name, dtype="mixed_float16")
+    query, value = ((300 + x).astype("float16") for x in sequences())
+    bias = np.zeros((1, 1, 1, KEYS), "float32")
+    bias[..., 2:4] = 70_000, 70_001
+    for arguments in ({}, {"attention_bias": bias}):
+        output, weights = layer(query, value, **arguments, return_attention_scores=True)
+        assert np.isfinite(weights).all()
+        assert np.isfinite(layer(query, value, **arguments)).all()
+        if name in ("dot", "luong", "bahdanau"):
+            wide = built(name)(query, value, **arguments, return_attention_scores=True)
+            assert_close((output, weights), wide, 2e-3)
+
+
+@every_layer
+def test_ragged_inputs_equal_padded_ones(name):
+    layer, (query, value) = built(name), sequences()
+    masks = {"query_mask": padding([5, 0, 2], QUERIES), "value_mask": padding([3, 7, 1], KEYS)}
+    ragged = [tf.ragged.boolean_mask(*x) for x in zip((query, value), masks.values(), strict=True)]
+    expected, expected_weights = layer(query, value, **masks, return_attention_scores=True)
+    symbols = [keras.Input((None, WIDTH), ragged=True) for _ in ragged]
+    model = keras.Model(symbols, layer(*symbols, return_attention_scores=True))
+    assert model.outputs[0].ragged
+    output, weights = tf.function(model)(ragged)
+    assert output.row_lengths().numpy().tolist() == [5, 0, 2]
+    assert_close((output.values, weights), (expected[masks["query_mask"]], expected_weights))
+
+
+def test_ragged_inputs_to_pooling_and_the_rnn():
+    (x, memory), masks = sequences(), (padding([5, 0, 2], QUERIES), padding([3, 7, 1], KEYS))
+    ragged = [tf.ragged.boolean_mask(*pair) for pair in zip((x, memory), masks, strict=True)]
+    pool, decoder = ka.AttentionPooling(), rnn()
+    assert_close(pool(ragged[0]), pool(x, mask=masks[0]))
+    expected = decoder(x, memory, inputs_mask=masks[0], memory_mask=masks[1])
+    assert_close(decoder(*ragged).values, expected[masks[0]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_pooling_weights_sum_to_one_over_steps_or_are_zero_for_an_empty_row(dtype):
+    layer, x = ka.AttentionPooling(dtype=dtype), normal(BATCH, KEYS, WIDTH)
+    mask = padding([7, 0, 3], KEYS)
+    pooled, weights = layer(masked(x, mask), return_attention_scores=True)
+    assert_close(np.sum(weights, 1), np.array([1, 0, 1]))
+    assert np.max(weights) < 1
+    assert not np.any(pooled[1])
+    assert getattr(pooled, "_keras_mask", None) is None
+    results = with_gradients(lambda x: layer(x, mask=mask), [x], layer.weights)
+    assert all(np.isfinite(result).all() for result in results)
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_the_recipe_that_keeps_a_mask_past_a_gru_in_a_sequential_model(bidirectional):
+    gru = layers.GRU(4, return_sequences=True, zero_output_for_mask=True)
+    encoder = layers.Bidirectional(gru) if bidirectional else gru
+    embedding = layers.Embedding(9, 5, mask_zero=True, embeddings_initializer="he_normal")
+    model = keras.Sequential([embedding, encoder, layers.Masking(), ka.AttentionPooling()])
+    assert_close(model(np.array([[3, 4, 0, 0]])), model(np.array([[3, 4]])))

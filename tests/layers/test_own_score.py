@@ -1,0 +1,56 @@
+"""Subclasses of `AttentionBase`, beyond the one that all the other tests use."""
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_attention as ka
+from tests.helpers import WIDTH, assert_close, randomize, sequences, with_gradients
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class WithSublayer(ka.AttentionBase):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = layers.Dense(WIDTH)
+
+    def score(self, query, key):
+        return ops.einsum("bqd,bkd->bqk", self.dense(query), key)
+
+
+def test_a_score_s_own_sublayers_are_built_saved_and_loaded(tmp_path):
+    inputs = [keras.Input((None, WIDTH)) for _ in range(2)]
+    model = randomize(keras.Model(inputs, WithSublayer(scale="learned", soft_cap=3.0)(*inputs)))
+    assert len(model.weights) == 3
+    model.save(tmp_path / "model.keras")
+    batch = list(sequences())
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(batch), model(batch), 0)
+
+
+def test_such_a_score_trains_inside_a_decoder_under_xla():
+    rnn = ka.AttentionRNN(layers.GRUCell(4), WithSublayer())
+    rnn(*sequences())
+
+    def results(*inputs):
+        return with_gradients(rnn, inputs, rnn.trainable_weights)
+
+    compiled = tf.function(results, [tf.TensorSpec((None, None, WIDTH))] * 2, jit_compile=True)
+    assert_close(compiled(*sequences()), results(*sequences()), 1e-4)
+
+
+def test_mistakes_in_a_subclass_are_named():
+    class WrongShape(ka.AttentionBase):
+        def score(self, query, key):
+            return ops.einsum("bqd,bkd->bkq", query, key)
+
+    class OverridesBuiltIn(ka.ScaledDotProductAttention):
+        def score(self, query, key):
+            return query
+
+    with pytest.raises(NotImplementedError, match="must define `score"):
+        ka.AttentionBase()(*sequences())
+    with pytest.raises(ValueError, match=r"\(batch, queries, keys\), here \(3, 5, 7\)"):
+        WrongShape()(*sequences())
+    with pytest.raises(TypeError, match="Subclass `AttentionBase`"):
+        OverridesBuiltIn()

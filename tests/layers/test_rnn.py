@@ -1,0 +1,143 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import keras_attention as ka
+from tests import reference
+from tests.helpers import (
+    BATCH,
+    KEYS,
+    QUERIES,
+    QUERY_KEY_LAYERS,
+    WIDTH,
+    assert_close,
+    assert_gradients_match_differences,
+    normal,
+    padding,
+    randomize,
+    sequences,
+    with_gradients,
+)
+
+both_orders = pytest.mark.parametrize("input_feeding", [False, True])
+REAL_STEPS, REAL_KEYS = padding([5, 2, 4], QUERIES), padding([3, 7, 5], KEYS)
+
+
+def built_rnn(cell, attention, **kwargs):
+    rnn = ka.AttentionRNN(cell, attention, return_state=True, **kwargs)
+    rnn.build((None, None, WIDTH), (None, None, WIDTH))
+    return randomize(rnn)
+
+
+@both_orders
+def test_against_the_papers_in_numpy(input_feeding):
+    wide = {"dtype": "float64"}
+    rnn = built_rnn(
+        layers.GRUCell(4, **wide),
+        ka.BahdanauAttention(6, **wide),
+        input_feeding=input_feeding,
+        **wide,
+    )
+    real_steps = REAL_STEPS & (np.arange(QUERIES) != 1)  # padding in the middle, too
+
+    def formula(arrays):
+        x, memory, h, *weights = arrays
+        context, outputs, shares = np.zeros((BATCH, WIDTH)), [], []
+
+        def read(query):
+            mix, share = reference.attention(
+                rnn.attention,
+                query[:, None],
+                memory,
+                weights=weights[3:],
+                allowed=REAL_KEYS[:, None, None],
+            )
+            return mix[:, 0], share[:, 0]
+
+        for t in range(QUERIES):
+            if input_feeding:
+                new_h = reference.gru(weights[:3], np.hstack([x[:, t], context]), h)
+                new_context, share = read(new_h)
+            else:
+                new_context, share = read(h)
+                new_h = reference.gru(weights[:3], np.hstack([x[:, t], new_context]), h)
+            real = real_steps[:, t, None]
+            h, context = np.where(real, new_h, h), np.where(real, new_context, context)
+            outputs.append(np.hstack([h, context]) * real)
+            shares.append(share * real)
+        return np.stack(outputs, 1), h, *[context] * input_feeding, np.stack(shares, 1)
+
+    def call(x, memory, h):
+        return rnn(x, memory, [h], real_steps, REAL_KEYS, return_attention_scores=True)
+
+    inputs = [*sequences("float64"), normal(BATCH, 4, **wide)]
+    arrays = [*inputs, *(w.numpy() for w in rnn.trainable_weights)]
+    assert_close(call(*inputs), formula(arrays), 1e-10)
+    _, *gradients = with_gradients(lambda *xs: call(*xs)[0], inputs, rnn.trainable_weights)
+    assert_gradients_match_differences(gradients, lambda xs: formula(xs)[0], arrays)
+
+
+def test_the_context_is_inside_the_recurrence():
+    rnn, (x, memory) = built_rnn(layers.GRUCell(4), ka.BahdanauAttention(6)), sequences()
+    assert not np.allclose(rnn(x, memory)[1], rnn(x, memory + 1)[1], atol=1e-2)
+
+
+def test_the_query_is_the_top_cell_s_h():
+    rnn = built_rnn([layers.LSTMCell(3), layers.LSTMCell(4)], ka.LuongAttention())
+    x, memory = sequences()
+    states = [[normal(BATCH, n, seed=i) for i in (0, 1)] for n in (3, 4)]
+    output, *last = rnn(x, memory, states)
+    assert_close(output[:, 0, 4:], rnn.attention(states[1][0], memory))
+    stock = layers.RNN([layers.LSTMCell(3), layers.LSTMCell(4)]).get_initial_state(BATCH)
+    assert keras.tree.map_structure(np.shape, last) == keras.tree.map_structure(np.shape, stock)
+
+
+@both_orders
+@pytest.mark.parametrize("attention", QUERY_KEY_LAYERS)
+def test_steps_equal_the_whole_sequence(attention, input_feeding):
+    cell = (
+        [layers.SimpleRNNCell(3), layers.LSTMCell(WIDTH)]
+        if input_feeding
+        else layers.GRUCell(WIDTH)
+    )
+    rnn = built_rnn(cell, QUERY_KEY_LAYERS[attention](), input_feeding=input_feeding)
+    x, memory = sequences()
+    output, *last, weights = rnn(
+        x, memory, None, REAL_STEPS, REAL_KEYS, return_attention_scores=True
+    )
+    states, prepared = rnn.get_initial_state(BATCH), rnn.attention.prepare(memory, mask=REAL_KEYS)
+    for t in range(QUERIES):
+        step_input = layers.Masking()(x[:, t] * REAL_STEPS[:, t, None])
+        step_output, states, step_weights = rnn.step(
+            step_input, states, prepared, query_offset=t, return_attention_scores=True
+        )
+        assert_close((step_output, step_weights), (output[:, t], weights[..., t, :]))
+    assert_close(states, last)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cell_s_dropout_is_drawn_anew_for_each_call(compiled):
+    cells = [layers.GRUCell(4, dropout=0.5), layers.LSTMCell(4, recurrent_dropout=0.5)]
+    rnn, inputs = built_rnn(cells, ka.BahdanauAttention(6)), sequences()
+    call = tf.function(rnn) if compiled else rnn
+    assert not np.allclose(call(*inputs, training=True)[0], call(*inputs, training=True)[0])
+    assert_close(call(*inputs), call(*inputs), 0)
+
+
+def test_attention_dropout_differs_from_step_to_step():
+    rnn = ka.AttentionRNN(layers.GRUCell(64), ka.ScaledDotProductAttention(dropout=0.5))
+    kept = rnn(np.zeros((1, 2, 1)), np.eye(64)[None], training=True)[0, :, 64:] > 0
+    assert 16 < np.sum(kept[0] != kept[1]) < 48
+
+
+def test_an_encoder_s_states_start_a_functional_decoder():
+    x, memory = keras.Input((None, WIDTH)), keras.Input((None, WIDTH))
+    _, *states = layers.LSTM(4, return_state=True)(memory)
+    rnn = ka.AttentionRNN(
+        layers.LSTMCell(4), ka.LuongAttention(), input_feeding=True, return_state=True
+    )
+    model = keras.Model([x, memory], rnn(x, memory, initial_state=states))
+    assert [y.shape for y in model.outputs] == [(None, None, 15), (None, 4), (None, 4), (None, 11)]
+    assert [y.shape[-1] for y in model(list(sequences()))] == [15, 4, 4, 11]

@@ -1,0 +1,141 @@
+"""One-step queries, `prepare` and `attend`, and the key-value cache."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import keras_attention as ka
+from tests.helpers import (
+    BATCH,
+    KEYS,
+    QUERIES,
+    QUERY_KEY_LAYERS,
+    WIDTH,
+    assert_close,
+    built,
+    normal,
+    padding,
+    sequences,
+    with_gradients,
+)
+
+every_layer = pytest.mark.parametrize("name", QUERY_KEY_LAYERS)
+LEFT_PADDED = padding([7, 3, 5], KEYS)[:, ::-1]
+
+
+@every_layer
+def test_one_step_equals_that_row_of_a_full_call(name):
+    layer, (query, value) = built(name), sequences()
+    common = {"use_causal_mask": True, "return_attention_scores": True, "value_mask": LEFT_PADDED}
+    output, weights = layer(query, value, **common)
+    assert_close(
+        layer(query[:, 3], value, query_offset=3, **common), (output[:, 3], weights[..., 3, :])
+    )
+
+
+@every_layer
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_attend_equals_a_full_call_and_reads_propagated_masks(name, dtype):
+    layer, (query, value) = built(name, dtype=dtype), sequences()
+    query[1, 2:] = value[2, 4:] = 0
+    query, value = layers.Masking()(query), layers.Masking()(value)
+    keywords = {
+        "attention_bias": normal(1, 1, QUERIES, KEYS),
+        "attention_mask": normal(BATCH, QUERIES, KEYS) > -1,
+        "use_causal_mask": True,
+        "query_offset": 1,
+        "return_attention_scores": True,
+    }
+    prepared = layer.prepare(value, value * 2)
+    assert all(len(x) == BATCH for x in prepared)
+    result = layer.attend(query, prepared, **keywords)
+    assert_close(result, layer(query, value, value * 2, **keywords), 0)
+    assert_close(result[0]._keras_mask, query._keras_mask)
+
+
+def decode(layer, x, mask, bias):
+    """Three positions at once, then one at a time."""
+    cache = layer.init_cache(tf.shape(x)[0], KEYS + 2)
+    output, cache = layer.step(x[:, :3], cache, mask[:, :3], bias[:, :, :3])
+    outputs = [output]
+    for t in range(3, KEYS):
+        output, cache = layer.step(x[:, t], cache, mask[:, t], bias[:, :, t : t + 1])
+        outputs.append(output[:, None])
+    return tf.concat(outputs, axis=1)
+
+
+@pytest.mark.parametrize("name", ["multi_head", "multi_head_options"])
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla", "saved"])
+def test_the_cache_equals_the_full_causal_pass(name, mode, tmp_path):
+    layer, x = built(name), normal(BATCH, KEYS, WIDTH)
+    bias = tf.constant(normal(1, layer.num_heads, KEYS, KEYS + 2))
+    masks = {"query_mask": LEFT_PADDED, "value_mask": LEFT_PADDED}
+    expected = layer(x, x, **masks, use_causal_mask=True, attention_bias=bias[..., :KEYS])
+
+    def run(x, mask):
+        return decode(layer, x, mask, bias)
+
+    if mode != "eager":
+        signature = [tf.TensorSpec((None, None, WIDTH)), tf.TensorSpec((None, None), tf.bool)]
+        run = tf.function(run, signature, jit_compile=mode == "xla", autograph=False)
+    if mode == "saved":
+        root = tf.Module()
+        root.run, root.weights = run, [w.value for w in layer.weights]
+        tf.saved_model.save(root, str(tmp_path))
+        root = tf.saved_model.load(str(tmp_path))
+        run = root.run
+    assert_close(run(x, LEFT_PADDED), expected)
+
+
+@pytest.mark.parametrize("implementation", ["plain", "tiled"])
+def test_a_left_padded_prompt_equals_that_prompt_alone(implementation):
+    layer, x = (
+        built("multi_head_options", implementation=implementation),
+        normal(BATCH, KEYS, WIDTH),
+    )
+    output, cache = layer.step(
+        np.where(LEFT_PADDED[..., None], x, np.nan), layer.init_cache(BATCH, 9), LEFT_PADDED
+    )
+    assert_close(output[1:2, 4:], layer(x[1:2, 4:], x[1:2, 4:], use_causal_mask=True))
+    assert cache.index.numpy().tolist() == [KEYS] * BATCH
+    assert_close(cache.mask, np.pad(LEFT_PADDED, ((0, 0), (0, 2))))
+
+
+def test_gradients_flow_through_the_cache():
+    layer, x = built("multi_head_options"), normal(BATCH, KEYS, WIDTH)
+    mask, bias = np.ones((BATCH, KEYS), bool), tf.zeros((1, 1, KEYS, KEYS + 2))
+    cached = with_gradients(lambda x: decode(layer, x, mask, bias), [x], layer.weights)
+    assert_close(
+        cached,
+        with_gradients(lambda x: layer(x, x, use_causal_mask=True), [x], layer.weights),
+        1e-4,
+    )
+
+
+def test_a_step_leaves_the_old_cache_alone_and_grouped_heads_shrink_it():
+    layer = built("multi_head_options", dtype="mixed_float16")
+    empty = layer.init_cache(BATCH, KEYS)
+    output, cache, weights = layer.step(normal(BATCH, WIDTH), empty, return_attention_scores=True)
+    assert not any(np.any(x) for x in empty)
+    assert (cache.key.shape, output.dtype) == ((BATCH, 2, KEYS, 6), tf.float16)
+    assert_close(weights, np.broadcast_to(np.eye(KEYS)[0], (BATCH, 4, KEYS)))
+
+
+def test_running_past_the_cache_raises_or_under_xla_gives_nan():
+    layer, x = built("multi_head"), tf.constant(normal(BATCH, 2, WIDTH))
+    _, cache = layer.step(x, layer.init_cache(BATCH, 3))
+    with pytest.raises(ValueError, match="max_length"):
+        layer.step(x, cache)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="max_length"):
+        tf.function(layer.step, autograph=False)(x, cache)
+    compiled = tf.function(layer.step, jit_compile=True, autograph=False)
+    assert np.isnan(compiled(x, cache)[0]).all()
+    assert np.isfinite(compiled(x[:, :1], cache)[0]).all()
+
+
+def test_step_by_step_methods_need_a_built_layer():
+    layer = ka.MultiHeadAttention(2, 4)
+    for call in (lambda: layer.prepare(normal(2, 3, 4)), lambda: layer.init_cache(2, 3)):
+        with pytest.raises(ValueError, match="needs a built layer"):
+            call()

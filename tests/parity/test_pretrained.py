@@ -1,0 +1,180 @@
+"""`MultiHeadAttention` with real pretrained weights, against their own implementation.
+
+Run by `make parity`, which downloads about 1.3 GB of models.
+"""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+import keras_attention as ka
+from models import gpt2
+from tests.helpers import ROOT, run_python
+
+SENTENCES = [
+    "Attention keeps every input, and lets each step take its own weighted average of them.",
+    "The man sleeps.",
+    "A long sentence does not fit into one short vector",
+]
+both_paths = pytest.mark.parametrize("implementation", ["plain", "tiled"])
+
+
+def load(name, side="right", kind=transformers.AutoModel):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = kind.from_pretrained(name, attn_implementation="eager", dtype=torch.float32).eval()
+    return model, tokenizer, tokenizer(SENTENCES, padding=True, return_tensors="pt")
+
+
+def record(model, modules, **inputs):
+    """Runs the model, and returns each module's first input and first output."""
+    seen = {}
+
+    def hook(module, args, kwargs, output):
+        output = output[0] if isinstance(output, tuple) else output
+        seen[module] = (args[0] if args else kwargs["hidden_states"]).numpy(), output.numpy()
+
+    for module in modules:
+        module.register_forward_hook(hook, with_kwargs=True)
+    with torch.no_grad():
+        model(**inputs)
+    return seen
+
+
+def linear_weights(*linears):
+    return [p.detach().numpy().T for linear in linears for p in linear.parameters()]
+
+
+def loaded(layer, width, values):
+    layer.build((None, None, width), (None, None, width))
+    layer.set_weights([x.reshape(w.shape) for x, w in zip(values, layer.weights, strict=True)])
+    return layer
+
+
+@pytest.fixture
+def check(request):
+    errors = []
+
+    def compare(ours, theirs, real):
+        errors.append(np.abs(ours.numpy() - theirs)[real].max() / np.abs(theirs[real]).max())
+        assert errors[-1] < 1e-4
+
+    yield compare
+    print(f" {request.node.name}: worst of {len(errors)} is {max(errors):.1e} of the output's size")
+
+
+def through_the_cache(layer, x, mask):
+    cache, outputs = layer.init_cache(len(x), x.shape[1]), []
+    for part in (slice(0, -3), slice(-3, -2), slice(-2, -1), slice(-1, None)):
+        output, cache = layer.step(x[:, part], cache, mask[:, part])
+        outputs.append(output)
+    return tf.concat(outputs, axis=1)
+
+
+@both_paths
+def test_bert_padding_masks(implementation, check):
+    model, _, batch = load("google-bert/bert-base-uncased")
+    blocks, mask = (
+        [block.attention for block in model.encoder.layer],
+        batch.attention_mask.numpy() > 0,
+    )
+    seen = record(model, [m for b in blocks for m in (b.self, b.output.dense)], **batch)
+    for block in blocks:
+        values = linear_weights(
+            block.self.query, block.self.key, block.self.value, block.output.dense
+        )
+        layer = loaded(ka.MultiHeadAttention(12, 64, implementation=implementation), 768, values)
+        x = seen[block.self][0]
+        check(layer(x, x, value_mask=mask), seen[block.output.dense][1], mask)
+
+
+@both_paths
+def test_gpt2_causal_attention_and_the_cache(implementation, check):
+    model, _, batch = load("distilbert/distilgpt2", side="left")
+    mask = batch.attention_mask.numpy() > 0
+    seen = record(model, [block.attn for block in model.h], **batch)
+    tensors = {name: x.numpy() for name, x in model.state_dict().items()}
+    for i, (x, expected) in enumerate(seen.values()):
+        values = gpt2.attention_weights(tensors, f"h.{i}.attn")
+        layer = loaded(ka.MultiHeadAttention(12, 64, implementation=implementation), 768, values)
+        check(layer(x, x, value_mask=mask, use_causal_mask=True), expected, mask)
+        check(through_the_cache(layer, x, mask), expected, mask)
+
+
+@both_paths
+def test_t5_without_scale_with_a_position_bias_and_cross_attention(implementation, check):
+    model, tokenizer, batch = load("google-t5/t5-small")
+    french = [
+        "L'attention garde chaque entrée.",
+        "L'homme dort.",
+        "Une phrase trop longue pour un vecteur",
+    ]
+    target = tokenizer(french, padding=True, return_tensors="pt")
+    source_mask, target_mask = batch.attention_mask.numpy() > 0, target.attention_mask.numpy() > 0
+    encoder = [block.layer[0].SelfAttention for block in model.encoder.block]
+    decoder = [block.layer[0].SelfAttention for block in model.decoder.block]
+    cross = [block.layer[1].EncDecAttention for block in model.decoder.block]
+    last_norm = model.encoder.final_layer_norm
+    seen = record(
+        model, [*encoder, *decoder, *cross, last_norm], **batch, decoder_input_ids=target.input_ids
+    )
+
+    def ours(module):
+        layer = ka.MultiHeadAttention(
+            8, 64, use_bias=False, scale=False, implementation=implementation
+        )
+        return loaded(layer, 512, linear_weights(module.q, module.k, module.v, module.o))
+
+    for stack, mask in ((encoder, source_mask), (decoder, target_mask)):
+        bias = stack[0].compute_bias(mask.shape[1], mask.shape[1]).detach().numpy()
+        for module in stack:
+            x, expected = seen[module]
+            output = ours(module)(
+                x, x, value_mask=mask, attention_bias=bias, use_causal_mask=stack is decoder
+            )
+            check(output, expected, mask)
+    for module in cross:
+        x, expected = seen[module]
+        check(ours(module)(x, seen[last_norm][1], value_mask=source_mask), expected, target_mask)
+
+
+@both_paths
+def test_smollm_grouped_heads_and_rotary_positions(implementation, check):
+    model, _, batch = load("HuggingFaceTB/SmolLM2-135M-Instruct", side="left")
+    mask = batch.attention_mask.numpy() > 0
+    seen = record(model, [block.self_attn for block in model.layers], **batch)
+    for module, (x, expected) in seen.items():
+        layer = ka.MultiHeadAttention(
+            9,
+            64,
+            use_bias=False,
+            num_key_value_heads=3,
+            rotary_base=100_000.0,
+            implementation=implementation,
+        )
+        loaded(
+            layer, 576, linear_weights(module.q_proj, module.k_proj, module.v_proj, module.o_proj)
+        )
+        check(layer(x, x, value_mask=mask, use_causal_mask=True), expected, mask)
+        check(through_the_cache(layer, x, mask), expected, mask)
+
+
+def test_generate_continues_as_the_original_does_token_for_token():
+    name = "distilbert/distilgpt2"
+    original, tokenizer, batch = load(name, side="left", kind=transformers.AutoModelForCausalLM)
+    expected = original.generate(**batch, max_new_tokens=40, do_sample=False).numpy()
+    model = gpt2.build(original.config.to_dict())
+    gpt2.load_weights(model, {name: x.numpy() for name, x in original.state_dict().items()})
+    ids, mask = batch.input_ids.numpy(), batch.attention_mask.numpy() > 0
+    result = tf.function(gpt2.generate)(model, ids, mask, tokenizer.eos_token_id, 40)
+    np.testing.assert_array_equal(result.ids, expected[:, ids.shape[1] :])
+
+    texts = "".join(tokenizer.decode(row, skip_special_tokens=True) + "\n" for row in expected)
+    folder = hf_hub_download(name, "config.json").removesuffix("config.json")
+    for source in (name, folder):
+        assert (
+            run_python(ROOT / "examples/generate.py", "--model", source, *SENTENCES).stdout == texts
+        )

@@ -1,0 +1,97 @@
+"""The papers' formulas in float64 NumPy, one query at a time. It shares no code with the layers."""
+
+import numpy as np
+
+import keras_attention as ka
+
+
+def rotate(x, position, base):
+    half = len(x) // 2
+    turned = (x[:half] + 1j * x[half:]) * np.exp(1j * position * base ** (-np.arange(half) / half))
+    return np.concatenate([turned.real, turned.imag])
+
+
+def mechanism(layer, weights, key_width):
+    """heads, terms, score(q, k, head, i, j), value(v, head) and output(mixes)."""
+    single = (lambda v, h: v, lambda mixes: mixes[0])
+    if isinstance(layer, ka.ScaledDotProductAttention):
+        return 1, key_width, lambda q, k, *_: q @ k, *single
+    if isinstance(layer, ka.LuongAttention):
+        return 1, key_width, lambda q, k, *_: q @ weights[0] @ k, *single
+    if isinstance(layer, ka.BahdanauAttention):
+        w, u, b, v = weights[:4]
+        return 1, len(v), lambda q, k, *_: v @ np.tanh(q @ w + k @ u + b), *single
+    if not isinstance(layer, ka.MultiHeadAttention):
+        return 1, key_width, lambda q, k, *_: -np.sum(((q - k) * weights[0]) ** 2), *single
+
+    wq, bq, wk, bk, wv, bv, wo, bo = weights[:8]
+    group = wq.shape[1] // wk.shape[1]
+
+    def score(q, k, h, i, j):
+        q, k = q @ wq[:, h] + bq[h], k @ wk[:, h // group] + bk[h // group]
+        if layer.qk_norm:
+            q = q / np.sqrt(np.mean(q**2) + 1e-6) * weights[8]
+            k = k / np.sqrt(np.mean(k**2) + 1e-6) * weights[9]
+        if layer.rotary_base:
+            q, k = rotate(q, i, layer.rotary_base), rotate(k, j, layer.rotary_base)
+        return q @ k
+
+    return (
+        *wq.shape[1:],
+        score,
+        lambda v, h: v @ wv[:, h // group] + bv[h // group],
+        lambda mixes: np.tensordot(np.array(mixes), wo, 2) + bo,
+    )
+
+
+def attention(
+    layer, query, value, key=None, *, weights=None, allowed=True, bias=0.0, causal=False, offset=0
+):
+    """The output and the weights. `allowed` and `bias` broadcast to (batch, heads, queries, keys)."""
+    weights = [np.asarray(w, "float64") for w in weights or layer.trainable_weights]
+    key = value if key is None else key
+    heads, terms, score, project_value, project_output = mechanism(layer, weights, key.shape[-1])
+    if layer.scale == "learned":
+        factor = np.exp(weights[-1])
+    else:
+        factor = terms**-0.5 if layer.scale is True else layer.scale or 1.0
+    shares = np.zeros((len(query), heads, query.shape[1], key.shape[1]))
+    allowed, bias = (np.broadcast_to(x, shares.shape) for x in (allowed, bias))
+    offset = np.broadcast_to(offset, len(query))
+    for b, h, i, j in np.ndindex(shares.shape):
+        position = i + offset[b]
+        too_far = layer.sliding_window and abs(position - j) >= layer.sliding_window
+        if allowed[b, h, i, j] and not too_far and not (causal and j > position):
+            s = factor * score(query[b, i], key[b, j], h, position, j)
+            s = layer.soft_cap * np.tanh(s / layer.soft_cap) if layer.soft_cap else s
+            shares[b, h, i, j] = np.exp(s + bias[b, h, i, j])
+    totals = shares.sum(-1, keepdims=True)
+    shares /= np.where(totals > 0, totals, 1)
+    output = [
+        [
+            project_output([shares[b, h, i] @ project_value(value[b], h) for h in range(heads)])
+            for i in range(query.shape[1])
+        ]
+        for b in range(len(query))
+    ]
+    return np.array(output), shares if isinstance(layer, ka.MultiHeadAttention) else shares[:, 0]
+
+
+def gru(weights, x, h):
+    kernel, recurrent, bias = (np.asarray(w, "float64") for w in weights)
+    xz, xr, xh = np.split(x @ kernel + bias[0], 3, axis=-1)
+    hz, hr, hh = np.split(h @ recurrent + bias[1], 3, axis=-1)
+    z, r = 1 / (1 + np.exp(-xz - hz)), 1 / (1 + np.exp(-xr - hr))
+    return z * h + (1 - z) * np.tanh(xh + r * hh)
+
+
+def directional_derivatives(function, arrays, directions, step=1e-6):
+    """For each array, the slope of `function(arrays)` along its direction, by central differences."""
+    slopes = []
+    for i, direction in enumerate(directions):
+        ends = [
+            function([*arrays[:i], arrays[i] + sign * step * direction, *arrays[i + 1 :]])
+            for sign in (1, -1)
+        ]
+        slopes.append((ends[0] - ends[1]) / (2 * step))
+    return slopes

@@ -1,0 +1,37 @@
+"""Runs the code in the README, the manual and the docstrings."""
+
+import doctest
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_attention as ka
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = [getattr(m, name) for m in (ka, ka.text, ka.plotting) for name in m.__all__]
+WITH_EXAMPLES = [x for x in PUBLIC if callable(x) and not hasattr(x, "_fields")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_s_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    content = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", content):
+        assert (page.parent / target).exists(), target
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", content, re.DOTALL)), "utf-8")
+    exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("public", WITH_EXAMPLES, ids=lambda public: public.__name__)
+def test_a_docstring_s_example(public, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"ka": ka, "keras": keras, "np": np, "tf": tf}
+    test = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted
+    assert not failed
