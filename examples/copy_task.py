@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         "--length", type=process.positive_integer, default=20, help="the longest (default: 20)"
     )
     parser.add_argument(
-        "--steps", type=process.positive_integer, default=3000, help="default: 3000"
+        "--steps", type=process.positive_integer, default=2000, help="default: 2000"
     )
     process.add_training_arguments(parser, out="runs/copy-MODEL")
     return parser.parse_args()

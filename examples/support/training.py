@@ -61,8 +61,8 @@ class Schedule(keras.callbacks.Callback):
 
     @property
     def progress(self) -> float:
-        # The last validation has to fit in the time too.
-        time_used = (self.seconds + self.validation_seconds) / (60 * self.budget.minutes)
+        # The last step and the last validation have to fit in the time too.
+        time_used = (self.seconds + 2 * self.validation_seconds) / (60 * self.budget.minutes)
         return max(self.steps / self.budget.steps, time_used)
 
     def on_train_begin(self, logs: Any = None) -> None:

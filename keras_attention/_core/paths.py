@@ -3,30 +3,35 @@
 from keras import ops
 
 from keras_attention._core.problem import Problem
-from keras_attention._core.scores import pair_scores
 from keras_attention._core.tensorflow_ops import on_tensorflow
 from keras_attention._core.tensors import Tensor
-from keras_attention._core.tiled.kernel import tiled_mix
-from keras_attention._core.weights import weigh_and_mix
+from keras_attention._core.tiled.gradient import tiled_mix
+from keras_attention._core.tiled.grid import at_least_one
 
 IMPLEMENTATIONS = ("auto", "plain", "tiled")
 
-
-def plain(problem: Problem) -> tuple[Tensor, Tensor]:
-    query, key, value, vector, *rest = problem
-    return weigh_and_mix(pair_scores(query, key, vector), value, *rest)  # type: ignore[arg-type]
+# `auto` tiles past these numbers of query-key pairs, times `units` for the additive score. They
+# are the crossovers that `python -m benchmarks.crossover` measures.
+DOT_CROSSOVER = 256**2
+ADDITIVE_CROSSOVER = 16**2 * 256
 
 
 def attend(problem: Problem, implementation: str) -> tuple[Tensor, Tensor | None]:
-    """The mix, and the weights if `implementation` is "plain"."""
-    if implementation == "plain" or not on_tensorflow():
-        return plain(problem)
-    tiles = True if implementation == "tiled" else tiles_pay(problem)
-    return ops.cond(tiles, lambda: tiled_mix(problem), lambda: plain(problem)[0]), None
+    """The mix, and the weights if the plain path is taken."""
+    is_empty = any(size == 0 for x in problem[:2] for size in x.shape)
+    if implementation == "plain" or is_empty or not on_tensorflow():
+        return problem.solve_plainly()
+    use_tiles = implementation == "tiled" or tiles_pay(problem)
+    if not isinstance(use_tiles, bool):
+        return tiled_mix(problem, use_tiles), None
+    return (tiled_mix(problem), None) if use_tiles else problem.solve_plainly()
 
 
 def tiles_pay(problem: Problem) -> Tensor:
+    """A Python boolean if the lengths are known, else a tensor."""
+    (_, _, queries, width), keys = ops.shape(problem.query), ops.shape(problem.key)[2]
     if problem.query.shape[2] == 1:
-        return False
-    queries, keys = ops.shape(problem.query)[2], ops.shape(problem.key)[2]
-    return queries * keys > (256 * 256 if problem.vector is None else 256)
+        return False  # one query's scores are linear in the keys already
+    pairs = DOT_CROSSOVER if problem.vector is None else ADDITIVE_CROSSOVER // width
+    # Not queries · keys, which can overflow an int32.
+    return queries > pairs // at_least_one(keys)

@@ -46,18 +46,6 @@ def require(condition: Tensor, message: str, then: Tensor) -> Tensor:
     return then
 
 
-def safe_in_loops(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function`, such that XLA can compile its gradient inside a loop whatever it does.
-
-    A loop stores what its backward pass needs, and XLA then no longer sees that a stored axis
-    order is a constant (`Dense` on a rank-3 input has one). Recomputing stores only the inputs.
-    """
-    if not on_tensorflow() or not hasattr(tf.compat.v1.get_default_graph(), "outer_graph"):
-        return function
-    in_loop = type(tf.compat.v1.get_default_graph()).__name__ == "WhileBodyFuncGraph"
-    return tf.recompute_grad(function) if in_loop else function
-
-
 def scan(
     step: Callable[[Tensor, Nest, list[Tensor]], tuple[Nest, list[Tensor]]],
     state: Nest,

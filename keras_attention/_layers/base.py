@@ -9,7 +9,7 @@ from keras_attention._core import checks
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.masks import Band, Masks, all_of, clear_padding
 from keras_attention._core.positions import positions
-from keras_attention._core.tensorflow_ops import is_ragged, safe_in_loops, to_ragged
+from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
 from keras_attention._core.tensors import Shape, Tensor, set_keras_mask, sizes_differ, widen
 from keras_attention._core.weights import weigh_and_mix
 from keras_attention._layers import inputs
@@ -247,7 +247,7 @@ class AttentionBase(Layer):
         with_weights: bool,
     ) -> tuple[Tensor, Tensor | None]:
         query, key = ops.squeeze(widen(query), 1), ops.squeeze(widen(memory.key), 1)
-        scores = safe_in_loops(self.score)(query, key)
+        scores = self.score(query, key)
         expected = (*query.shape[:2], key.shape[1])
         if len(scores.shape) != 3 or any(map(sizes_differ, scores.shape, expected)):
             rule = f"have shape (batch, queries, keys), here {expected}"
@@ -298,22 +298,21 @@ class AttentionBase(Layer):
         query = self._project_query(clear_padding(query, query_mask), offset)
         batch, heads, queries, _ = ops.shape(query)
         keys = ops.shape(memory.key)[2]
+        shape = (batch, heads, queries, keys)
 
         band = Band.of(request.use_causal_mask, self.sliding_window)
         masks = Masks(
             query=None if query_mask is None else query_mask[:, None, :, None],
             key=None if memory.mask is None else memory.mask[:, None, None, :],
-            pairs=inputs.read_pairwise(request.attention_mask, "bool"),
-            bias=inputs.read_pairwise(request.attention_bias, self._score_dtype),
+            pairs=inputs.read_pairwise(request.attention_mask, "bool", shape),
+            bias=inputs.read_pairwise(request.attention_bias, self._score_dtype, shape),
         )
         if band != Band():
             masks = masks._replace(
                 query_positions=positions(queries, offset),
                 key_positions=ops.swapaxes(positions(keys), 2, 3),
             )
-        dropout = None
-        if seed is not None:
-            dropout = Dropout.draw(self.dropout, seed, (batch, heads, queries, keys))
+        dropout = None if seed is None else Dropout.draw(self.dropout, seed, shape)
         with_weights = request.return_attention_scores
         mix, weights = self._mix(query, memory, masks, band, dropout, with_weights)
 

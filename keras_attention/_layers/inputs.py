@@ -139,12 +139,15 @@ def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]
     return x, all_of(present, mask)
 
 
-def read_pairwise(x: Any, dtype: str) -> Tensor | None:
+def read_pairwise(x: Any, dtype: str, scores: tuple[Tensor, ...]) -> Tensor | None:
     """`attention_mask` or `attention_bias`, with a heads axis."""
     if x is None:
         return None
     x = ops.cast(as_tensor(x), dtype)
-    return ops.expand_dims(x, 1) if len(x.shape) == 3 else x
+    x = ops.expand_dims(x, 1) if len(x.shape) == 3 else x
+    # An unknown size that meets a 1 must be 1. Left unknown, it would make the result's unknown.
+    pairs = zip(ops.shape(x), scores, strict=True)
+    return ops.reshape(x, [1 if isinstance(full, int) and full == 1 else n for n, full in pairs])
 
 
 def shape_of(x: Any) -> Shape:

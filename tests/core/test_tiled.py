@@ -110,8 +110,13 @@ def test_the_paths_agree_in_mixed_precision(seed, small_tiles):
 def test_an_axis_of_size_zero(shape, implementation):
     batch, queries, keys = shape
     layer = ka.ScaledDotProductAttention(implementation=implementation)
-    output = layer(normal(batch, queries, 3), normal(batch, keys, 3), use_causal_mask=True)
-    assert_close(output, np.zeros((batch, queries, 3)))
+
+    def call(query, value):
+        return layer(query, value, use_causal_mask=True)
+
+    for run in (call, tf.function(call, [tf.TensorSpec((None, None, 3))] * 2)):
+        output = run(normal(batch, queries, 3), normal(batch, keys, 3))
+        assert_close(output, np.zeros((batch, queries, 3)))
 
 
 @pytest.mark.parametrize(("window", "clean"), [(None, slice(0, 12)), (4, slice(24, None))])
@@ -157,7 +162,7 @@ def second_derivative(layer, x):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_second_derivatives_are_right_or_refused(compiled):
-    run = tf.function(second_derivative) if compiled else second_derivative
+    run = tf.function(second_derivative, autograph=False) if compiled else second_derivative
     auto, plain = (ka.ScaledDotProductAttention(implementation=i) for i in ("auto", "plain"))
     short = tf.constant(normal(1, 5, 3))
     assert_close(run(auto, short), second_derivative(plain, short))

@@ -28,8 +28,17 @@ def test_a_score_s_own_sublayers_are_built_saved_and_loaded(tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(batch), model(batch), 0)
 
 
-def test_such_a_score_trains_inside_a_decoder_under_xla():
-    rnn = ka.AttentionRNN(layers.GRUCell(4), WithSublayer())
+class Bilinear(ka.AttentionBase):
+    def build(self, query_shape, value_shape, key_shape=None):
+        self.kernel = self.add_weight(shape=(query_shape[-1], value_shape[-1]))
+        super().build(query_shape, value_shape, key_shape)
+
+    def score(self, query, key):
+        return ops.einsum("bqd,de,bke->bqk", query, self.kernel, key)
+
+
+def test_an_einsum_score_trains_inside_a_decoder_under_xla():
+    rnn = ka.AttentionRNN(layers.GRUCell(4), Bilinear())
     rnn(*sequences())
 
     def results(*inputs):

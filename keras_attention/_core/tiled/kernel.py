@@ -1,7 +1,5 @@
 """An online softmax over tiles, and a gradient that computes them again (Dao et al., 2022)."""
 
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 from keras import ops
@@ -11,45 +9,6 @@ from keras_attention._core.problem import Problem
 from keras_attention._core.tensors import Nest, Tensor, dtype_of
 from keras_attention._core.tiled.grid import BY_KEY, BY_PAIR, BY_QUERY, Index
 from keras_attention._core.tiled.problem import TiledProblem, hide_unreadable, logits_of
-
-NO_SECOND_DERIVATIVE = (
-    'Tiled attention has no second derivative. Give the layer `implementation="plain"`.'
-)
-
-
-def tiled_mix(problem: Problem) -> Tensor:
-    """The mix that the plain path gives, without ever holding all the weights."""
-    value_dtype = problem.value.dtype
-    problem = problem._replace(value=tf.cast(problem.value, problem.query.dtype))
-    sources = differentiable(problem)
-
-    def with_sources(tensors: Any) -> Problem:
-        given = dict(zip(sources, tensors, strict=True))
-        return problem._replace(masks=problem.masks._replace(bias=given.pop("bias", None)), **given)
-
-    @tf.custom_gradient
-    def mix(*tensors: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        # Without `stop_gradient`, a tape would record the loop and keep every tile.
-        results = as_graph(forward)(with_sources(map(tf.stop_gradient, tensors)))
-
-        def gradient(upstream: Tensor) -> list[Tensor]:
-            # `results` count as constants below, which would make a second derivative wrong.
-            upstream, *inputs = (
-                tf.raw_ops.PreventGradient(input=x, message=NO_SECOND_DERIVATIVE)
-                for x in (upstream, *tensors)
-            )
-            gradients = as_graph(backward)(with_sources(inputs), *results, upstream)
-            return [gradients[name] for name in sources]
-
-        return results[0], gradient
-
-    return tf.cast(mix(*map(tf.convert_to_tensor, sources.values())), value_dtype)
-
-
-def differentiable(problem: Problem) -> dict[str, Tensor]:
-    names = ("query", "key", "value", "vector")
-    tensors = {name: getattr(problem, name) for name in names} | {"bias": problem.masks.bias}
-    return {name: x for name, x in tensors.items() if x is not None}
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
@@ -95,7 +54,7 @@ def backward(
     upstreams, peaks, means = (tiled.grid.cut(x, BY_QUERY) for x in (upstream, peak, mean))
     homes = {"query": tiled.query, "key": tiled.key, "value": tiled.value, "bias": tiled.masks.bias}
     layouts = {"query": BY_QUERY, "key": BY_KEY, "value": BY_KEY, "bias": BY_PAIR}
-    sources = differentiable(problem)
+    sources = problem.sources()
 
     def add_tile(index: Index, totals: dict[str, Tensor]) -> dict[str, Tensor]:
         rows = (x.at(index) for x in (upstreams, peaks, means))
@@ -117,7 +76,7 @@ def backward(
 def tile_gradients(
     tile: Problem, upstream: Tensor, peak: Tensor, mean: Tensor
 ) -> dict[str, Tensor]:
-    sources = differentiable(tile)
+    sources = tile.sources()
     value = sources.pop("value")
     with tf.GradientTape() as tape:
         tape.watch(sources)
@@ -130,11 +89,3 @@ def tile_gradients(
     heads = value.shape[1]
     of_value = tf.matmul(regroup(kept, heads), regroup(upstream, heads), transpose_a=True)
     return {"value": of_value, **tape.gradient(logits, sources, shares * (of_shares - mean))}
-
-
-GRAPHS = {f: tf.function(f, autograph=False, reduce_retracing=True) for f in (forward, backward)}
-
-
-def as_graph(function: Any) -> Any:
-    """Run eagerly, the loops would copy their whole totals at every tile."""
-    return GRAPHS[function] if tf.executing_eagerly() else function
