@@ -2,7 +2,7 @@
 
 from benchmarks.attention import header, row
 from benchmarks.cases import Case
-from benchmarks.measure import in_own_process, median_seconds
+from benchmarks.measure import best_seconds, in_own_process
 from benchmarks.sides import SIDES
 
 CASES = [
@@ -18,7 +18,7 @@ def report() -> None:
         for side in ("plain", "tiled"):
             for mode, _, step in SIDES[side](case):
                 step()
-                seconds[side, mode] = median_seconds(step, 0.7)
+                seconds[side, mode] = best_seconds(step, 0.7)
         ratios = (f"{seconds['plain', m] / seconds['tiled', m]:.2f}" for m in ("graph", "XLA"))
         print(row(case.layer, case.size, *ratios), flush=True)
 

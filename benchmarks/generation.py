@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import in_own_process, median_seconds
+from benchmarks.measure import best_seconds, in_own_process
 
 TOKENS, VOCABULARY, WIDTH, HEADS, DEPTH = 256, 4000, 256, 4, 4
 
@@ -72,7 +72,7 @@ def generate(cached: bool, batch: int) -> tuple[float, np.ndarray]:
 
     start = tf.range(1, batch + 1)
     ids = search(start).numpy()
-    return median_seconds(lambda: search(start), 1.0), ids
+    return best_seconds(lambda: search(start), 1.0), ids
 
 
 def main() -> None:

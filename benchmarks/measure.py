@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import re
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -26,14 +25,17 @@ class Measurement(NamedTuple):
     sample: list[np.ndarray]  # of the output and of each gradient
 
 
-def median_seconds(function: Callable[[], Any], budget: float) -> float:
-    """Calls `function` for `budget` seconds, and at least three times unless it is very slow."""
+def best_seconds(function: Callable[[], Any], budget: float) -> float:
+    """The quickest of the calls that fill `budget` seconds: three or more, unless very slow.
+
+    Other load on a machine only ever adds time, so the quickest call varies least.
+    """
     times: list[float] = []
     while sum(times) < budget or (len(times) < 3 and sum(times) < 4 * budget):
         began = time.perf_counter()
         function()
         times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    return min(times)
 
 
 def resident_mb(field: str) -> float:
@@ -53,11 +55,11 @@ def measure(side: str, case: Case, seconds: float) -> dict[str, Measurement]:
         ctypes.CDLL(None).malloc_trim(0)  # or the first call's freed memory would hide the peak
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = resident_mb("VmRSS")
-        training = median_seconds(step, seconds)
+        training = best_seconds(step, seconds)
         memory = resident_mb("VmHWM") - before
         forward()
         results[mode] = Measurement(
-            1e3 * median_seconds(forward, seconds / 4),
+            1e3 * best_seconds(forward, seconds / 4),
             1e3 * training,
             memory,
             max(0.0, first - training),

@@ -71,8 +71,8 @@ def pytorch(case: Case) -> Modes:
         return product.view(case.batch, case.length, *bias.shape)
 
     def attend() -> Any:
-        heads = (project(x, *weights[i : i + 2]).transpose(1, 2) for i in (0, 2, 4))
-        mix = scaled_dot_product_attention(*heads, is_causal=case.causal)
+        query, key, value = (project(x, *weights[i : i + 2]).transpose(1, 2) for i in (0, 2, 4))
+        mix = scaled_dot_product_attention(query, key, value, is_causal=case.causal)
         return project(mix.transpose(1, 2), *weights[6:])
 
     def step() -> list[Any]:

@@ -104,7 +104,7 @@ def run_python(*arguments, blocked=(), code=None, check=True, **kwargs):
 
 
 def assert_gradients_match_differences(gradients, output_of, arrays):
-    """`gradients` are from `with_gradients`, and `output_of(arrays)` is the same output in NumPy."""
+    """`gradients` are from `with_gradients`, and `output_of(arrays)` is its output in NumPy."""
     arrays = [np.asarray(x, "float64") for x in arrays]
     directions = [normal(*x.shape, seed=99, dtype="float64") for x in arrays]
     slopes = directional_derivatives(lambda xs: np.sin(output_of(xs) + 1).sum(), arrays, directions)

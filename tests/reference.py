@@ -47,7 +47,7 @@ def mechanism(layer, weights, key_width):
 def attention(
     layer, query, value, key=None, *, weights=None, allowed=True, bias=0.0, causal=False, offset=0
 ):
-    """The output and the weights. `allowed` and `bias` broadcast to (batch, heads, queries, keys)."""
+    """The output and the weights. `allowed` and `bias` have a heads axis."""
     weights = [np.asarray(w, "float64") for w in weights or layer.trainable_weights]
     key = value if key is None else key
     heads, terms, score, project_value, project_output = mechanism(layer, weights, key.shape[-1])
@@ -86,7 +86,7 @@ def gru(weights, x, h):
 
 
 def directional_derivatives(function, arrays, directions, step=1e-6):
-    """For each array, the slope of `function(arrays)` along its direction, by central differences."""
+    """The slope of `function(arrays)` along each direction, by central differences."""
     slopes = []
     for i, direction in enumerate(directions):
         ends = [

@@ -88,7 +88,7 @@ class Batcher:
         bucket_of = np.searchsorted(limits, lengths)
         buckets = []
         for bucket, limit in enumerate(limits):
-            rows = np.flatnonzero(bucket_of == bucket)
+            rows = np.flatnonzero(bucket_of == bucket).tolist()
             matrices = (
                 pad([sources[i] for i in rows]),
                 pad([[self.start_id, *targets[i]] for i in rows]),

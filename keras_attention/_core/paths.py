@@ -13,7 +13,7 @@ IMPLEMENTATIONS = ("auto", "plain", "tiled")
 # `auto` tiles past these numbers of query-key pairs, times `units` for the additive score. They
 # are the crossovers that `python -m benchmarks.crossover` measures.
 DOT_CROSSOVER = 256**2
-ADDITIVE_CROSSOVER = 16**2 * 256
+ADDITIVE_CROSSOVER = 12**2 * 256
 
 
 def attend(problem: Problem, implementation: str) -> tuple[Tensor, Tensor | None]:

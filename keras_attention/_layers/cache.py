@@ -16,7 +16,7 @@ class KeyValueCache(NamedTuple):
     key: Tensor  # (batch, key/value heads, max_length, key_dim)
     value: Tensor  # (batch, key/value heads, max_length, value_dim)
     mask: Tensor  # (batch, max_length): True where a slot holds a token that is not padding
-    index: Tensor  # type: ignore[assignment]  # (batch,): the next slot to be written
+    index: Tensor  # (batch,): the next slot to be written
 
 
 def append(cache: KeyValueCache, new: PreparedMemory) -> tuple[KeyValueCache, Tensor]:

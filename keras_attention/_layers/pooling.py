@@ -27,7 +27,8 @@ class AttentionPooling(Layer):
         seed: Seeds dropout.
 
     Example:
-        >>> pooled, weights = ka.AttentionPooling()(np.ones((2, 4, 8)), return_attention_scores=True)
+        >>> layer = ka.AttentionPooling()
+        >>> pooled, weights = layer(np.ones((2, 4, 8)), return_attention_scores=True)
         >>> tuple(pooled.shape), weights.numpy()[0].tolist()
         ((2, 8), [0.25, 0.25, 0.25, 0.25])
     """

@@ -74,7 +74,8 @@ class AttentionRNN(Layer):
         if len(context_shape) != 2:
             rule = "give one vector for each query, so its `output_shape` can have one axis only"
             checks.refuse_shape("attention", rule, context_shape)
-        self._input_width, self._context_width = inputs_shape[-1], context_shape[-1]
+        self._input_width: int = inputs_shape[-1]
+        self._context_width: Any = context_shape[-1]
         if not self.attention.built:
             self.attention.build(query_shape, tuple(memory_shape))
         if not self.cell.built:
@@ -276,9 +277,11 @@ class AttentionRNN(Layer):
             lambda width: keras.KerasTensor((batch, width), self.compute_dtype),
             self._state_widths(),
         )
-        shape = self.attention._weights_shape(tuple(inputs.shape), memory.shape[1])
-        weights = [keras.KerasTensor(shape, self.attention._score_dtype)] * return_attention_scores
-        return self._result(output, states, weights)
+        weights = keras.KerasTensor(
+            self.attention._weights_shape(tuple(inputs.shape), memory.shape[1]),
+            self.attention._score_dtype,
+        )
+        return self._result(output, states, [weights] if return_attention_scores else [])
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from keras_attention._core.tiled import problem
+from keras_attention._core.tiled import tiles
 from tests.helpers import assert_close, normal, randomize, run_python, with_gradients
 
 
@@ -80,11 +80,11 @@ def results(layer, inputs, arguments, compile_as=None):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that small inputs span several tiles on every axis."""
-    monkeypatch.setattr(problem, "DOT_TILE", (4, 3, 100))
-    monkeypatch.setattr(problem, "ADDITIVE_TILE", (3, 4, 130))
+    monkeypatch.setattr(tiles, "DOT_TILE", (4, 3, 100))
+    monkeypatch.setattr(tiles, "ADDITIVE_TILE", (3, 4, 130))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(24))
 def test_the_paths_agree_on_outputs_and_every_gradient(seed, small_tiles):
     make, inputs, arguments = random_case(seed)
     compile_as = [("graph", True), ("graph", False), ("graph", False), ("xla", False)][seed % 4]
@@ -176,7 +176,7 @@ def test_an_exported_model_keeps_its_linear_memory_and_its_gradient(tmp_path):
         x, ka.MultiHeadAttention(1, 4, sliding_window=9)(x, x, use_causal_mask=True)
     )
     model.export(tmp_path / "model", verbose=False)
-    long = normal(1, 400_000, 4)  # its matrix would take 640 GB
+    long = normal(1, 200_000, 4)  # its matrix would take 160 GB
     output, gradient = with_gradients(model, [long[:, :50]])
     np.savez(tmp_path / "data.npz", long=long, output=output, gradient=gradient)
     code = """

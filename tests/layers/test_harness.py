@@ -200,7 +200,8 @@ def test_saved_models_load_in_new_processes_and_take_other_shapes(tmp_path):
     run_python(
         tmp_path, code=load + CHECK, blocked=["tensorflow_text", "matplotlib", "sentencepiece"]
     )
-    load = "import tensorflow as tf\nm = tf.saved_model.load(sys.argv[1] + '/saved_model')\nrun = m.serve"
+    load = "import tensorflow as tf\nm = tf.saved_model.load(sys.argv[1] + '/saved_model')\n"
+    load += "run = m.serve"
     run_python(tmp_path, code=load + CHECK, blocked=["keras_attention"])
     assert b"_XlaMustCompile" not in (tmp_path / "saved_model/saved_model.pb").read_bytes()
 

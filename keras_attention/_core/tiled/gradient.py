@@ -7,15 +7,16 @@ import tensorflow as tf
 
 from keras_attention._core.problem import Problem
 from keras_attention._core.tensors import Tensor
-from keras_attention._core.tiled import kernel
+from keras_attention._core.tiled.backward import backward
+from keras_attention._core.tiled.forward import forward
 
 NO_SECOND_DERIVATIVE = (
     'Tiled attention has no second derivative. Give the layer `implementation="plain"`.'
 )
-# Run eagerly, the loops would copy their whole totals at every tile.
+# Run eagerly, the loops would spend their time in Python.
 GRAPHS = {
     function: tf.function(function, autograph=False, reduce_retracing=True)
-    for function in (kernel.forward, kernel.backward)
+    for function in (forward, backward)
 }
 
 
@@ -37,7 +38,7 @@ def tiled_mix(problem: Problem, use_tiles: Tensor | None = None) -> Tensor:
     def mix(*sources: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
         # Without `stop_gradient`, a tape would record the loop and keep every tile.
         detached = problem.with_sources(map(tf.stop_gradient, sources))
-        results = run(kernel.forward, plain_forward, detached)
+        results = run(forward, plain_forward, detached)
 
         def gradient(upstream: Tensor) -> list[Tensor]:
             # `results` count as constants below, which would make a second derivative wrong.
@@ -46,7 +47,7 @@ def tiled_mix(problem: Problem, use_tiles: Tensor | None = None) -> Tensor:
                 for x in (upstream, *sources)
             )
             arguments = (problem.with_sources(guarded), *results, upstream)
-            gradients = run(kernel.backward, plain_backward, *arguments)
+            gradients = run(backward, plain_backward, *arguments)
             return [gradients[name] for name in problem.sources()]
 
         return results[0], gradient

@@ -54,9 +54,16 @@ class Tiles(NamedTuple):
     def at(self, index: Index) -> Tensor:
         return self.stack[self.position(index)]
 
-    def plus(self, index: Index, tile: Tensor) -> "Tiles":
-        where = tf.reshape(self.position(index), (1, 1))
-        return self._replace(stack=tf.tensor_scatter_nd_add(self.stack, where, tile[None]))
+    def add_to(self, totals: tf.TensorArray, index: Index, tile: Tensor) -> tf.TensorArray:
+        """Adds one tile to `totals`, which are laid out as this stack is."""
+        position = self.position(index)
+        return totals.write(position, totals.read(position) + tile)
+
+
+def zero_totals(stack: Tensor) -> tf.TensorArray:
+    """Not a tensor to scatter into, which a graph would copy whole for every tile."""
+    totals = tf.TensorArray(stack.dtype, ops.shape(stack)[0], clear_after_read=False)
+    return totals.unstack(tf.zeros_like(stack))
 
 
 class Grid(NamedTuple):
@@ -100,7 +107,7 @@ class Grid(NamedTuple):
         for a, (n, axis) in enumerate(zip(shape, layout, strict=True)):
             if axis is not None and not (isinstance(n, int) and n == 1):
                 tile[a] = at_least_one(smaller(n, self.sizes[axis]))
-                counts[a] = divide_up(n, tile[a])
+                counts[a] = at_least_one(divide_up(n, tile[a]))
         return counts, tile
 
     @staticmethod

@@ -8,7 +8,6 @@ from keras import ops
 
 from keras_attention._core.masks import Masks, readable
 from keras_attention._core.problem import Problem
-from keras_attention._core.scores import pair_scores
 from keras_attention._core.tensors import Nest, Tensor, constant
 from keras_attention._core.tiled.grid import (
     BY_KEY,
@@ -20,18 +19,18 @@ from keras_attention._core.tiled.grid import (
     Index,
     even_size,
 )
-from keras_attention._core.weights import to_logits
 
-# The longest sides of a tile, and how many numbers it may hold before it takes fewer examples.
-DOT_TILE = (256, 256, 2**19)
-ADDITIVE_TILE = (32, 256, 2**19)
+# The usual rows and columns of a tile, and how many numbers it may hold before it takes fewer examples.
+DOT_TILE = (256, 256, 2**20)
+ADDITIVE_TILE = (64, 64, 2**19)
 
 
 def choose_grid(problem: Problem) -> Grid:
     batch, heads, queries, width = ops.shape(problem.query)
     keys = ops.shape(problem.key)[2]
     rows, columns, numbers = DOT_TILE if problem.vector is None else ADDITIVE_TILE
-    rows, columns = even_size(queries, rows), even_size(keys, columns)
+    area, rows = rows * columns, even_size(queries, rows)
+    columns = even_size(keys, area // rows)  # few queries get wider tiles
     per_example = heads * rows * columns * (1 if problem.vector is None else width)
     return Grid((batch, queries, keys), (even_size(batch, numbers // per_example), rows, columns))
 
@@ -84,20 +83,16 @@ class TiledProblem:
 
 
 def fold(begin: Tensor, end: Tensor, body: Callable[[Tensor, Nest], Nest], start: Nest) -> Nest:
+    def shaped_like(new: Tensor, old: Tensor) -> Tensor:
+        return tf.ensure_shape(new, old.shape) if tf.is_tensor(new) else new
+
     def keeping_shapes(i: Tensor, old: Nest) -> tuple[Tensor, Nest]:
-        new = body(i, old)
-        return i + 1, tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), new, old)
+        return i + 1, tf.nest.map_structure(shaped_like, body(i, old), old)
 
+    # Two tiles in flight keep a second core busy in graph mode. More would only cost memory.
     return tf.while_loop(
-        lambda i, _: i < end, keeping_shapes, (begin, start), parallel_iterations=PARALLEL
+        lambda i, _: i < end, keeping_shapes, (begin, start), parallel_iterations=2
     )[1]
-
-
-PARALLEL = 2
-
-
-def logits_of(tile: Problem) -> Tensor:
-    return to_logits(pair_scores(tile.query, tile.key, tile.vector), tile.soft_cap, tile.masks.bias)
 
 
 def hide_unreadable(logits: Tensor, tile: Problem) -> Tensor:
