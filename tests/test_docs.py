@@ -20,11 +20,9 @@ WITH_EXAMPLES = [x for x in PUBLIC if callable(x) and not hasattr(x, "_fields")]
 def test_a_page_s_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     content = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", content):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", "".join(content.split("```")[::2])):
         assert (page.parent / target).exists(), target
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", content, re.DOTALL)), "utf-8")
-    exec(compile(script.read_text("utf-8"), script, "exec"), {"__name__": "page"})
+    exec("\n".join(re.findall(r"```python\n(.*?)```", content, re.DOTALL)), {"__name__": "page"})
 
 
 @pytest.mark.parametrize("public", WITH_EXAMPLES, ids=lambda public: public.__name__)

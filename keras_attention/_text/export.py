@@ -30,7 +30,7 @@ def export_generator(
         model: The Keras model, or list of models, that holds the weights which `generate` uses.
         tokenizer: Reads the input and writes the output.
         generate: Takes `tokenizer(text)` and returns the result of `greedy_search` or
-            `beam_search`, whose best beam is used.
+            `beam_search`, whose best beam is used. It is traced without AutoGraph.
         max_length: An input of more tokens is refused, before any work is done.
         tokens_per_batch: The input is sorted by length and given to `generate` in batches of
             about this size, so memory stays bounded and a long sentence slows no short one.
@@ -88,5 +88,5 @@ def export_generator(
     root.tokenizer = tokenizer._sentencepiece
     root.weights = [v.value for part in tf.nest.flatten(model) for v in part.variables]
     signature = [tf.TensorSpec((None,), tf.string, name="text")]
-    root.serve = tf.function(serve, input_signature=signature)
+    root.serve = tf.function(serve, input_signature=signature, autograph=False)
     tf.saved_model.save(root, os.fspath(path), signatures={"serving_default": root.serve})

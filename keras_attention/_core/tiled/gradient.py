@@ -13,11 +13,7 @@ from keras_attention._core.tiled.forward import forward
 NO_SECOND_DERIVATIVE = (
     'Tiled attention has no second derivative. Give the layer `implementation="plain"`.'
 )
-# Run eagerly, the loops would spend their time in Python.
-GRAPHS = {
-    function: tf.function(function, autograph=False, reduce_retracing=True)
-    for function in (forward, backward)
-}
+GRAPHS = {function: tf.function(function, autograph=False) for function in (forward, backward)}
 
 
 def tiled_mix(problem: Problem, use_tiles: Tensor | None = None) -> Tensor:
@@ -32,7 +28,7 @@ def tiled_mix(problem: Problem, use_tiles: Tensor | None = None) -> Tensor:
     def run(tiled: Any, plain: Any, *arguments: Any) -> Any:
         if use_tiles is not None:
             return tf.cond(use_tiles, lambda: tiled(*arguments), lambda: plain(*arguments))
-        return (GRAPHS[tiled] if tf.executing_eagerly() else tiled)(*arguments)
+        return as_graph(tiled, *arguments) if tf.executing_eagerly() else tiled(*arguments)
 
     @tf.custom_gradient
     def mix(*sources: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
@@ -53,6 +49,22 @@ def tiled_mix(problem: Problem, use_tiles: Tensor | None = None) -> Tensor:
         return results[0], gradient
 
     return tf.cast(mix(*map(tf.convert_to_tensor, problem.sources().values())), value_dtype)
+
+
+def as_graph(function: Any, problem: Problem, *by_query: Tensor) -> Any:
+    """Runs a pass as a graph, traced once for all batch sizes and lengths. Eager loops are slow."""
+
+    def spec(x: Any, keep_width: bool) -> Any:
+        if not tf.is_tensor(x) or x.shape.rank != 4:
+            return x
+        return tf.TensorSpec((None, x.shape[1], None, x.shape[3] if keep_width else None), x.dtype)
+
+    loose = tf.nest.map_structure(lambda x: spec(x, keep_width=False), problem)
+    loose = loose._replace(
+        **{n: spec(getattr(problem, n), True) for n in ("query", "key", "value")}
+    )
+    graph = GRAPHS[function].get_concrete_function(loose, *(spec(x, True) for x in by_query))
+    return graph(problem, *by_query)
 
 
 def plain_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
