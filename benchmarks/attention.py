@@ -6,9 +6,8 @@ import importlib.util
 from pathlib import Path
 
 from benchmarks.cases import LENGTHS, LONGEST_FOR_KERAS, TABLE, WINDOW, Case
-from benchmarks.measure import Measurement, check_same, in_own_process, measure
+from benchmarks.measure import Results, measure
 
-Results = dict[tuple[str, str], Measurement]  # by side and mode
 COLOURS = {"ours": "C0", "Keras": "C3", "PyTorch": "C1", f"ours, window {WINDOW}": "C2"}
 
 
@@ -19,13 +18,7 @@ def compare(case: Case, seconds: float) -> Results:
         sides.append("Keras")
     if importlib.util.find_spec("torch") and not (case.additive or case.window):
         sides.append("PyTorch")
-    results = {
-        (side, mode): measurement
-        for side in sides
-        for mode, measurement in in_own_process(measure, side, case, seconds).items()
-    }
-    check_same(case, {" in ".join(key): result.sample for key, result in results.items()})
-    return results
+    return measure(sides, case, seconds if case in TABLE else seconds / 5)
 
 
 def row(*cells: object) -> str:
@@ -94,7 +87,7 @@ def plot(sweep: dict[Case, Results], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
-    parser.add_argument("--seconds", type=float, default=2.0, help="to time each step for")
+    parser.add_argument("--seconds", type=float, default=25, help="to time each row for")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
 

@@ -48,6 +48,6 @@ TABLE = [
     Case(64, 50, 256, additive=True),
     Case(16, 200, 256, additive=True),
 ]
-LENGTHS = (1024, 2048, 4096, 8192, 16384)
+LENGTHS = (1024, 2048, 4096, 16384)
 LONGEST_FOR_KERAS = 4096  # it needs four times the memory for each doubling
 WINDOW = 256

@@ -2,8 +2,7 @@
 
 from benchmarks.attention import header, row
 from benchmarks.cases import Case
-from benchmarks.measure import best_seconds, in_own_process
-from benchmarks.sides import SIDES
+from benchmarks.measure import measure
 
 CASES = [
     *(Case(2048 // n, n, 512, causal=c) for c in (False, True) for n in (128, 256, 512, 1024)),
@@ -11,17 +10,13 @@ CASES = [
 ]
 
 
-def report() -> None:
+def main() -> None:
     print(header("layer", "batch × length × width", "plain ÷ tiled time, graph mode", "with XLA"))
     for case in CASES:
-        seconds = {}
-        for side in ("plain", "tiled"):
-            for mode, _, step in SIDES[side](case):
-                step()
-                seconds[side, mode] = best_seconds(step, 0.7)
-        ratios = (f"{seconds['plain', m] / seconds['tiled', m]:.2f}" for m in ("graph", "XLA"))
+        times = {key: m.training_ms for key, m in measure(["plain", "tiled"], case, 5).items()}
+        ratios = (f"{times['plain', mode] / times['tiled', mode]:.2f}" for mode in ("graph", "XLA"))
         print(row(case.layer, case.size, *ratios), flush=True)
 
 
 if __name__ == "__main__":
-    in_own_process(report)
+    main()

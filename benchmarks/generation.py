@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import best_seconds, in_own_process
+from benchmarks.measure import in_process, seconds_of
 
 TOKENS, VOCABULARY, WIDTH, HEADS, DEPTH = 256, 4000, 256, 4, 4
 
@@ -72,11 +72,12 @@ def generate(cached: bool, batch: int) -> tuple[float, np.ndarray]:
 
     start = tf.range(1, batch + 1)
     ids = search(start).numpy()
-    return best_seconds(lambda: search(start), 1.0), ids
+    return min(seconds_of(lambda: search(start)) for _ in range(3)), ids
 
 
 def main() -> None:
-    (ours, our_ids), (keras, keras_ids) = (in_own_process(generate, c, 1) for c in (True, False))
+    ours, our_ids = in_process("ours", generate, True, 1)
+    keras, keras_ids = in_process("Keras", generate, False, 1)
     if not np.array_equal(our_ids, keras_ids):
         raise AssertionError("The cache and the recomputed prefix generated different tokens.")
     print(f"{TOKENS} tokens: {ours:.2f} s with the cache, {keras:.2f} s on Keras's layer", end="")

@@ -1,7 +1,9 @@
 """Times a function and reads its peak memory. Memory needs Linux with glibc."""
 
 import ctypes
+import functools
 import gc
+import logging
 import multiprocessing
 import os
 import re
@@ -25,17 +27,14 @@ class Measurement(NamedTuple):
     sample: list[np.ndarray]  # of the output and of each gradient
 
 
-def best_seconds(function: Callable[[], Any], budget: float) -> float:
-    """The quickest of the calls that fill `budget` seconds: three or more, unless very slow.
+Results = dict[tuple[str, str], Measurement]  # by side and mode
+MOST_ROUNDS = 12
 
-    Other load on a machine only ever adds time, so the quickest call varies least.
-    """
-    times: list[float] = []
-    while sum(times) < budget or (len(times) < 3 and sum(times) < 4 * budget):
-        began = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - began)
-    return min(times)
+
+def seconds_of(function: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
 
 
 def resident_mb(field: str) -> float:
@@ -43,9 +42,27 @@ def resident_mb(field: str) -> float:
     return int(kibibytes) * 1024 / 1e6
 
 
-def measure(side: str, case: Case, seconds: float) -> dict[str, Measurement]:
+@functools.cache
+def process_of(side: str) -> ProcessPoolExecutor:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging_off = functools.partial(logging.disable, logging.WARNING)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), logging_off)
+
+
+def in_process(side: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    return process_of(side).submit(function, *arguments).result()
+
+
+# In a side's own process: the forward pass and the training step of its present case, by mode.
+LOADED: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {}
+
+
+def load(side: str, case: Case) -> dict[str, Measurement]:
+    """Compiles each mode, and measures it once."""
+    LOADED.clear()
     results = {}
     for mode, forward, step in SIDES[side](case):
+        LOADED[mode] = forward, step
         began = time.perf_counter()
         tensors = step()
         first = time.perf_counter() - began
@@ -55,23 +72,36 @@ def measure(side: str, case: Case, seconds: float) -> dict[str, Measurement]:
         ctypes.CDLL(None).malloc_trim(0)  # or the first call's freed memory would hide the peak
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = resident_mb("VmRSS")
-        training = best_seconds(step, seconds)
+        training = seconds_of(step)
         memory = resident_mb("VmHWM") - before
         forward()
-        results[mode] = Measurement(
-            1e3 * best_seconds(forward, seconds / 4),
-            1e3 * training,
-            memory,
-            max(0.0, first - training),
-            sample,
-        )
+        times = (1e3 * seconds_of(forward), 1e3 * training)
+        results[mode] = Measurement(*times, memory, max(0.0, first - training), sample)
     return results
 
 
-def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def again(mode: str, best: Measurement) -> Measurement:
+    forward, training = (1e3 * seconds_of(function) for function in LOADED[mode])
+    return best._replace(
+        forward_ms=min(forward, best.forward_ms), training_ms=min(training, best.training_ms)
+    )
+
+
+def measure(sides: list[str], case: Case, seconds: float) -> Results:
+    """Each side's quickest call, as other load on a machine only ever adds time.
+
+    The sides take turns for about `seconds`, so that a slow spell meets them all.
+    """
+    results = {
+        (side, mode): measurement
+        for side in sides
+        for mode, measurement in in_process(side, load, side, case).items()
+    }
+    check_same(case, {" in ".join(key): result.sample for key, result in results.items()})
+    one_round = sum(m.forward_ms + m.training_ms for m in results.values()) / 1e3
+    for _ in range(min(round(seconds / one_round), MOST_ROUNDS)):
+        results = {key: in_process(key[0], again, key[1], best) for key, best in results.items()}
+    return results
 
 
 def check_same(case: Case, samples: dict[str, list[np.ndarray]]) -> None:

@@ -13,7 +13,6 @@ from support import process  # isort: skip  (first: it quiets TensorFlow's impor
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import keras_attention as ka
 from data import translation
@@ -46,9 +45,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--beam-size",
         type=process.positive_integer,
-        default=4,
         metavar="N",
-        help="of the exported search; 1 is greedy (default: 4)",
+        help="1 is greedy search (default: 4, or with --load the size that was exported)",
     )
     process.add_training_arguments(parser, out="runs/translate-MODEL")
     parser.add_argument("--load", type=Path, metavar="DIR", help="translate with this finished run")
@@ -63,9 +61,9 @@ def parse_arguments() -> argparse.Namespace:
     if args.sentences and not args.load:
         parser.error("to translate a sentence, name a finished run with --load DIR")
     for name, value in vars(args).items():
-        if args.load and name not in ("load", "sentences") and value != parser.get_default(name):
-            flag = name.replace("_", "-")
-            parser.error(f"--{flag} is for training: --load runs the model as it was exported")
+        for_training = name not in ("load", "sentences", "beam_size", "seed")
+        if args.load and for_training and value != parser.get_default(name):
+            parser.error(f"--{name.replace('_', '-')} is for training, and does not go with --load")
     return args
 
 
@@ -91,6 +89,7 @@ def train_translator(args: argparse.Namespace) -> None:
     import sacrebleu
 
     keras.utils.set_random_seed(args.seed)
+    beam_size = args.beam_size or 4
 
     # Data
     if args.train:
@@ -116,12 +115,9 @@ def train_translator(args: argparse.Namespace) -> None:
     metrics = train(model, batches, batcher.once(valid_sources, valid_targets), settings.budget)
 
     # Saving
-    def search(source: tf.Tensor) -> ka.SearchResult:
-        return generate(model, source, start_id, end_id, args.beam_size)
-
     model.save(out / "model.keras")
     tokenizer.save(out / "tokenizer.model")
-    text.export_generator(out / "saved_model", model, tokenizer, search, max_length=limit)
+    serving.export(out / "saved_model", model, tokenizer, beam_size)
 
     # Scores, through the reloaded SavedModel
     translator = serving.Translator(out)
@@ -135,19 +131,20 @@ def train_translator(args: argparse.Namespace) -> None:
     bleu = sacrebleu.corpus_bleu(answers, [references]).score
     print(f"\nOn {len(test)} held-out sentences: {exact:.1%} exact, BLEU {bleu:.1f}.")
 
-    sample = questions[:32]
-    direct = tokenizer.detokenize(search(tokenizer(sample)).ids).numpy()
-    if [answer.decode() for answer in direct] != translator(sample):
-        sys.exit("The reloaded SavedModel gives other translations than the Keras model.")
-    print("The reloaded SavedModel gives the same translations as the Keras model.")
-
+    # The picture
     def labels(ids: list[int]) -> list[str]:
         return [token.lstrip("▁") for token in tokenizer.tokens(ids)]
 
     readable = min(test_ids, key=lambda ids: abs(len(ids) - 13))
-    draw_alignment(out / "alignment.png", model, readable, start_id, end_id, labels, args.beam_size)
-    scores = {"exact_match": exact, "bleu": bleu, "beam_size": args.beam_size}
+    draw_alignment(out / "alignment.png", model, readable, start_id, end_id, labels, beam_size)
+    scores = {"exact_match": exact, "bleu": bleu, "beam_size": beam_size}
     process.write_metrics(out, {"model": args.model, **scores, **metrics})
+
+    sample = questions[:32]
+    direct = generate(model, tokenizer(sample), start_id, end_id, beam_size)
+    if [x.decode() for x in tokenizer.detokenize(direct.ids).numpy()] != translator(sample):
+        sys.exit("The reloaded SavedModel gives other translations than the Keras model.")
+    print("The reloaded SavedModel gives the same translations as the Keras model.")
 
 
 def translate(args: argparse.Namespace) -> None:
@@ -155,7 +152,7 @@ def translate(args: argparse.Namespace) -> None:
     typed = not args.sentences and sys.stdin.isatty()
     lines = args.sentences or serving.standard_input()
     batch_size = 1 if typed else serving.LINES_PER_CALL
-    serving.translate_lines(serving.Translator(args.load), lines, batch_size)
+    serving.translate_lines(serving.load(args.load, args.beam_size), lines, batch_size)
 
 
 def main() -> None:

@@ -1,16 +1,27 @@
-"""Translates with an exported SavedModel."""
+"""Exports a translator as a SavedModel, and translates with one."""
 
 import itertools
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 
 from data.corpus import CorpusError, tidy
 from data.translation import MAX_SERVING_TOKENS
+from keras_attention import text
+from models.decoding import generate
 
 LINES_PER_CALL = 1000
+
+
+def export(path: Path, model: keras.Model, tokenizer: text.Tokenizer, beam_size: int) -> None:
+    def search(source: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return generate(model, source, tokenizer.start_id, tokenizer.end_id, beam_size)
+
+    text.export_generator(path, model, tokenizer, search, max_length=MAX_SERVING_TOKENS)
 
 
 class Translator:
@@ -27,6 +38,18 @@ class Translator:
         serve = self._loaded.signatures["serving_default"]
         answers = serve(text=tf.constant(sentences, tf.string))["text"].numpy()
         return [answer.decode() for answer in answers]
+
+
+def load(folder: Path, beam_size: int | None) -> Translator:
+    """A run's translator. Its graph holds the search, so another beam size is exported anew."""
+    if beam_size is None:
+        return Translator(folder)
+    if missing := [n for n in ("model.keras", "tokenizer.model") if not (folder / n).is_file()]:
+        sys.exit(f"{folder} lacks {' and '.join(missing)}, which --beam-size needs.")
+    model = keras.saving.load_model(folder / "model.keras")
+    with tempfile.TemporaryDirectory() as scratch:
+        export(Path(scratch), model, text.Tokenizer.load(folder / "tokenizer.model"), beam_size)
+        return Translator(Path(scratch))
 
 
 def translate_lines(translator: Translator, lines: Iterable[str], batch_size: int) -> None:

@@ -32,7 +32,7 @@ def check_sequence(name: str, shape: Shape, *, or_one_step: bool = False) -> Non
     if len(shape) < (2 if or_one_step else 3):
         refuse_shape(name, rule, shape)
     if shape[-1] is None:
-        refuse_shape(name, "have a known width (its last axis)", shape)
+        refuse_shape(name, "have a known width (if ragged, make it with `ragged_rank=1`)", shape)
 
 
 def check_width(name: str, shape: Shape, width: int | None) -> None:

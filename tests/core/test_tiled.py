@@ -153,6 +153,15 @@ def test_auto_holds_no_tensor_of_queries_by_keys(make):
     assert length * 4 <= max(sizes(step.get_concrete_function(*specs).graph)) < length**2 / 100
 
 
+def test_a_compiled_layer_under_a_persistent_eager_tape():
+    layer, x = ka.ScaledDotProductAttention(implementation="tiled"), tf.constant(normal(2, 5, 3))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        loss = tf.reduce_sum(tf.sin(tf.function(layer, jit_compile=True)(x, x) + 1))
+    _, expected = with_gradients(lambda x: ka.ScaledDotProductAttention()(x, x), [x])
+    assert_close(tape.gradient(loss, x), expected)
+
+
 def second_derivative(layer, x):
     with tf.GradientTape() as outer:
         outer.watch(x)

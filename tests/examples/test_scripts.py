@@ -52,6 +52,8 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     assert result.stdout.splitlines() == [answers[1], "", "", answers[0]]
     assert result.returncode == 1
     assert "Line 3 is over 1024 tokens" in result.stderr
+    result = run_python(TRANSLATE, "--load", out, "--beam-size=1", first, second)
+    assert result.stdout.splitlines() == answers
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,8 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     [
         (["--train", "missing.tsv"], "missing.tsv: No such file"),
         (["--load", "."], "holds no SavedModel"),
-        (["--load", ".", "--beam-size", "2"], "--beam-size is for training"),
+        (["--load", ".", "--minutes", "2"], "--minutes is for training"),
+        (["--load", ".", "--beam-size", "2"], "lacks model.keras"),
         (["a sentence"], "--load DIR"),
         (["--minutes", "0"], "must be above 0"),
         (["--valid", "a.tsv"], "go with --train"),

@@ -32,9 +32,9 @@ def tiled_mix(problem: Problem, use_tiles: Tensor | None = None) -> Tensor:
 
     @tf.custom_gradient
     def mix(*sources: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        # Without `stop_gradient`, a tape would record the loop and keep every tile.
+        # Unless stopped on both sides, a tape would record the loop and keep every tile.
         detached = problem.with_sources(map(tf.stop_gradient, sources))
-        results = run(forward, plain_forward, detached)
+        results = [tf.stop_gradient(x) for x in run(forward, plain_forward, detached)]
 
         def gradient(upstream: Tensor) -> list[Tensor]:
             # `results` count as constants below, which would make a second derivative wrong.

@@ -20,7 +20,7 @@ from keras_attention._core.tiled.grid import (
     even_size,
 )
 
-# The usual rows and columns of a tile, and how many numbers it may hold before it takes fewer examples.
+# A tile's usual rows and columns, and the most numbers that it takes more examples up to.
 DOT_TILE = (256, 256, 2**20)
 ADDITIVE_TILE = (64, 64, 2**19)
 
