@@ -19,7 +19,8 @@ ADDITIVE_CROSSOVER = 12**2 * 256
 def attend(problem: Problem, implementation: str) -> tuple[Tensor, Tensor | None]:
     """The mix, and the weights if the plain path is taken."""
     is_empty = any(size == 0 for x in problem[:2] for size in x.shape)
-    if implementation == "plain" or is_empty or not on_tensorflow():
+    one_query = problem.query.shape[2] == 1  # its scores are linear in the keys already
+    if implementation == "plain" or is_empty or one_query or not on_tensorflow():
         return problem.solve_plainly()
     use_tiles = implementation == "tiled" or tiles_pay(problem)
     if not isinstance(use_tiles, bool):
@@ -30,8 +31,6 @@ def attend(problem: Problem, implementation: str) -> tuple[Tensor, Tensor | None
 def tiles_pay(problem: Problem) -> Tensor:
     """A Python boolean if the lengths are known, else a tensor."""
     (_, _, queries, width), keys = ops.shape(problem.query), ops.shape(problem.key)[2]
-    if problem.query.shape[2] == 1:
-        return False  # one query's scores are linear in the keys already
     pairs = DOT_CROSSOVER if problem.vector is None else ADDITIVE_CROSSOVER // width
     # Not queries · keys, which can overflow an int32.
     return queries > pairs // at_least_one(keys)

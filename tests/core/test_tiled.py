@@ -153,6 +153,15 @@ def test_auto_holds_no_tensor_of_queries_by_keys(make):
     assert length * 4 <= max(sizes(step.get_concrete_function(*specs).graph)) < length**2 / 100
 
 
+@pytest.mark.parametrize("implementation", ["plain", "tiled"])
+def test_a_mask_of_the_wrong_length_fails_at_run_time_too(implementation):
+    layer = ka.ScaledDotProductAttention(implementation=implementation)
+    signature = [tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, None), tf.bool)]
+    call = tf.function(lambda x, mask: layer(x, x, value_mask=mask), signature, autograph=False)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        call(normal(2, 6, 3), np.ones((2, 3), bool))
+
+
 def test_a_compiled_layer_under_a_persistent_eager_tape():
     layer, x = ka.ScaledDotProductAttention(implementation="tiled"), tf.constant(normal(2, 5, 3))
     with tf.GradientTape(persistent=True) as tape:

@@ -77,6 +77,8 @@ class Grid(NamedTuple):
     def cut(self, x: Tensor, layout: Layout) -> Tiles:
         """Pads x with zeros to whole tiles. An axis of size 1 broadcasts, and is not cut."""
         shape = ops.shape(x)
+        # Padding would hide a size that is wrong at run time. This reshape fails on one.
+        x = tf.reshape(x, [self._expected(*pair) for pair in zip(shape, layout, strict=True)])
         counts, tile = self._plan(shape, layout)
         padding = [(0, counts[a] * tile[a] - n if a in counts else 0) for a, n in enumerate(shape)]
         if not all(isinstance(after, int) and after == 0 for _, after in padding):
@@ -98,6 +100,12 @@ class Grid(NamedTuple):
         x = tf.reshape(x, [counts.get(a, 1) * size for a, size in enumerate(tile)])
         x = x[tuple(slice(n) for n in shape)]
         return tf.ensure_shape(x, [n if isinstance(n, int) else None for n in shape])
+
+    def _expected(self, size: Tensor, axis: int | None) -> Tensor:
+        if axis is None or (isinstance(size, int) and size == 1):
+            return size
+        length = self.lengths[axis]
+        return length if isinstance(size, int) else tf.where(tf.equal(size, 1), 1, length)
 
     def _plan(
         self, shape: tuple[Tensor, ...], layout: Layout

@@ -20,7 +20,7 @@ from keras_attention._core.tiled.grid import (
     even_size,
 )
 
-# A tile's usual rows and columns, and the most numbers that it takes more examples up to.
+# A tile's usual rows and columns, and how many numbers to fill it up to with more examples.
 DOT_TILE = (256, 256, 2**20)
 ADDITIVE_TILE = (64, 64, 2**19)
 
@@ -41,9 +41,8 @@ class TiledProblem:
         cut, masks = self.grid.cut, problem.masks
         keys = self.grid.lengths[KEYS]
         if masks.key is None and not (isinstance(keys, int) and keys % self.grid.sizes[KEYS] == 0):
-            masks = masks._replace(
-                key=tf.ones((1, 1, 1, keys), tf.bool)
-            )  # hides the last tile's padding
+            # Padded with False like any mask, this hides the last tile's padding.
+            masks = masks._replace(key=tf.ones((1, 1, 1, keys), tf.bool))
         self.query = cut(problem.query, BY_QUERY)
         self.key, self.value = cut(problem.key, BY_KEY), cut(problem.value, BY_KEY)
         self.masks = Masks(*(None if x is None else cut(x, BY_PAIR) for x in masks))
