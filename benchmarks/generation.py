@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.measure import in_process, seconds_of
 
 TOKENS, VOCABULARY, WIDTH, HEADS, DEPTH = 256, 4000, 256, 4, 4
+SECONDS = 8  # for each side: long enough to outlast a slow spell of the machine
 
 
 def generate(cached: bool, batch: int) -> tuple[float, np.ndarray]:
@@ -72,7 +73,10 @@ def generate(cached: bool, batch: int) -> tuple[float, np.ndarray]:
 
     start = tf.range(1, batch + 1)
     ids = search(start).numpy()
-    return min(seconds_of(lambda: search(start)) for _ in range(3)), ids
+    times: list[float] = []
+    while sum(times) < SECONDS:
+        times.append(seconds_of(lambda: search(start)))
+    return min(times), ids
 
 
 def main() -> None:
