@@ -1,7 +1,7 @@
 """Attention layers for Keras, and the searches that decode with them."""
 
 # Importing `text` registers its layer for loading. It imports tensorflow_text only when used.
-from keras_attention import plotting, text
+from keras_attention import inspection, plotting, text
 from keras_attention._decoding.beam import beam_search
 from keras_attention._decoding.common import SearchResult
 from keras_attention._decoding.greedy import greedy_search
@@ -31,6 +31,7 @@ __all__ = [
     "SearchResult",
     "beam_search",
     "greedy_search",
+    "inspection",
     "plotting",
     "text",
 ]

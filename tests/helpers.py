@@ -1,5 +1,6 @@
 """Inputs and layers that many tests share. Each axis has its own prime size."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,7 @@ def randomize(layer):
     return layer
 
 
-def built(name, **kwargs):
+def built(name, /, **kwargs):
     layer = QUERY_KEY_LAYERS[name](**kwargs)
     layer.build((None, None, WIDTH), (None, None, WIDTH))
     return randomize(layer)
@@ -110,3 +111,9 @@ def assert_gradients_match_differences(gradients, output_of, arrays):
     slopes = directional_derivatives(lambda xs: np.sin(output_of(xs) + 1).sum(), arrays, directions)
     along = [np.sum(g.numpy() * d) for g, d in zip(gradients, directions, strict=True)]
     assert_close(along, slopes, 1e-6)
+
+
+def run_page(page):
+    """Runs the Python blocks of a page of the manual, in order."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    exec("\n".join(blocks), {"__name__": "page"})

@@ -104,7 +104,9 @@ def test_an_exported_generator_answers_in_order_and_refuses_what_is_too_long(
         zeros = tf.zeros_like(source[:, 0])
         return search(step, zeros, zeros, tokenizer.end_id, tf.shape(wanted)[1], constants=wanted)
 
-    text.export_generator(tmp_path, table, tokenizer, echo, max_length=40, tokens_per_batch=20)
+    text.export_generator(
+        tmp_path, table, tokenizer, echo, max_length=40, tokens_per_batch=20, max_batch_size=99
+    )
     loaded = tf.saved_model.load(str(tmp_path))
     serve = loaded.signatures["serving_default"]
     answer = serve(text=tf.constant(SENTENCES + AWKWARD))
@@ -113,3 +115,7 @@ def test_an_exported_generator_answers_in_order_and_refuses_what_is_too_long(
     assert serve(text=tf.constant([], tf.string))["text"].shape == (0,)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"at most 40 tokens.*\[1\]"):
         serve(text=tf.constant(["the", "the " * 41]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"at most 40 tokens.*\[0\]"):
+        serve(text=tf.constant(["🙂" * 10**6]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="at most 99 strings"):
+        serve(text=tf.constant(["the"] * 100))

@@ -7,9 +7,10 @@ matrix and one tile of it, since positions are arguments.
 import math
 from typing import NamedTuple
 
+import numpy as np
 from keras import ops
 
-from keras_attention._core.tensors import Tensor, constant
+from keras_attention._core.tensors import Tensor, constant, dtype_of
 
 
 class Band(NamedTuple):
@@ -61,12 +62,35 @@ def readable(masks: Masks, band: Band) -> Tensor | None:
         masks.key,
         masks.query,
         masks.pairs,
-        None if bias is None else ops.not_equal(bias, constant(-math.inf, bias)),
+        None if bias is None else ops.logical_not(is_minus_infinity(bias)),
     )
+
+
+def is_minus_infinity(x: Tensor) -> Tensor:
+    # Not by comparing with -inf, which LiteRT's converter turns into the lowest finite number.
+    return ops.less(x, constant(float(np.finfo(dtype_of(x)).min), x))
 
 
 def clear_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """Zeroes the padded vectors of x. It selects, because NaN times zero is NaN."""
     if mask is None:
         return x
-    return ops.where(ops.expand_dims(mask, -1), x, constant(0.0, x))
+    return select(ops.expand_dims(mask, -1), x, constant(0.0, x))
+
+
+def select(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
+    """`ops.where`, for sides that may hold NaN or infinity.
+
+    tf2onnx rewrites a selection as products, which spread NaN, unless it tests for infinity.
+    """
+    return ops.where(ops.isinf(ops.where(mask, math.inf, 0.0)), x, other)
+
+
+def per_key(mask: Tensor | None) -> Tensor | None:
+    """(batch, keys) to (batch, 1, 1, keys). Not by indexing, which LiteRT lacks for booleans."""
+    return None if mask is None else ops.expand_dims(ops.expand_dims(mask, 1), 1)
+
+
+def per_query(mask: Tensor | None) -> Tensor | None:
+    """(batch, queries) to (batch, 1, queries, 1)."""
+    return None if mask is None else ops.expand_dims(ops.expand_dims(mask, 1), 3)

@@ -1,17 +1,42 @@
-"""What `keras.ops` lacks: ragged tensors, run-time errors and a scan with outputs of its own."""
+"""What `keras.ops` lacks: ragged tensors, graph modes, replicas, run-time errors and a scan."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 from keras import ops, tree
 
-from keras_attention._core.tensors import Nest, Tensor
+from keras_attention._core.tensors import Nest, Shape, Tensor
 
 
 def on_tensorflow() -> bool:
     return bool(keras.backend.backend() == "tensorflow")
+
+
+def is_traced() -> bool:
+    """Whether TensorFlow is building a graph."""
+    return on_tensorflow() and not tf.executing_eagerly()
+
+
+@contextlib.contextmanager
+def functions_run_eagerly() -> Iterator[None]:
+    """Runs a `tf.function` as Python, whether or not it has been traced or compiled."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+def replica_id() -> Tensor | None:
+    """This replica's number, if `tf.distribute` runs several."""
+    replica = tf.distribute.get_replica_context() if on_tensorflow() else None
+    if replica is None or replica.num_replicas_in_sync == 1:
+        return None
+    return replica.replica_id_in_sync_group
 
 
 def is_ragged(x: Any) -> bool:
@@ -32,9 +57,15 @@ def to_ragged(x: Tensor, like: Tensor) -> Tensor:
     )
 
 
+def with_shape(x: Tensor, shape: Any) -> Tensor:
+    """Restores a static shape that inference lost. `ensure_shape` adds an op that LiteRT lacks."""
+    x.set_shape(shape)
+    return x
+
+
 def require(condition: Tensor, message: str, then: Tensor) -> Tensor:
     """Returns `then`, or raises if `condition` is false. Compiled by XLA or JAX, it cannot."""
-    if on_tensorflow() and not tf.executing_eagerly():
+    if is_traced():
         with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
             return tf.identity(then)
     try:
@@ -46,15 +77,51 @@ def require(condition: Tensor, message: str, then: Tensor) -> Tensor:
     return then
 
 
+class Rows(NamedTuple):
+    """Storage that a loop fills, one row a step.
+
+    Not a `TensorArray`, which takes no shape at run time: LiteRT needs one. ONNX needs that
+    nothing reads a row inside the loop.
+    """
+
+    count: Tensor
+    shape: tuple[Tensor, ...]  # of one row
+    dtype: Any
+
+    def reserve(self) -> Tensor:
+        return tf.raw_ops.TensorListReserve(num_elements=self.count, **self._layout())
+
+    @staticmethod
+    def write(handle: Tensor, index: Tensor, row: Tensor) -> Tensor:
+        return tf.raw_ops.TensorListSetItem(input_handle=handle, index=index, item=row)
+
+    def stack(self, handle: Tensor) -> Tensor:
+        count = self.count if isinstance(self.count, int) else -1
+        stacked = tf.raw_ops.TensorListStack(
+            input_handle=handle, num_elements=count, **self._layout()
+        )
+        return with_shape(stacked, known((self.count, *self.shape)))
+
+    def _layout(self) -> dict[str, Any]:
+        return {"element_shape": tf.stack(self.shape), "element_dtype": self.dtype}
+
+
+def known(shape: tuple[Tensor, ...]) -> Shape:
+    return tuple(n if isinstance(n, int) else None for n in shape)
+
+
 def scan(
     step: Callable[[Tensor, Nest, list[Tensor]], tuple[Nest, list[Tensor]]],
     state: Nest,
     sequences: list[Tensor],
-    output_dtypes: list[str],
+    output_specs: list[tuple[tuple[Tensor, ...], str]],
 ) -> tuple[Nest, list[Tensor]]:
-    """Runs `step(t, state, inputs) -> (state, outputs)` along axis 1, and stacks the outputs."""
+    """Runs `step(t, state, inputs) -> (state, outputs)` along axis 1, and stacks the outputs.
+
+    `output_specs` has the shape and the dtype of each output of one step.
+    """
     length = ops.shape(sequences[0])[1]
-    if not on_tensorflow() or tf.executing_eagerly():
+    if not is_traced():
         steps = []
         for t, inputs in enumerate(zip(*(ops.unstack(x, axis=1) for x in sequences), strict=True)):
             state, outputs = step(t, state, list(inputs))
@@ -64,15 +131,17 @@ def scan(
     # Reading from arrays, not slicing: a slice's gradient is as large as the whole sequence.
     sources = [tf.TensorArray(x.dtype, length).unstack(ops.swapaxes(x, 0, 1)) for x in sequences]
 
-    def body(t: Tensor, old: Nest, arrays: list[Any]) -> tuple[Tensor, Nest, list[Any]]:
-        new, outputs = step(t, old, [source.read(t) for source in sources])
-        new = tree.map_structure(lambda x, like: tf.ensure_shape(x, like.shape), new, old)
-        return t + 1, new, [array.write(t, x) for array, x in zip(arrays, outputs, strict=True)]
+    stores = [Rows(length, shape, dtype) for shape, dtype in output_specs]
 
-    _, state, arrays = tf.while_loop(
+    def body(t: Tensor, old: Nest, handles: list[Any]) -> tuple[Tensor, Nest, list[Any]]:
+        new, outputs = step(t, old, [source.read(t) for source in sources])
+        new = tree.map_structure(lambda x, like: with_shape(x, like.shape), new, old)
+        return t + 1, new, [Rows.write(h, t, x) for h, x in zip(handles, outputs, strict=True)]
+
+    _, state, handles = tf.while_loop(
         lambda t, *_: t < length,
         body,
-        (0, state, [tf.TensorArray(dtype, length) for dtype in output_dtypes]),
+        (0, state, [store.reserve() for store in stores]),
         maximum_iterations=length,  # XLA needs it to size the backward pass's storage
     )
-    return state, [ops.swapaxes(array.stack(), 0, 1) for array in arrays]
+    return state, [ops.swapaxes(s.stack(h), 0, 1) for s, h in zip(stores, handles, strict=True)]

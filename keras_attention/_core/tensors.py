@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 # Keras has no public way to read or set a propagated mask; this is its only importer.
@@ -35,6 +36,16 @@ def widen(x: Tensor) -> Tensor:
 def as_tensor(x: Any) -> Tensor:
     """Converts arrays and lists, and leaves symbolic tensors alone."""
     return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    return np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x)
+
+
+def to_floats(x: Any) -> np.ndarray:
+    """A tensor, array or list as an array of float32 or wider."""
+    array = to_numpy(x)
+    return array if array.dtype in (np.float32, np.float64) else array.astype(float)
 
 
 def constant(value: float, like: Tensor) -> Tensor:

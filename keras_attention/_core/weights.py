@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.heads import grouped_matmul
-from keras_attention._core.masks import Band, Masks, readable
+from keras_attention._core.masks import Band, Masks, readable, select
 from keras_attention._core.tensors import Tensor, constant, dtype_of
 
 
@@ -37,7 +37,7 @@ def weigh_and_mix(
         # (uniform) weights below.
         has_keys = ops.any(allowed, axis=-1, keepdims=True)
         hidden = ops.where(has_keys, constant(-math.inf, logits), constant(0.0, logits))
-        logits = ops.where(allowed, logits, hidden)
+        logits = select(allowed, logits, hidden)
     weights = softmax(logits)
     kept = weights if dropout is None else weights * dropout.factors(dtype_of(weights))
     mix = grouped_matmul(ops.cast(kept, dtype_of(value)), value)

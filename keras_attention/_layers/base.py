@@ -7,12 +7,12 @@ from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.dropout import Dropout
-from keras_attention._core.masks import Band, Masks, all_of, clear_padding
+from keras_attention._core.masks import Band, Masks, all_of, clear_padding, per_key, per_query
 from keras_attention._core.positions import positions
 from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
 from keras_attention._core.tensors import Shape, Tensor, set_keras_mask, sizes_differ, widen
 from keras_attention._core.weights import weigh_and_mix
-from keras_attention._layers import inputs
+from keras_attention._layers import inputs, recording
 from keras_attention._layers.layer import Layer
 from keras_attention._layers.scale import LearnedScale, check_scale
 
@@ -139,7 +139,7 @@ class AttentionBase(Layer):
         )
         self._check_call(query, value, key, value_mask, key_mask, request)
         memory = self._read_memory(value, key, value_mask, key_mask)
-        return self._attend(query, memory, request, self._dropout_seed(training))
+        return self._answer(query, memory, request, training)
 
     def prepare(
         self, value: Tensor, key: Tensor | None = None, mask: Tensor | None = None
@@ -182,7 +182,7 @@ class AttentionBase(Layer):
             return_attention_scores=return_attention_scores,
         )
         self._check_request(inputs.shape_of(query), tuple(prepared.mask.shape), request)
-        return self._attend(query, prepared, request, self._dropout_seed(training))
+        return self._answer(query, prepared, request, training)
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
@@ -289,6 +289,19 @@ class AttentionBase(Layer):
         key = value if shared else clear_padding(key, mask)
         return PreparedMemory(self._project_key(key, offset), self._project_value(value), mask)
 
+    def _answer(
+        self, query: Tensor, memory: PreparedMemory, request: Request, training: bool | None
+    ) -> Any:
+        """`_attend` for a public method: with a new seed, and in sight of `inspection`."""
+        seed = self._dropout_seed(training)
+        keep = recording.offer(self, lambda: self._map_shape(query, memory))
+        if keep is None:
+            return self._attend(query, memory, request, seed)
+        asking = request._replace(return_attention_scores=True)
+        output, weights = self._attend(query, memory, asking, seed)
+        keep(weights)
+        return (output, weights) if request.return_attention_scores else output
+
     def _attend(
         self, given: Tensor, memory: PreparedMemory, request: Request, seed: Tensor | None
     ) -> Any:
@@ -302,8 +315,8 @@ class AttentionBase(Layer):
 
         band = Band.of(request.use_causal_mask, self.sliding_window)
         masks = Masks(
-            query=None if query_mask is None else query_mask[:, None, :, None],
-            key=None if memory.mask is None else memory.mask[:, None, None, :],
+            query=per_query(query_mask),
+            key=per_key(memory.mask),
             pairs=inputs.read_pairwise(request.attention_mask, "bool", shape),
             bias=inputs.read_pairwise(request.attention_bias, self._score_dtype, shape),
         )
@@ -332,6 +345,10 @@ class AttentionBase(Layer):
     def _weights_shape(self, query_shape: Shape, keys: int | None) -> Shape:
         heads = (self._heads,) if self._heads else ()
         return (query_shape[0], *heads, *query_shape[1:-1], keys)
+
+    def _map_shape(self, query: Tensor, memory: PreparedMemory) -> Shape:
+        shape = tuple(query.bounding_shape()) if is_ragged(query) else inputs.shape_of(query)
+        return self._weights_shape(shape, memory.key.shape[2])
 
     # Checks.
 

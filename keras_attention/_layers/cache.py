@@ -37,9 +37,16 @@ def append(cache: KeyValueCache, new: PreparedMemory) -> tuple[KeyValueCache, Te
     )
     mask = ops.ones((batch, steps), "bool") if new.mask is None else new.mask
     written = KeyValueCache(
-        key=ops.scatter_update(cache.key, where, new.key),
-        value=ops.scatter_update(cache.value, where, new.value),
-        mask=ops.scatter_update(cache.mask, where[:, 0, :, ::2], mask),
+        key=scatter(cache.key, where, new.key),
+        value=scatter(cache.value, where, new.value),
+        mask=scatter(cache.mask, where[:, 0, :, ::2], mask),
         index=index,
     )
     return written, fits
+
+
+def scatter(x: Tensor, where: Tensor, updates: Tensor) -> Tensor:
+    """With the indices as one list, since backends disagree about any further axes."""
+    depth = where.shape[-1]
+    updates = ops.reshape(updates, (-1, *x.shape[depth:]))
+    return ops.scatter_update(x, ops.reshape(where, (-1, depth)), updates)

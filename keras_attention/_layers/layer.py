@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.dropout import fold_in
+from keras_attention._core.tensorflow_ops import replica_id
 from keras_attention._core.tensors import Tensor, wide_dtype
 
 FAMILIES = {
@@ -56,7 +57,9 @@ class Layer(keras.layers.Layer):
     def _next_seed(self) -> Tensor:
         """Advances the layer's generator, and returns an int32 scalar."""
         state = ops.cast(self.seed_generator.next(), "int32")
-        return fold_in(state[0], state[1])
+        seed, replica = fold_in(state[0], state[1]), replica_id()
+        # Replicas mirror the generator, and would all drop the same positions.
+        return seed if replica is None else fold_in(seed, replica)
 
 
 class WeightOptions:

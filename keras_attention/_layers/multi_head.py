@@ -180,7 +180,7 @@ class MultiHeadAttention(BuiltInAttention):
 
         cache, fits = append(cache, self._read_memory(x, None, mask, None, offset=cache.index))
         memory = PreparedMemory(cache.key, cache.value, cache.mask)
-        result = self._attend(x, memory, request, self._dropout_seed(training))
+        result = self._answer(x, memory, request, training)
         output, *weights = result if return_attention_scores else (result,)
         fits = ops.reshape(fits, (-1, *(1 for _ in output.shape[1:])))
         checked = ops.where(fits, output, constant(math.nan, output))

@@ -7,10 +7,11 @@ from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.dropout import Dropout
-from keras_attention._core.masks import Band, Masks, clear_padding
+from keras_attention._core.masks import Band, Masks, clear_padding, per_key
 from keras_attention._core.tensors import Shape, Tensor, project, widen
 from keras_attention._core.weights import weigh_and_mix
 from keras_attention._layers import inputs as arguments
+from keras_attention._layers import recording
 from keras_attention._layers.layer import Layer, WeightOptions, register
 
 
@@ -70,17 +71,20 @@ class AttentionPooling(Layer):
     ) -> Any:
         self._check_call(inputs, mask)
         x, mask = arguments.read_sequence(inputs, mask, self.compute_dtype)
+        keep = recording.offer(self, lambda: x.shape[:2])
         x = ops.expand_dims(clear_padding(x, mask), 1)
         kernel, bias, vector = (
             ops.cast(w, self._score_dtype) for w in (self.kernel, self.bias, self.score_vector)
         )
         scores = ops.sum(ops.tanh(project(widen(x), kernel) + bias) * vector, axis=-1)
         scores = ops.expand_dims(scores, 2)  # (batch, one head, one query, steps)
-        masks = Masks(key=None if mask is None else mask[:, None, None, :])
+        masks = Masks(key=per_key(mask))
         dropout = None
         if self.dropout and training:
             dropout = Dropout.draw(self.dropout, self._next_seed(), ops.shape(scores))
         mix, weights = weigh_and_mix(scores, x, masks, Band(), None, dropout)
+        if keep:
+            keep(weights[:, 0, 0])
         return (mix[:, 0, 0], weights[:, 0, 0]) if return_attention_scores else mix[:, 0, 0]
 
     def _check_call(self, inputs: Tensor, mask: Tensor | None) -> None:

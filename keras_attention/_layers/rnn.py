@@ -10,7 +10,7 @@ from keras_attention._core.dropout import fold_in
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.tensorflow_ops import is_ragged, scan, to_ragged
 from keras_attention._core.tensors import Nest, Shape, Tensor, set_keras_mask, sizes_differ
-from keras_attention._layers import cells
+from keras_attention._layers import cells, recording
 from keras_attention._layers import inputs as arguments
 from keras_attention._layers.base import AttentionBase, PreparedMemory, Request
 from keras_attention._layers.layer import Layer, register
@@ -105,12 +105,14 @@ class AttentionRNN(Layer):
         prepared = self.attention.prepare(memory, mask=memory_mask)
         states = self._read_states(initial_state, ops.shape(x)[0])
         seed = self.attention._dropout_seed(training)
+        keep = recording.offer(self, lambda: self.attention._map_shape(x, prepared))
+        with_weights = return_attention_scores or keep is not None
 
         def one_step(t: Tensor, states: Nest, step_inputs: list[Tensor]) -> tuple[Nest, list[Any]]:
             request = Request(
                 query_mask=None if mask is None else step_inputs[1],
                 query_offset=t,
-                return_attention_scores=return_attention_scores,
+                return_attention_scores=with_weights,
             )
             step_seed = None if seed is None else fold_in(seed, t)
             output, states, weights = self._step(
@@ -118,14 +120,18 @@ class AttentionRNN(Layer):
             )
             return states, [output, *weights]
 
-        dtypes = [self.compute_dtype] + [self.attention._score_dtype] * return_attention_scores
+        shape = (ops.shape(x)[0], cells.output_size(self.cell) + self._context_width)
+        weights_shape = self.attention._weights_shape(shape, ops.shape(prepared.key)[2])
+        specs = [(shape, self.compute_dtype), (weights_shape, self.attention._score_dtype)]
         with cells.fresh_dropout_masks(self.cell):
             if training:
                 # Makes the cell draw its masks now: inside a graph's loop they could not be kept.
                 blank = ops.zeros((ops.shape(x)[0], self._input_width + self._context_width))
                 cells.advance(self.cell, blank, self._cell_states(states), training)
             sequences = [x] if mask is None else [x, mask]
-            states, (output, *weights) = scan(one_step, states, sequences, dtypes)
+            states, (output, *weights) = scan(
+                one_step, states, sequences, specs[: 1 + with_weights]
+            )
 
         if is_ragged(inputs):
             output = to_ragged(output, like=inputs)
@@ -133,7 +139,9 @@ class AttentionRNN(Layer):
             set_keras_mask(output, mask)
         if self.attention._heads:
             weights = [ops.swapaxes(w, 1, 2) for w in weights]
-        return self._result(output, states, weights)
+        if keep:
+            keep(*weights)
+        return self._result(output, states, weights if return_attention_scores else [])
 
     def step(
         self,
@@ -157,10 +165,11 @@ class AttentionRNN(Layer):
         arguments.check_width("x", shape, self._input_width)
         self._check_states("states", states, shape[0])
         prepared = PreparedMemory.read(prepared)
+        keep = recording.offer(self, lambda: self.attention._map_shape(x, prepared))
         request = Request(
             query_mask=mask,
             query_offset=query_offset,
-            return_attention_scores=return_attention_scores,
+            return_attention_scores=return_attention_scores or keep is not None,
         )
         self.attention._check_request(
             (shape[0], self.attention._widths[0] or 1), tuple(prepared.mask.shape), request
@@ -171,7 +180,9 @@ class AttentionRNN(Layer):
         with cells.fresh_dropout_masks(self.cell):
             output, states, weights = self._step(x, states, prepared, request, seed, training)
         set_keras_mask(output, mask)
-        return output, states, *weights
+        if keep:
+            keep(*weights)
+        return output, states, *(weights if return_attention_scores else [])
 
     def _step(
         self,

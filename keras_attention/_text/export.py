@@ -10,6 +10,8 @@ from keras_attention._core import checks
 from keras_attention._core.tensors import Tensor
 from keras_attention._text.tokenizer import Tokenizer
 
+MOST_BYTES_A_TOKEN = 16 * 4  # SentencePiece's longest piece, in the longest characters
+
 
 def export_generator(
     path: str | os.PathLike[str],
@@ -19,11 +21,12 @@ def export_generator(
     *,
     max_length: int = 1024,
     tokens_per_batch: int = 1024,
+    max_batch_size: int = 100_000,
 ) -> None:
     """Saves a SavedModel with the tokenizer and the search inside its graph.
 
-    Its `serving_default` takes `text`, any number of strings, and returns `text` and `score` in
-    the same order. It needs TensorFlow and `import tensorflow_text`, and nothing of this package.
+    Its `serving_default` takes `text`, a batch of strings, and returns `text` and `score` in the
+    same order. It needs TensorFlow and `import tensorflow_text`, and nothing of this package.
 
     Args:
         path: The folder to write.
@@ -34,6 +37,7 @@ def export_generator(
         max_length: An input of more tokens is refused, before any work is done.
         tokens_per_batch: The input is sorted by length and given to `generate` in batches of
             about this size, so memory stays bounded and a long sentence slows no short one.
+        max_batch_size: A call with more strings is refused, likewise.
 
     Example:
         >>> tokenizer = ka.text.Tokenizer.learn(["echo"], 300)
@@ -47,6 +51,7 @@ def export_generator(
     """
     max_length = checks.integer("max_length", max_length)
     tokens_per_batch = checks.integer("tokens_per_batch", tokens_per_batch)
+    max_batch_size = checks.integer("max_batch_size", max_batch_size)
     if not isinstance(tokenizer, Tokenizer):
         checks.refuse("tokenizer", "be a `keras_attention.text.Tokenizer`", tokenizer)
 
@@ -57,7 +62,14 @@ def export_generator(
         return tokenizer.detokenize(ids), tf.cast(scores, tf.float32)
 
     def serve(text: Tensor) -> dict[str, Tensor]:
-        ids = tokenizer.tokenize(text)
+        refusal = [f"A call may hold at most {max_batch_size} strings. Make several calls."]
+        with tf.control_dependencies(
+            [tf.debugging.Assert(tf.size(text) <= max_batch_size, refusal)]
+        ):
+            # This much is already too long, and a whole book would be slow to tokenize.
+            ids = tokenizer.tokenize(
+                tf.strings.substr(text, 0, MOST_BYTES_A_TOKEN * (max_length + 1))
+            )
         lengths = tf.cast(ids.row_lengths(), tf.int32)
         too_long = tf.where(lengths > max_length)[:, 0]
         refusal = [f"Inputs may have at most {max_length} tokens. Split those at:", too_long]

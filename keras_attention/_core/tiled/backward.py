@@ -54,7 +54,7 @@ def backward(
                 name: tiles.add_to(totals[name], index, x)
                 if (tiles := stacked.get(name))
                 else totals[name] + x
-                for name, x in tile_gradients(tiled.at(index), row).items()
+                for name, x in tile_gradients(tiled.at(index), row, index).items()
             }
 
         new = tiled.along_row(first, add_tile, {**totals, "query": tf.zeros_like(query)})
@@ -77,7 +77,7 @@ def backward(
     return {name: finish(name, total) for name, total in totals.items()}
 
 
-def tile_gradients(tile: Problem, row: Row) -> Gradients:
+def tile_gradients(tile: Problem, row: Row, index: Index) -> Gradients:
     """One tile's part of each gradient. Those of the keys and values are transposed."""
     heads, bias, additive = tile.key.shape[1], tile.masks.bias, tile.vector is not None
     watched = {} if bias is None else {"bias": bias}
@@ -89,7 +89,7 @@ def tile_gradients(tile: Problem, row: Row) -> Gradients:
         tape.watch(watched["scores"])
         logits = to_logits(watched["scores"], tile.soft_cap, bias)
 
-    shares = kept = tf.exp(hide_unreadable(logits, tile) - row.peak)
+    shares = kept = tf.exp(hide_unreadable(logits, tile, index) - row.peak)
     of_shares = dot_scores(row.upstream, tile.value)
     if tile.dropout is not None:
         factors = tile.dropout.factors(dtype_of(shares))

@@ -69,8 +69,8 @@ def as_graph(function: Any, problem: Problem, *by_query: Tensor) -> Any:
 
 def plain_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     mix, _ = problem.solve_plainly()
-    unused = tf.zeros_like(mix[..., :1])
-    return mix, unused, unused
+    # The backward pass reads neither. They differ, as tf2onnx fails on a repeated result.
+    return mix, tf.zeros_like(mix[..., :1]), tf.ones_like(mix[..., :1])
 
 
 def plain_backward(problem: Problem, *results_and_upstream: Tensor) -> Any:

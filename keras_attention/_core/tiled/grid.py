@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 from keras import ops
 
+from keras_attention._core.tensorflow_ops import known, with_shape
 from keras_attention._core.tensors import Tensor
 
 BATCH, QUERIES, KEYS = range(3)
@@ -72,7 +73,8 @@ class Grid(NamedTuple):
 
     @property
     def counts(self) -> list[Tensor]:
-        return [divide_up(*pair) for pair in zip(self.lengths, self.sizes, strict=True)]
+        pairs = zip(self.lengths, self.sizes, strict=True)
+        return [at_least_one(divide_up(*pair)) for pair in pairs]
 
     def cut(self, x: Tensor, layout: Layout) -> Tiles:
         """Pads x with zeros to whole tiles. An axis of size 1 broadcasts, and is not cut."""
@@ -99,7 +101,7 @@ class Grid(NamedTuple):
         x = tf.transpose(x, sorted(range(len(order)), key=order.__getitem__))
         x = tf.reshape(x, [counts.get(a, 1) * size for a, size in enumerate(tile)])
         x = x[tuple(slice(n) for n in shape)]
-        return tf.ensure_shape(x, [n if isinstance(n, int) else None for n in shape])
+        return with_shape(x, known(shape))
 
     def _expected(self, size: Tensor, axis: int | None) -> Tensor:
         if axis is None or (isinstance(size, int) and size == 1):

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_attention._core.masks import Masks, readable
 from keras_attention._core.problem import Problem
+from keras_attention._core.tensorflow_ops import with_shape
 from keras_attention._core.tensors import Nest, Tensor, constant
 from keras_attention._core.tiled.grid import (
     BY_KEY,
@@ -83,7 +84,7 @@ class TiledProblem:
 
 def fold(begin: Tensor, end: Tensor, body: Callable[[Tensor, Nest], Nest], start: Nest) -> Nest:
     def shaped_like(new: Tensor, old: Tensor) -> Tensor:
-        return tf.ensure_shape(new, old.shape) if tf.is_tensor(new) else new
+        return with_shape(new, old.shape) if tf.is_tensor(new) else new
 
     def keeping_shapes(i: Tensor, old: Nest) -> tuple[Tensor, Nest]:
         return i + 1, tf.nest.map_structure(shaped_like, body(i, old), old)
@@ -94,6 +95,8 @@ def fold(begin: Tensor, end: Tensor, body: Callable[[Tensor, Nest], Nest], start
     )[1]
 
 
-def hide_unreadable(logits: Tensor, tile: Problem) -> Tensor:
+def hide_unreadable(logits: Tensor, tile: Problem, index: Index) -> Tensor:
     allowed = readable(tile.masks, tile.band)
-    return logits if allowed is None else tf.where(allowed, logits, constant(-math.inf, logits))
+    # LiteRT's converter makes a constant -inf finite. A product at run time overflows back.
+    hidden = constant(-math.inf, logits) * tf.cast(2 + index[KEYS], logits.dtype)
+    return logits if allowed is None else tf.where(allowed, logits, hidden)

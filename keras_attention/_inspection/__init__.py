@@ -1,0 +1,1 @@
+"""Weights out of a built model, and their statistics."""

@@ -1,0 +1,149 @@
+"""Runs a model once, and collects the weights of its attention layers."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention._core import checks
+from keras_attention._core.tensorflow_ops import functions_run_eagerly, is_traced
+from keras_attention._layers.base import AttentionBase
+from keras_attention._layers.pooling import AttentionPooling
+from keras_attention._layers.recording import LISTENER, Keep
+from keras_attention._layers.rnn import AttentionRNN
+
+Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
+
+MAX_BYTES = 2**30
+
+
+def attention_maps(
+    model: Any, inputs: Any, *, layers: Choice = None, max_bytes: int = MAX_BYTES
+) -> dict[str, np.ndarray]:
+    """The weights of each attention call in `model(inputs, training=False)`, in calling order.
+
+    The model need not return its weights, and is left as it was. A key is the layers' names below
+    the model, joined by `/`. Further calls of one layer add `:1`, `:2`, and an `AttentionRNN`
+    gives one entry. Each map has the shape that `return_attention_scores=True` would give.
+
+    Args:
+        model: A built Keras model or layer that holds layers of this package.
+        inputs: One batch, as the model takes it.
+        layers: Keys or layers to read; all by default. A block picks every layer inside it.
+        max_bytes: Maps that would together be larger are refused before they are computed.
+            Computing one takes a few times its size.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((None, 8)), ka.AttentionPooling(name="pool")])
+        >>> ka.inspection.attention_maps(model, np.ones((1, 4, 8)))
+        {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}
+    """
+    if not isinstance(model, keras.layers.Layer) or isinstance(model, keras.layers.TFSMLayer):
+        rule = "be a Keras model. A SavedModel has no layers to read: load the `.keras` file"
+        checks.refuse("model", rule, type(model))
+    if not model.built:
+        checks.refuse("model", "be built: train it, load it or call it once", model)
+    if hasattr(inputs, "element_spec") or isinstance(inputs, keras.utils.PyDataset):
+        checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
+    collector = Collector(model, layers, checks.integer("max_bytes", max_bytes))
+    token = LISTENER.set(collector.consider)
+    try:
+        # The scope discards what the call assigns, such as a stateful RNN's states.
+        with functions_run_eagerly(), keras.StatelessScope():
+            model(inputs, training=False)
+    except Exception:
+        if collector.refusal:  # without the paragraph that each enclosing layer has added
+            raise ValueError(collector.refusal) from None
+        raise
+    finally:
+        LISTENER.reset(token)
+    return collector.result()
+
+
+def paths_below(model: Any) -> dict[Any, str]:
+    """Each layer's path. A layer that several blocks share gets its shortest."""
+    paths, waiting = {model: model.name}, deque([(model, "")])
+    while waiting:
+        parent, prefix = waiting.popleft()
+        for layer in parent._flatten_layers(include_self=False, recursive=False):
+            if layer not in paths:
+                paths[layer] = prefix + layer.name
+                waiting.append((layer, f"{paths[layer]}/"))
+    return paths
+
+
+def covers(choice: str, key: str) -> bool:
+    return key == choice or key.startswith((f"{choice}/", f"{choice}:"))
+
+
+class Collector:
+    """Names the calls that the layers announce, and keeps the weights of the chosen ones."""
+
+    def __init__(self, model: Any, layers: Choice, max_bytes: int) -> None:
+        self.paths, self.max_bytes = paths_below(model), max_bytes
+        inner = {layer.attention for layer in self.paths if isinstance(layer, AttentionRNN)}
+        self.known = [
+            path
+            for layer, path in self.paths.items()
+            if isinstance(layer, AttentionBase | AttentionPooling | AttentionRNN)
+            and layer not in inner
+        ]
+        if not self.known:
+            rule = (
+                "hold a layer of keras_attention. For Keras's own `MultiHeadAttention`, build the "
+                "model with this package's and load the same weights"
+            )
+            checks.refuse("model", rule, model)
+        self.choices = None if layers is None else self.read_choices(layers)
+        self.maps: dict[str, np.ndarray] = {}
+        self.calls: Counter[str] = Counter()
+        self.bytes, self.refusal = 0, ""
+
+    def read_choices(self, layers: Any) -> list[str]:
+        paths = {
+            **{path: path for path in self.paths.values()},
+            **self.paths,
+            # An `AttentionRNN` answers for the attention inside it.
+            **{x.attention: path for x, path in self.paths.items() if isinstance(x, AttentionRNN)},
+        }
+        given = layers if isinstance(layers, list | tuple) else [layers]
+        if not given or not all(
+            x in paths or (isinstance(x, str) and x.rpartition(":")[0] in paths) for x in given
+        ):
+            checks.refuse("layers", f"pick from {self.known}", layers)
+        return [paths.get(x, x) for x in given]
+
+    def consider(self, layer: Any, shape: Callable[[], Any]) -> Keep | None:
+        path = self.paths.get(layer, layer.name)
+        key = f"{path}:{self.calls[path]}" if self.calls[path] else path
+        self.calls[path] += 1
+        if self.choices is not None and not any(covers(x, key) for x in self.choices):
+            return None
+        if is_traced():
+            self.refuse(
+                f"'{key}' runs inside a traced function, as under `TimeDistributed`, where its "
+                "weights have no values. Call it on its own inputs with "
+                "`return_attention_scores=True`, or leave it out with `layers=[...]`."
+            )
+        self.bytes += math.prod(map(int, shape())) * np.dtype(layer._score_dtype).itemsize
+        if self.bytes > self.max_bytes:
+            self.refuse(
+                f"The maps up to '{key}' would take {self.bytes:,} bytes, and `max_bytes` is "
+                f"{self.max_bytes:,}. Pick fewer layers, as in `layers=[{key!r}]`, give fewer or "
+                f"shorter inputs, or raise `max_bytes`. The layers are {self.known}."
+            )
+        return lambda weights: self.maps.update({key: ops.convert_to_numpy(weights)})
+
+    def refuse(self, message: str) -> NoReturn:
+        self.refusal = message
+        raise ValueError(message)
+
+    def result(self) -> dict[str, np.ndarray]:
+        for choice in self.choices or []:
+            if not any(covers(choice, key) for key in self.maps):
+                checks.refuse("layers", f"pick from the layers that ran, {[*self.calls]}", choice)
+        return self.maps

@@ -1,0 +1,6 @@
+"""Attention weights out of a built model, as it is, and their statistics."""
+
+from keras_attention._inspection.maps import attention_maps
+from keras_attention._inspection.statistics import AttentionMonitor, entropy
+
+__all__ = ["AttentionMonitor", "attention_maps", "entropy"]
