@@ -1,7 +1,6 @@
 """Trains a model to copy random sequences, with attention or through one fixed vector."""
 
 import argparse
-import string
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ import tensorflow as tf
 
 import keras_attention as ka
 from data.batching import MATRIX, Batcher, pad
+from data.copying import END_ID, START_ID, SYMBOLS, draw, labels
 from models import recurrent
 from models.decoding import draw_alignment, generate
+from support.files import replacing, save_figure
+from support.runs import Run
 from support.training import Budget, train
 
-SYMBOLS = ["<pad>", "<s>", "</s>", *string.ascii_lowercase]
-START_ID, END_ID, FIRST_LETTER = 1, 2, 3
 UNITS = 64
 
 
@@ -28,24 +28,20 @@ def parse_arguments() -> argparse.Namespace:
     models = ["bahdanau", "dot", "multihead", "fixed"]
     parser.add_argument("--model", choices=models, default=models[0], help="default: bahdanau")
     parser.add_argument(
-        "--length", type=process.positive_integer, default=20, help="the longest (default: 20)"
+        "--length", type=process.integer(3, 256), default=20, help="the longest (default: 20)"
     )
-    parser.add_argument(
-        "--steps", type=process.positive_integer, default=2000, help="default: 2000"
-    )
-    process.add_training_arguments(parser, out="runs/copy-MODEL")
+    process.add_steps_argument(parser, default=2000)
+    process.add_scale_argument(parser)
+    process.add_run_arguments(parser, out="runs/copy-MODEL")
     return parser.parse_args()
 
 
 def make_sequences(longest: int, seed: int) -> tuple[list[Any], list[Any], list[Any]]:
     """Training, validation and test sequences. None of the last two is in the first."""
     random = np.random.default_rng(seed)
-    lengths = random.integers(1, longest + 1, size=100_000)
-    drawn = [tuple(random.integers(FIRST_LETTER, len(SYMBOLS), n).tolist()) for n in lengths]
+    drawn = draw(random, random.integers(1, longest + 1, size=100_000))
     # Single letters are too few to hold out: a model could not learn one that it never saw alone.
     held_out = list(dict.fromkeys(row for row in drawn[:5000] if len(row) > 1))[:1500]
-    if len(held_out) < 1500:
-        sys.exit("--length must be at least 3: there are too few shorter sequences to hold out.")
     unseen = set(held_out)
     return [row for row in drawn if row not in unseen], held_out[:500], held_out[500:]
 
@@ -60,16 +56,12 @@ def make_attention(name: str, scale: bool) -> ka.AttentionBase | None:
     return None
 
 
-def labels(ids: Any) -> list[str]:
-    return [SYMBOLS[i] for i in ids]
-
-
 def main() -> None:
     args = parse_arguments()
     out = args.out or Path("runs") / f"copy-{args.model}"
     process.require("matplotlib", extra="plot")
-    process.make_folder(out)
-    process.keep_freed_memory()
+    flags = {name: value for name, value in vars(args).items() if name != "out"}
+    run = Run(out, {"script": "copy_task", **flags}, also=("alignment.png",))
     keras.utils.set_random_seed(args.seed)
 
     training, validation, test = make_sequences(args.length, args.seed)
@@ -79,7 +71,7 @@ def main() -> None:
     model = recurrent.build(len(SYMBOLS), attention, width=32, units=UNITS, dropout=0.0)
     budget = Budget(args.steps, minutes=np.inf, learning_rate=1e-2, warmup_steps=100)
     batches = batcher.endless(training, training, args.seed)
-    metrics = train(model, batches, batcher.once(validation, validation), budget)
+    metrics = train(model, batches, batcher.once(validation, validation), budget, run.checkpoint)
 
     def copy(source: tf.Tensor) -> dict[str, tf.Tensor]:
         return generate(model, source, START_ID, END_ID)._asdict()
@@ -92,20 +84,24 @@ def main() -> None:
     exact = np.mean([row == tuple(copied) for row, copied in zip(test, copies, strict=True)])
     print(f"\nCopied exactly: {exact:.1%} of {len(test)} held-out sequences.")
 
-    draw_alignment(out / "alignment.png", model, max(test, key=len), START_ID, END_ID, labels)
+    if attention:
+        figure, _ = draw_alignment(model, max(test, key=len), START_ID, END_ID, labels)
+        save_figure(out / "alignment.png", figure)
 
-    model.save(out / "model.keras")
+    with replacing(out / "model.keras") as path:
+        model.save(path)
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", copy, input_signature=[MATRIX])
-    archive.write_out(str(out / "saved_model"), verbose=False)
+    with replacing(out / "saved_model") as path:
+        archive.write_out(str(path), verbose=False)
 
     reloaded = tf.saved_model.load(str(out / "saved_model"))
     if not np.array_equal(reloaded.serve(sources)["ids"], result["ids"]):
         sys.exit("The reloaded SavedModel gives other copies than the Keras model.")
     print("The reloaded SavedModel gives the same copies.")
-    process.write_metrics(out, {"model": args.model, "exact_match": exact, **metrics})
+    run.finish({"model": args.model, "exact_match": exact, **metrics})
 
 
 if __name__ == "__main__":
-    main()
+    process.run(main)

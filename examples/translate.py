@@ -1,28 +1,32 @@
 """Trains a translator, or translates with one.
 
 With no corpus it learns English to French from a small grammar. A corpus is two line-aligned
-files, or one file of tab-separated pairs; either may be gzipped.
+files, or one file of pairs: tab-separated, or a spreadsheet's CSV. Either may be gzipped.
+Training that was stopped goes on when the same command is run again.
 """
 
 import argparse
+import dataclasses
+import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from support import process  # isort: skip  (first: it quiets TensorFlow's import)
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-import keras_attention as ka
 from data import translation
-from data.batching import Batcher
-from data.corpus import CorpusError
+from data.lines import CorpusError
 from keras_attention import text
-from models import recurrent, transformer
-from models.decoding import draw_alignment, generate
-from support import serving
-from support.settings import Settings, for_corpus, for_grammar
+from models.decoding import generate
+from support import devices, serving, translator
+from support.files import replacing
+from support.runs import Run
+from support.settings import BATCH_TOKENS, GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
 from support.training import train
 
 
@@ -43,112 +47,145 @@ def parse_arguments() -> argparse.Namespace:
         help="the most time to train for (default: 15 with a corpus, else 3.5)",
     )
     parser.add_argument(
+        "--batch-tokens",
+        type=process.integer(*BATCH_TOKENS),
+        metavar="N",
+        help="target tokens in a batch, over all devices (default: from the corpus and the time)",
+    )
+    parser.add_argument(
+        "--distribute",
+        action="store_true",
+        help="train on all of this machine's GPUs, or on the workers of TF_CONFIG",
+    )
+    parser.add_argument(
         "--beam-size",
-        type=process.positive_integer,
+        type=process.integer(1, 100),
         metavar="N",
         help="1 is greedy search (default: 4, or with --load the size that was exported)",
     )
-    process.add_training_arguments(parser, out="runs/translate-MODEL")
+    process.add_scale_argument(parser)
+    process.add_run_arguments(parser, out="runs/translate-MODEL")
     parser.add_argument("--load", type=Path, metavar="DIR", help="translate with this finished run")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="with --load, draw one sentence's alignment"
+    )
     parser.add_argument(
         "sentences", nargs="*", metavar="SENTENCE", help="for --load (default: standard input)"
     )
     args = parser.parse_args()
     if any(len(paths or []) > 2 for paths in (args.train, args.valid, args.test)):
-        parser.error("a corpus is one file of tab-separated pairs, or two line-aligned files")
+        parser.error("a corpus is one file of pairs, or two line-aligned files")
     if (args.valid or args.test) and not args.train:
         parser.error("--valid and --test go with --train")
     if args.sentences and not args.load:
         parser.error("to translate a sentence, name a finished run with --load DIR")
+    if args.plot and len(args.sentences) != 1:
+        parser.error('--plot draws one sentence: --load DIR --plot FILE "a sentence"')
     for name, value in vars(args).items():
-        for_training = name not in ("load", "sentences", "beam_size", "seed")
+        for_training = name not in ("load", "plot", "sentences", "beam_size", "seed")
         if args.load and for_training and value != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} is for training, and does not go with --load")
     return args
 
 
-def build_model(name: str, vocabulary_size: int, settings: Settings, scale: bool) -> keras.Model:
-    width, dropout = settings.width, settings.dropout
-    if name == "transformer":
-        return transformer.build(
-            vocabulary_size,
-            width=width,
-            depth=settings.depth,
-            heads=4,
-            dropout=dropout,
-            scale=scale,
-        )
-    attention = ka.BahdanauAttention(width, scale=scale) if name == "bahdanau" else None
-    return recurrent.build(
-        vocabulary_size, attention, width=width, units=2 * width, dropout=dropout
-    )
+def begin(
+    args: argparse.Namespace, splits: translation.Splits, strategy: Any
+) -> tuple[Run | None, Settings, text.Tokenizer]:
+    """Claims the folder and fixes settings and vocabulary. Only the chief worker gets a `Run`."""
+    minutes = args.minutes or (15 if args.train else GRAMMAR_MINUTES)
+    if args.train:
+        settings = for_corpus(splits.train, minutes, args.batch_tokens)
+    else:
+        settings = for_grammar(minutes, args.batch_tokens)
+    flags = {name: vars(args)[name] for name in ("model", "no_scale", "seed", "batch_tokens")}
+    flags.update(minutes=minutes, beam_size=args.beam_size or serving.BEAM_SIZE)
+    command = {"script": "translate", **flags, "corpus": splits.fingerprint()}
+
+    run, plan, vocabulary = None, None, None
+    with devices.stopping_together(strategy):
+        if not args.distribute or devices.is_chief():
+            out = args.out or Path("runs") / f"translate-{args.model}"
+            run = Run(out, command, also=("alignment.png", "tokenizer.model"))
+            plan = run.remember("settings", dataclasses.asdict(settings))
+            if not (run.checkpoint.exists() and (out / "tokenizer.model").exists()):
+                with replacing(out / "tokenizer.model") as path:
+                    translation.learn_tokenizer(splits.train, plan["vocabulary_size"]).save(path)
+            vocabulary = (out / "tokenizer.model").read_bytes()
+
+    shared: Any = devices.from_chief(strategy, json.dumps([command, plan]).encode())
+    chief_command, plan = json.loads(shared)
+    if command != chief_command:
+        sys.exit(f"Every worker needs the chief's flags and corpus: {chief_command}, not {command}")
+    shared = devices.from_chief(strategy, vocabulary)
+    return run, Settings.from_dict(plan), text.Tokenizer(shared)
 
 
 def train_translator(args: argparse.Namespace) -> None:
     process.require("tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu")
     import sacrebleu
 
-    keras.utils.set_random_seed(args.seed)
-    beam_size = args.beam_size or 4
-
     # Data
     if args.train:
         splits = translation.from_files(args.train, args.valid, args.test, args.seed)
-        settings = for_corpus(splits.train, args.minutes or 15)
     else:
-        splits, settings = translation.from_grammar(args.seed), for_grammar(args.minutes)
-    out = args.out or Path("runs") / f"translate-{args.model}"
-    process.make_folder(out)
-    sentences = (sentence for pair in splits.train for sentence in pair)
-    tokenizer = text.Tokenizer.learn(sentences, settings.vocabulary_size)
-    start_id, end_id = tokenizer.start_id, tokenizer.end_id
-    _, sources, targets = translation.encode("training", splits.train, tokenizer)
-    _, valid_sources, valid_targets = translation.encode("validation", splits.valid, tokenizer)
+        splits, _ = translation.from_grammar(args.seed)
+    strategy = devices.make_strategy() if args.distribute else tf.distribute.get_strategy()
+    run, settings, tokenizer = begin(args, splits, strategy)
+    batches, validation = translator.batches(splits, tokenizer, settings, args.seed)
     limit = translation.MAX_SERVING_TOKENS
     test, test_ids, _ = translation.encode("test", splits.test, tokenizer, limit)
-    print(f"{len(sources)} training pairs, {tokenizer.vocabulary_size} subwords.")
 
     # Model and training
-    model = build_model(args.model, tokenizer.vocabulary_size, settings, scale=not args.no_scale)
-    batcher = Batcher(start_id, end_id, settings.tokens_per_batch, settings.buckets)
-    batches = batcher.endless(sources, targets, args.seed)
-    metrics = train(model, batches, batcher.once(valid_sources, valid_targets), settings.budget)
+    def build() -> keras.Model:
+        keras.utils.set_random_seed(args.seed)
+        return translator.build(args.model, tokenizer.vocabulary_size, settings, not args.no_scale)
+
+    with strategy.scope():
+        model = build()
+    metrics = train(model, batches, validation, settings.budget, run.checkpoint if run else None)
+    if run is None:
+        return
+    if args.distribute:  # what is saved must not depend on the devices that trained it
+        weights, model = model.get_weights(), build()
+        model.set_weights(weights)
 
     # Saving
-    model.save(out / "model.keras")
-    tokenizer.save(out / "tokenizer.model")
-    serving.export(out / "saved_model", model, tokenizer, beam_size)
+    beam_size = args.beam_size or serving.BEAM_SIZE
+    with replacing(run.out / "model.keras") as path:
+        model.save(path)
+    with replacing(run.out / "saved_model") as path:
+        serving.export(path, model, tokenizer, beam_size)
+    if args.model != "fixed":
+        readable = min(test_ids, key=lambda ids: abs(len(ids) - 13))
+        serving.draw(run.out / "alignment.png", model, tokenizer, readable, beam_size)
 
     # Scores, through the reloaded SavedModel
-    translator = serving.Translator(out)
+    served = serving.Translator(run.out)
     questions, references = (list(side) for side in zip(*test, strict=True))
     began = time.monotonic()
-    answers = translator(questions)
+    answers = served(questions)
     metrics["translation_seconds"] = round(time.monotonic() - began, 1)
     for question, answer in zip(questions[:5], answers, strict=False):
         print(f"\n  {question}\n  {answer}")
     exact = np.mean([a == b for a, b in zip(answers, references, strict=True)])
     bleu = sacrebleu.corpus_bleu(answers, [references]).score
     print(f"\nOn {len(test)} held-out sentences: {exact:.1%} exact, BLEU {bleu:.1f}.")
-
-    # The picture
-    def labels(ids: list[int]) -> list[str]:
-        return [token.lstrip("▁") for token in tokenizer.tokens(ids)]
-
-    readable = min(test_ids, key=lambda ids: abs(len(ids) - 13))
-    draw_alignment(out / "alignment.png", model, readable, start_id, end_id, labels, beam_size)
     scores = {"exact_match": exact, "bleu": bleu, "beam_size": beam_size}
-    process.write_metrics(out, {"model": args.model, **scores, **metrics})
+    run.finish({"model": args.model, **scores, **metrics})
 
     sample = questions[:32]
-    direct = generate(model, tokenizer(sample), start_id, end_id, beam_size)
-    if [x.decode() for x in tokenizer.detokenize(direct.ids).numpy()] != translator(sample):
+    direct = generate(model, tokenizer(sample), tokenizer.start_id, tokenizer.end_id, beam_size)
+    if [x.decode() for x in tokenizer.detokenize(direct.ids).numpy()] != served(sample):
         sys.exit("The reloaded SavedModel gives other translations than the Keras model.")
     print("The reloaded SavedModel gives the same translations as the Keras model.")
 
 
 def translate(args: argparse.Namespace) -> None:
     process.require("tensorflow_text", extra="text")
+    if args.plot:
+        process.require("matplotlib", extra="plot")
+        serving.plot(args.load, args.plot, args.sentences[0], args.beam_size)
+        return
     typed = not args.sentences and sys.stdin.isatty()
     lines = args.sentences or serving.standard_input()
     batch_size = 1 if typed else serving.LINES_PER_CALL
@@ -157,7 +194,6 @@ def translate(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    process.keep_freed_memory()
     try:
         translate(args) if args.load else train_translator(args)
     except CorpusError as error:
@@ -165,4 +201,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    process.run(main)

@@ -1,86 +1,92 @@
-"""Reads a parallel corpus: two line-aligned files, or one file of tab-separated pairs."""
+"""Reads a parallel corpus: two line-aligned files, or one file of pairs."""
 
-import codecs
-import gzip
+import locale
 import re
 import unicodedata
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from data.lines import CorpusError, read_lines
+from data.table import Row, read_column, read_table
+
 Pair = tuple[str, str]
 
-
-class CorpusError(ValueError):
-    """A file that cannot be read as a corpus. The message names the file and the cause."""
+SIDES = ({"source", "src", "input", "original"}, {"target", "tgt", "trg", "output", "translation"})
+# What a header row is made of: those, these, and the languages' names and codes.
+COLUMN_WORDS = {
+    *SIDES[0],
+    *SIDES[1],
+    *(name for name in locale.locale_alias if name.isalpha()),
+    *re.findall(
+        r"\w+",
+        "text texte sentence sentences phrase phrases word words language lang column col cible "
+        "traduction quelle ziel eng fra fre deu ger spa ita por rus chinese hindi ukrainian "
+        "anglais français francais allemand espagnol englisch französisch español inglés",
+    ),
+}
 
 
 def read_corpus(paths: Sequence[Path]) -> list[Pair]:
-    """The pairs in one file or two. Those with an empty side are left out, and counted aloud."""
-    pairs = read_pair_file(paths[0]) if len(paths) == 1 else read_aligned_files(*paths)
-    pairs = [(tidy(source), tidy(target)) for source, target in pairs]
-    whole = [pair for pair in pairs if all(pair)]
+    """The pairs in one file or two. Whatever is left out is said aloud."""
     names = " and ".join(map(str, paths))
+    rows = read_table(paths[0], read_lines(paths[0])) if len(paths) == 1 else read_aligned(*paths)
+    header, rows = split_header(rows)
+    if header:
+        print(f"{names}, line {header.line}: left out a header row, {header.cells}.")
+    source, target = text_columns(header, rows)
+    if (source, target) != (0, 1):
+        print(f"{names}: the source is column {source + 1}, and the target column {target + 1}.")
+    pairs = [(tidy(cells[source]), tidy(cells[target])) for _, cells in rows]
+    whole = [pair for pair in pairs if all(pair)]
     if not whole:
-        raise CorpusError(f"{names}: there is no pair of sentences.")
+        line = rows[0].line if rows else 1
+        raise CorpusError(f"{names}, line {line} on: there is no pair of sentences.")
     if one_sided := sum(any(pair) for pair in pairs) - len(whole):
         print(f"{names}: left out {one_sided} pairs that are empty on one side.")
     return whole
 
 
-def read_aligned_files(source: Path, target: Path) -> list[Pair]:
-    sources, targets = read_lines(source), read_lines(target)
+def read_aligned(source: Path, target: Path) -> list[Row]:
+    sources, targets = (read_column(path, read_lines(path)) for path in (source, target))
     # Blank lines at the end of one file alone misalign nothing.
     longer, shorter = sorted((sources, targets), key=len, reverse=True)
     if any(line.strip() for line in longer[len(shorter) :]):
         raise CorpusError(
-            f"{source} has {len(sources)} lines but {target} has {len(targets)}. "
-            "Line N of one must translate line N of the other."
+            f"{source} has {len(sources)} lines but {target} has {len(targets)}, so line "
+            f"{len(shorter) + 1} has no partner. Line N of one must translate line N of the other."
         )
-    return list(zip(sources, targets, strict=False))
+    return [Row(i + 1, [*cells]) for i, cells in enumerate(zip(sources, targets, strict=False))]
 
 
-def read_pair_file(path: Path) -> list[Pair]:
-    pairs = []
-    for number, line in enumerate(read_lines(path), start=1):
-        if not line.strip():
-            continue
-        if "\t" not in line:
-            raise CorpusError(
-                f"{path}, line {number}: there is no tab between source and target in "
-                f"{line[:60]!r}. Give tab-separated pairs, or two line-aligned files."
-            )
-        source, target, *_ = line.split("\t")  # a third column often holds credits
-        pairs.append((source, target))
-    return pairs
+def words_of(cell: str) -> set[str]:
+    """The words of what could be a column's name, and none for a sentence with its stop."""
+    cell = tidy(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell)).lower()
+    return set() if re.search(r"[.!?,]", cell) else set(re.findall(r"[^\W\d_]+", cell))
 
 
-def read_lines(path: Path) -> list[str]:
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise CorpusError(f"{path}: the gzip data is cut off or damaged ({error}).") from None
-    except OSError as error:
-        raise CorpusError(f"{path}: {error.strerror}.") from None
-    return split_lines(data, str(path))
+def split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
+    """The first row of several cells is a header if it names two columns, as "English, French"."""
+    for i, row in enumerate(rows):
+        cells = {cell.strip().lower(): words_of(cell) for cell in row.cells if cell.strip()}
+        if sum(bool(cell.strip()) for cell in row.cells) > 1:
+            if sum(bool(words) and words <= COLUMN_WORDS for words in cells.values()) > 1:
+                return row, rows[:i] + rows[i + 1 :]
+            break
+    return None, rows
 
 
-def split_lines(data: bytes, name: str) -> list[str]:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    advice = "this is not UTF-8, nor UTF-16 with a byte-order mark. Save it as UTF-8."
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        number = data.count(b"\n", 0, error.start) + 1
-        raise CorpusError(f"{name}, line {number}: {advice}") from None
-    if "\0" in text:
-        number = text.count("\n", 0, text.index("\0")) + 1
-        raise CorpusError(f"{name}, line {number}: {advice}")
-    # Not `splitlines`, which also splits at separators that can stand inside a sentence.
-    lines = re.split(r"\r*\n" if "\n" in text else "\r", text)
-    return lines[:-1] if lines[-1] == "" else lines
+def text_columns(header: Row | None, rows: list[Row]) -> Sequence[int]:
+    """The two that are named source and target, else the first two that are not row numbers."""
+    with_text = [
+        i
+        for i in range(len(rows[0].cells) if rows else 0)
+        if any(cells[i].strip() and not cells[i].strip().isdigit() for _, cells in rows)
+    ]
+    if header:
+        named = [[i for i in with_text if words_of(header.cells[i]) & side] for side in SIDES]
+        if len(named[0]) == len(named[1]) == 1 and named[0] != named[1]:
+            return named[0][0], named[1][0]
+    return with_text[:2] if len(with_text) > 1 else (0, 1)
 
 
 def tidy(sentence: str) -> str:

@@ -6,6 +6,7 @@ object pronouns come before the verb, and conjunctions elide (parce qu'il).
 """
 
 import random
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from data.corpus import Pair
@@ -27,10 +28,33 @@ class Verb(NamedTuple):
     french: tuple[str, str]
 
 
+@dataclass(eq=False)  # a sentence can have two of "the", and each is itself
+class Word:
+    text: str
+    source: "Word | None" = None  # the English word that a French one translates
+
+
 class Phrase(NamedTuple):
+    english: list[Word]
+    french: list[Word]
+    plural: bool = False
+
+
+class Aligned(NamedTuple):
+    """A sentence pair, with the grammar's own alignment."""
+
     english: list[str]
-    french: list[str]
-    plural: bool
+    french: list[str]  # an elided word ends with its apostrophe
+    sources: list[int]  # for each French word, the position of the English one that it translates
+
+    @property
+    def pair(self) -> Pair:
+        return " ".join(self.english), " ".join(self.french).replace("' ", "'")
+
+
+def link(english: str, french: str) -> tuple[Word, Word]:
+    word = Word(english)
+    return word, Word(french, source=word)
 
 
 def forms(entry: str, ending: str = "s") -> tuple[str, str]:
@@ -107,18 +131,20 @@ def agree(adjective: Adjective, noun: Noun, plural: bool) -> str:
 def noun_phrase(rng: random.Random, noun: Noun, *, negated: bool, definite: bool) -> Phrase:
     """`negated` is for the object of a negated verb, and `definite` rules out "a" and "some"."""
     plural = rng.random() < 0.35
-    english, french = [noun.english[plural]], [noun.french[plural]]
+    english, french = ([word] for word in link(noun.english[plural], noun.french[plural]))
     if rng.random() < 0.45:
         kinds = MOODS if noun in PEOPLE else COLOURS if noun in THINGS else MOODS + COLOURS
         adjective = rng.choice(kinds)
-        english, french = [adjective.english, *english], [*french, agree(adjective, noun, plural)]
+        before, after = link(adjective.english, agree(adjective, noun, plural))
+        english, french = [before, *english], [*french, after]
     leading = rng.random() < 0.3
     if leading:
         adjective = rng.choice(SIZES_AND_AGES)
         word = agree(adjective, noun, plural)
-        if not (plural or noun.feminine) and starts_with_vowel(french[0]):
+        if not (plural or noun.feminine) and starts_with_vowel(french[0].text):
             word = adjective.french[4] if len(adjective.french) > 4 else word  # un vieil homme
-        english, french = [adjective.english, *english], [word, *french]
+        first, translated = link(adjective.english, word)
+        english, french = [first, *english], [translated, *french]
 
     kind = rng.choice(["the", "the", "this"] + ([] if definite else ["a"]))
     if kind == "the":
@@ -126,75 +152,87 @@ def noun_phrase(rng: random.Random, noun: Noun, *, negated: bool, definite: bool
     elif kind == "this" and plural:
         article = "these", "ces"
     elif kind == "this":
-        masculine = "cet" if starts_with_vowel(french[0]) else "ce"
+        masculine = "cet" if starts_with_vowel(french[0].text) else "ce"
         article = "this", "cette" if noun.feminine else masculine
     elif plural:
         article = "any" if negated else "some", "de" if negated or leading else "des"
     else:
         singular = "de" if negated else "une" if noun.feminine else "un"
-        article = "an" if english[0][0] in "aeiou" else "a", singular
-    return Phrase([article[0], *english], [article[1], *french], plural)
+        article = "an" if english[0].text[0] in "aeiou" else "a", singular
+    first, translated = link(*article)
+    return Phrase([first, *english], [translated, *french], plural)
 
 
-def clause(rng: random.Random) -> tuple[list[str], list[str]]:
+def one_word(english: str, french: str) -> Phrase:
+    word, translated = link(english, french)
+    return Phrase([word], [translated])
+
+
+def clause(rng: random.Random) -> Phrase:
     noun, negated, kind = rng.choice(PEOPLE + ANIMALS), rng.random() < 0.3, rng.random()
     if rng.random() < 0.15:
         noun = rng.choice(PEOPLE)
-        subject = Phrase(*((["she"], ["elle"]) if noun.feminine else (["he"], ["il"])), False)
+        subject = one_word("she", "elle") if noun.feminine else one_word("he", "il")
     else:
         subject = noun_phrase(rng, noun, negated=False, definite=negated or kind < 0.15)
     plural = subject.plural
-    english_rest, french_rest, pronoun = [], [], []
+    rest, pronoun, (negation, ne) = Phrase([], []), Phrase([], []), link("not", "ne")
     if kind < 0.15:
-        mood = rng.choice([mood for mood in MOODS if mood.english not in subject.english])
-        english_verb = ["are" if plural else "is", *["not"] * negated]
-        french_verb = "sont" if plural else "est"
-        english_rest, french_rest = [mood.english], [agree(mood, noun, plural)]
+        said = [word.text for word in subject.english]
+        mood = rng.choice([mood for mood in MOODS if mood.english not in said])
+        english, french = link("are", "sont") if plural else link("is", "est")
+        english_verbs = [english, *[negation] * negated]
+        rest = one_word(mood.english, agree(mood, noun, plural))
     else:
         verb = rng.choice(INTRANSITIVE if kind < 0.3 else TRANSITIVE)
-        english_verb, french_verb = [verb.english[plural]], verb.french[plural]
-        if negated:
-            english_verb = ["do" if plural else "does", "not", verb.english[True]]
+        english, french = link(verb.english[plural or negated], verb.french[plural])
+        english_verbs = [*[Word("do" if plural else "does"), negation] * negated, english]
         if kind > 0.88:
-            english, french = rng.choice([("him", "le"), ("her", "la"), ("them", "les")])
-            english_rest, pronoun = [english], [french]
+            pronoun = one_word(*rng.choice([("him", "le"), ("her", "la"), ("them", "les")]))
         elif kind >= 0.3:
             # French likes and admires things by their definite article.
             definite = verb.french[0] in ("aime", "admire")
             things = THINGS + ANIMALS + ([] if verb.french[0] == "achète" else PEOPLE)
-            english_rest, french_rest, _ = noun_phrase(
-                rng, rng.choice(things), negated=negated, definite=definite
-            )
-    french_verbs = ["ne", *pronoun, french_verb, "pas"] if negated else [*pronoun, french_verb]
-    return (
-        subject.english + english_verb + english_rest,
-        subject.french + french_verbs + french_rest,
+            rest = noun_phrase(rng, rng.choice(things), negated=negated, definite=definite)
+    french_verbs = [*pronoun.french, french]
+    if negated:
+        french_verbs = [ne, *french_verbs, Word("pas", source=negation)]
+    return Phrase(
+        subject.english + english_verbs + pronoun.english + rest.english,
+        subject.french + french_verbs + rest.french,
     )
 
 
-def write_french(words: list[str]) -> str:
-    text = words[-1]
-    for word in reversed(words[:-1]):
-        elides = word in ELIDING and starts_with_vowel(text)
-        text = f"{word[:-1]}'{text}" if elides else f"{word} {text}"
-    return text
+def elide(words: list[str]) -> list[str]:
+    return [
+        f"{word[:-1]}'" if word in ELIDING and following and starts_with_vowel(following) else word
+        for word, following in zip(words, [*words[1:], ""], strict=True)
+    ]
 
 
-def sentence(rng: random.Random) -> Pair:
-    english, french = clause(rng)
+def sentence(rng: random.Random) -> Aligned:
+    english, french, _ = clause(rng)
     if rng.random() < 0.4:
-        conjunction = rng.choice(list(CONJUNCTIONS))
-        more_english, more_french = clause(rng)
-        english += [conjunction, *more_english]
-        french += [*CONJUNCTIONS[conjunction].split(), *more_french]
-    return " ".join(english), write_french(french)
+        conjunction, more = Word(rng.choice(list(CONJUNCTIONS))), clause(rng)
+        english += [conjunction, *more.english]
+        french += [Word(text, conjunction) for text in CONJUNCTIONS[conjunction.text].split()]
+        french += more.french
+    return Aligned(
+        [word.text for word in english],
+        elide([word.text for word in french]),
+        [english.index(word.source) for word in french if word.source],
+    )
+
+
+def make_sentences(count: int, seed: int) -> list[Aligned]:
+    """`count` pairs in random order, no English sentence twice."""
+    rng = random.Random(seed)
+    made: dict[tuple[str, ...], Aligned] = {}
+    while len(made) < count:
+        aligned = sentence(rng)
+        made[tuple(aligned.english)] = aligned
+    return rng.sample(list(made.values()), count)
 
 
 def make_pairs(count: int, seed: int) -> list[Pair]:
-    """`count` pairs in random order, no English sentence twice."""
-    rng = random.Random(seed)
-    pairs: dict[str, str] = {}
-    while len(pairs) < count:
-        english, french = sentence(rng)
-        pairs[english] = french
-    return rng.sample(list(pairs.items()), count)
+    return [aligned.pair for aligned in make_sentences(count, seed)]

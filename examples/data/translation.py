@@ -1,16 +1,20 @@
 """The translator's three sets of pairs, from the grammar or from files, and their ids."""
 
+import hashlib
+import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from data import grammar
-from data.corpus import CorpusError, Pair, read_corpus
+from data.corpus import Pair, read_corpus
+from data.lines import CorpusError
 from keras_attention import text
 
 MAX_TRAINING_TOKENS = 256
 MAX_SERVING_TOKENS = 1024
+LONGEST_TOKEN = 16  # in characters: SentencePiece makes none longer
 
 
 class Splits(NamedTuple):
@@ -18,10 +22,16 @@ class Splits(NamedTuple):
     valid: list[Pair]
     test: list[Pair]
 
+    def fingerprint(self) -> str:
+        """Tells one corpus from another, whatever its files are called and however saved."""
+        return hashlib.sha256(json.dumps(self).encode()).hexdigest()[:16]
 
-def from_grammar(seed: int) -> Splits:
-    pairs = grammar.make_pairs(41_500, seed)
-    return Splits(train=pairs[1500:], valid=pairs[:500], test=pairs[500:1500])
+
+def from_grammar(seed: int) -> tuple[Splits, list[grammar.Aligned]]:
+    """The three sets, and the test sentences with their alignments."""
+    sentences = grammar.make_sentences(41_500, seed)
+    pairs, test = [sentence.pair for sentence in sentences], slice(500, 1500)
+    return Splits(train=pairs[1500:], valid=pairs[:500], test=pairs[test]), sentences[test]
 
 
 def from_files(
@@ -48,11 +58,21 @@ def from_files(
     return Splits(pairs, *held_out)
 
 
+def learn_tokenizer(pairs: list[Pair], vocabulary_size: int) -> text.Tokenizer:
+    # A text that is all on one line would take long, and is left out of training anyway.
+    most = LONGEST_TOKEN * MAX_TRAINING_TOKENS
+    return text.Tokenizer.learn((x[:most] for pair in pairs for x in pair), vocabulary_size)
+
+
 def encode(
     name: str, pairs: list[Pair], tokenizer: text.Tokenizer, limit: int = MAX_TRAINING_TOKENS
 ) -> tuple[list[Pair], list[list[int]], list[list[int]]]:
     """The pairs that are within `limit` tokens, their sources' ids and their targets' ids."""
-    sources, targets = (tokenizer.tokenize(side).to_list() for side in zip(*pairs, strict=True))
+    enough = LONGEST_TOKEN * (limit + 1)  # to be over the limit
+    sources, targets = (
+        tokenizer.tokenize([sentence[:enough] for sentence in side]).to_list()
+        for side in zip(*pairs, strict=True)
+    )
     kept = [i for i in range(len(pairs)) if max(len(sources[i]), len(targets[i])) <= limit]
     if not kept:
         raise CorpusError(f"Every {name} pair is over {limit} tokens. Give one sentence a line.")

@@ -1,7 +1,6 @@
 """Free decoding, and the alignment picture, for either kind of model."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -39,23 +38,24 @@ def generate(
     return ka.SearchResult(*(x[:, 0] for x in beams))
 
 
+def alignment(model: keras.Model, source: Any, previous: Any) -> np.ndarray:
+    """The last attention's weights on the source, over any heads: (batch, target, source)."""
+    last = [x for x in model.layers if isinstance(x, ka.AttentionBase | ka.AttentionRNN)][-1]
+    (weights,) = ka.inspection.attention_maps(model, (source, previous), layers=last).values()
+    return weights.mean(axis=1) if weights.ndim == 4 else weights
+
+
 def draw_alignment(
-    path: Path,
     model: keras.Model,
     source: Any,
     start_id: int,
     end_id: int,
     labels: Callable[[Any], list[str]],
     beam_size: int = 1,
-) -> None:
-    """Decodes one row of ids, and draws where each output token looked, if there is attention."""
+) -> tuple[Any, np.ndarray]:
+    """Decodes one row of ids. Returns a figure of where each output token looked, and the ids."""
     sources = tf.constant([source], tf.int32)
     result = generate(model, sources, start_id, end_id, beam_size)
     output = result.ids[0, : result.lengths[0]].numpy()
-    previous = tf.constant([[start_id, *output[:-1]]], tf.int32)
-    weights = FAMILIES[model.name].alignment(model, sources, previous)
-    if weights is None:
-        path.unlink(missing_ok=True)  # an earlier run's picture would pass for this one's
-    else:
-        ax = ka.plotting.plot_alignment(weights[0], labels(source), labels(output))
-        ax.figure.savefig(path, dpi=110, bbox_inches="tight")
+    weights = alignment(model, sources, tf.constant([[start_id, *output[:-1]]], tf.int32))
+    return ka.plotting.plot_alignment(weights[0], labels(source), labels(output)).figure, output

@@ -1,4 +1,4 @@
-"""A bidirectional GRU encoder and a GRU decoder, with attention or with one fixed vector."""
+"""A GRU encoder and a GRU decoder, with attention or with one fixed vector."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ def build(
     width: int,
     units: int,
     dropout: float,
+    bidirectional: bool = True,
 ) -> keras.Model:
     """(source ids, target ids) to the logits of each next token. `width` is the embeddings'."""
     source = keras.Input((None,), dtype="int32", name="source")
@@ -32,10 +33,12 @@ def build(
     def embed(ids: Any) -> Any:
         return ka.HashedDropout(dropout)(embedding(ids) * width**0.5)
 
-    gru = layers.GRU(units // 2, return_sequences=True, return_state=True)
-    memory, *last_states = layers.Bidirectional(gru, name="encoder")(
-        embed(source), mask=source_mask
-    )
+    results = {"return_sequences": True, "return_state": True}
+    if bidirectional:
+        encoder = layers.Bidirectional(layers.GRU(units // 2, **results), name="encoder")
+    else:
+        encoder = layers.GRU(units, **results, name="encoder")
+    memory, *last_states = encoder(embed(source), mask=source_mask)
     summary = layers.Concatenate(name="summary")(last_states)
     state = layers.Dense(units, activation="tanh", name="first_state")(summary)
 
@@ -83,16 +86,3 @@ def encode(model: keras.Model, source: tf.Tensor) -> Any:
         model.get_layer(n).output for n in ("encoder", "summary", "first_state")
     )
     return keras.Model(model.inputs[0], (memory[0], summary, state))(source)
-
-
-def alignment(model: keras.Model, source: Any, target: Any) -> Any:
-    """The weights (batch, target, source), averaged over any heads; None for a fixed vector."""
-    embedding, decoder = model.get_layer("embedding"), model.get_layer("decoder")
-    if not isinstance(decoder, ka.AttentionRNN):
-        return None
-    memory, _, state = encode(model, source)
-    previous = embedding(target) * embedding.output_dim**0.5
-    _, weights = decoder(
-        previous, memory, [state], memory_mask=source != 0, return_attention_scores=True
-    )
-    return ops.mean(weights, axis=1) if len(weights.shape) == 4 else weights

@@ -10,7 +10,7 @@ import keras_attention as ka
 
 
 def build(
-    vocabulary_size: int, *, width: int, depth: int, heads: int, dropout: float, scale: bool
+    vocabulary_size: int, *, width: int, depth: int, heads: int, dropout: float, scale: Any
 ) -> keras.Model:
     """(source ids, target ids) to the logits of each next token."""
     source = keras.Input((None,), dtype="int32", name="source")
@@ -90,12 +90,3 @@ def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple
 
 def decoder_blocks(model: keras.Model) -> list[str]:
     return [x.name.removesuffix("_cross") for x in model.layers if x.name.endswith("_cross")]
-
-
-def alignment(model: keras.Model, source: Any, target: Any) -> Any:
-    """The last block's weights on the source, averaged over heads: (batch, target, source)."""
-    layer, name = model.get_layer, f"{decoder_blocks(model)[-1]}_cross"
-    inner = keras.Model(model.inputs, (layer(f"{name}_norm").output, layer("encoder_norm").output))
-    query, memory = inner([source, target])
-    _, weights = layer(name)(query, memory, value_mask=source != 0, return_attention_scores=True)
-    return ops.mean(weights, axis=1)

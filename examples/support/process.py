@@ -3,13 +3,21 @@
 import argparse
 import ctypes
 import importlib.util
-import json
 import math
 import platform
+import signal
 import sys
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+
+def run(main: Callable[[], None]) -> None:
+    keep_freed_memory()
+    try:
+        main()
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 def keep_freed_memory() -> None:
@@ -32,23 +40,19 @@ def require(*modules: str, extra: str = "examples") -> None:
         )
 
 
-def make_folder(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        sys.exit(f"Cannot write to {out}: {error.strerror}. Choose another folder with --out.")
-
-
-def write_metrics(out: Path, metrics: dict[str, Any]) -> None:
-    (out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    print(f"Saved in {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
-
-
 def positive_number(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
     return float(text)
+
+
+def integer(least: int, most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, not {text}")
+        return int(text)
+
+    return whole_number
 
 
 def positive_integer(text: str) -> int:
@@ -56,12 +60,15 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
-def add_training_arguments(parser: argparse.ArgumentParser, out: str) -> None:
-    def seed(text: str) -> int:
-        if not 0 <= int(text) < 2**32:
-            raise argparse.ArgumentTypeError(f"must be from 0 to {2**32 - 1}, not {text}")
-        return int(text)
+def add_steps_argument(parser: argparse.ArgumentParser, default: int) -> None:
+    advice = f"of training, for each model (default: {default})"
+    parser.add_argument("--steps", type=positive_integer, default=default, help=advice)
 
+
+def add_scale_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-scale", action="store_true", help="do not divide scores by √d")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, out: str) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"default: {out}")
-    parser.add_argument("--seed", type=seed, default=0, help="default: 0")
+    parser.add_argument("--seed", type=integer(0, 2**32 - 1), default=0, help="default: 0")

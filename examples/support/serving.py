@@ -1,19 +1,25 @@
 """Exports a translator as a SavedModel, and translates with one."""
 
 import itertools
+import json
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from data.corpus import CorpusError, tidy
+import keras_attention as ka
+from data.corpus import tidy
+from data.lines import CorpusError
 from data.translation import MAX_SERVING_TOKENS
 from keras_attention import text
-from models.decoding import generate
+from models.decoding import draw_alignment, generate
+from support.files import save_figure
 
+BEAM_SIZE = 4
 LINES_PER_CALL = 1000
 
 
@@ -36,20 +42,54 @@ class Translator:
 
     def __call__(self, sentences: list[str]) -> list[str]:
         serve = self._loaded.signatures["serving_default"]
-        answers = serve(text=tf.constant(sentences, tf.string))["text"].numpy()
-        return [answer.decode() for answer in answers]
+        calls = (
+            sentences[i : i + LINES_PER_CALL] for i in range(0, len(sentences), LINES_PER_CALL)
+        )
+        return [x.decode() for call in calls for x in serve(text=tf.constant(call))["text"].numpy()]
 
 
 def load(folder: Path, beam_size: int | None) -> Translator:
     """A run's translator. Its graph holds the search, so another beam size is exported anew."""
     if beam_size is None:
         return Translator(folder)
-    if missing := [n for n in ("model.keras", "tokenizer.model") if not (folder / n).is_file()]:
-        sys.exit(f"{folder} lacks {' and '.join(missing)}, which --beam-size needs.")
-    model = keras.saving.load_model(folder / "model.keras")
     with tempfile.TemporaryDirectory() as scratch:
-        export(Path(scratch), model, text.Tokenizer.load(folder / "tokenizer.model"), beam_size)
+        export(Path(scratch), *load_parts(folder, "--beam-size"), beam_size)
         return Translator(Path(scratch))
+
+
+def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
+    if missing := [n for n in ("model.keras", "tokenizer.model") if not (folder / n).is_file()]:
+        sys.exit(f"{folder} lacks {' and '.join(missing)}, which {flag} needs.")
+    model = keras.saving.load_model(folder / "model.keras")
+    return model, text.Tokenizer.load(folder / "tokenizer.model")
+
+
+def draw(path: Path, model: keras.Model, tokenizer: Any, ids: list[int], beam_size: int) -> str:
+    """Draws the alignment of one source sentence, and returns its translation."""
+
+    def labels(ids: list[int]) -> list[str]:
+        return [token.lstrip("▁") or token for token in tokenizer.tokens(ids)]
+
+    ends = tokenizer.start_id, tokenizer.end_id
+    figure, output = draw_alignment(model, ids, *ends, labels, beam_size)
+    save_figure(path, figure)
+    return str(tokenizer.detokenize(output).numpy().decode())
+
+
+def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or path.is_dir():
+        sys.exit(f"--plot needs a picture's file name, such as one in .png, .pdf or .svg: {path}")
+    model, tokenizer = load_parts(folder, "--plot")
+    if not any(isinstance(x, ka.AttentionBase | ka.AttentionRNN) for x in model.layers):
+        sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")
+    (ids,) = tokenizer.tokenize([tidy(sentence)]).to_list()
+    if not 0 < len(ids) <= MAX_SERVING_TOKENS:
+        sys.exit(f"--plot draws a sentence of 1 to {MAX_SERVING_TOKENS} tokens, not {len(ids)}.")
+    if beam_size is None and (folder / "metrics.json").is_file():
+        beam_size = json.loads((folder / "metrics.json").read_text())["beam_size"]
+    print(draw(path, model, tokenizer, ids, beam_size or BEAM_SIZE))
 
 
 def translate_lines(translator: Translator, lines: Iterable[str], batch_size: int) -> None:

@@ -1,6 +1,7 @@
 """The translator's settings. For a corpus they follow from its size and the time given alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from support.training import Budget
 # About what two CPU cores train on in a minute, at a width of 128.
 WORDS_PER_MINUTE = 350_000
 MOST_EPOCHS = 100
+GRAMMAR_MINUTES = 3.5
+BATCH_TOKENS = (256, 32_768)  # the least holds the longest sentence
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,27 @@ class Settings:
     buckets: int
     budget: Budget
 
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Settings":
+        return cls(**{**saved, "budget": Budget(**saved["budget"])})
 
-def for_grammar(minutes: float | None) -> Settings:
-    budget = Budget(steps=2000, minutes=minutes or 3.5, learning_rate=6e-3, warmup_steps=100)
-    return Settings(1000, 64, depth=2, dropout=0.0, tokens_per_batch=800, buckets=2, budget=budget)
+
+def for_grammar(minutes: float, tokens_per_batch: int | None = None) -> Settings:
+    budget = Budget(steps=2000, minutes=minutes, learning_rate=6e-3, warmup_steps=100)
+    tokens = tokens_per_batch or 800
+    return Settings(
+        1000, 64, depth=2, dropout=0.0, tokens_per_batch=tokens, buckets=2, budget=budget
+    )
 
 
-def for_corpus(pairs: list[Pair], minutes: float) -> Settings:
+def for_corpus(pairs: list[Pair], minutes: float, tokens_per_batch: int | None = None) -> Settings:
     # Bytes measure text evenly across scripts, with spaces or without. A word has about six.
     words = sum(len(source.encode()) + len(target.encode()) for source, target in pairs) / 12
     # A wider model pays only with both hours of training and millions of words.
     width = 256 if minutes >= 240 and words >= 2e6 else 128
     affordable = minutes * WORDS_PER_MINUTE * (128 / width) ** 2
     epochs = min(affordable / words, MOST_EPOCHS)
-    tokens_per_batch = int(np.clip(np.sqrt(epochs * words) / 2, 256, 8192))
+    tokens_per_batch = tokens_per_batch or int(np.clip(np.sqrt(epochs * words) / 2, 256, 8192))
     steps_per_epoch = max(1.0, 1.5 * words / tokens_per_batch)
     return Settings(
         vocabulary_size=int(np.clip(7 * np.sqrt(min(words, affordable)), 500, 16_000)),

@@ -1,13 +1,26 @@
-"""Trains a sequence-to-sequence model within a budget of steps and of time."""
+"""Trains a sequence-to-sequence model within a budget of steps and of time, and can resume."""
 
+import contextlib
+import os
+import signal
+import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from support import devices
+from support.checkpoint import Checkpoint, Progress
+from support.files import replacing
+from support.stepper import Stepper
+
 VALIDATIONS = 10
+SECONDS_BETWEEN_CHECKPOINTS = 30
 
 
 @dataclass(frozen=True)
@@ -21,104 +34,128 @@ class Budget:
     weight_decay: float = 0.0
     label_smoothing: float = 0.1
 
-
-class TokenLoss(keras.losses.Loss):
-    """Cross-entropy with label smoothing, averaged over the tokens that are not padding."""
-
-    def __init__(self, smoothing: float) -> None:
-        super().__init__()
-        self.smoothing = smoothing
-
-    def call(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        size = logits.shape[-1]
-        ids = tf.reshape(tf.cast(labels, tf.int32), (-1,))
-        floor = self.smoothing / size
-        targets = tf.one_hot(ids, size, 1 - self.smoothing + floor, floor)
-        losses = tf.nn.softmax_cross_entropy_with_logits(targets, tf.reshape(logits, (-1, size)))
-        real = tf.cast(ids != 0, losses.dtype)
-        return tf.reduce_sum(losses * real) / tf.reduce_sum(real)
-
-
-class Schedule(keras.callbacks.Callback):
-    """Sets the learning rate, reports progress, stops in time and keeps the best weights."""
-
-    def __init__(self, budget: Budget, validation: tf.data.Dataset, loss: TokenLoss) -> None:
-        super().__init__()
-        self.budget, self.validation = budget, validation
-
-        # Not compiled by XLA: for so few batches, compiling would take longer than running.
-        @tf.function(input_signature=validation.element_spec)
-        def loss_and_tokens(inputs: Any, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return loss(labels, self.model(inputs)), tf.math.count_nonzero(labels)
-
-        self.loss_and_tokens = loss_and_tokens
-        self.steps, self.validations, self.validation_seconds = 0, 0, 0.0
-        self.best_loss, self.best_weights = float("inf"), None
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.start
-
-    @property
-    def progress(self) -> float:
+    def fraction_used(self, now: Progress) -> float:
         # The last step and the last validation have to fit in the time too.
-        time_used = (self.seconds + 2 * self.validation_seconds) / (60 * self.budget.minutes)
-        return max(self.steps / self.budget.steps, time_used)
+        time_used = (now.seconds + 2 * now.validation_seconds) / (60 * self.minutes)
+        return min(1.0, max(now.steps / self.steps, time_used))
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self.start = time.monotonic()
-        print("Training. The first steps are slow, as XLA compiles each batch shape.", flush=True)
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        warmup = min(1.0, (self.steps + 1) / self.budget.warmup_steps)
-        decay = max(0.0, 1 - self.progress)
-        self.model.optimizer.learning_rate = self.budget.learning_rate * warmup * decay
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.steps += 1
-        progress = min(self.progress, 1.0)
-        if int(progress * VALIDATIONS) > self.validations:
-            self.validations = int(progress * VALIDATIONS)
-            print(
-                f"{progress:4.0%}  step {self.steps:6d}  {self.seconds:5.0f} s  "
-                f"training loss {logs['loss']:.3f}  validation loss {self.validate():.3f}",
-                flush=True,
-            )
-            self.model.reset_metrics()
-        self.model.stop_training = progress == 1
-
-    def validate(self) -> float:
-        began = self.seconds
-        batches = [tuple(map(float, self.loss_and_tokens(*batch))) for batch in self.validation]
-        loss = sum(loss * n for loss, n in batches) / sum(n for _, n in batches)
-        if loss < self.best_loss:
-            self.best_loss, self.best_weights = loss, self.model.get_weights()
-        self.validation_seconds = self.seconds - began
-        return loss
-
-    def on_train_end(self, logs: Any = None) -> None:
-        if self.best_weights is None:
-            raise FloatingPointError("Training diverged: the validation loss was never finite.")
-        self.model.set_weights(self.best_weights)
+    def rate(self, now: Progress) -> float:
+        warmup = min(1.0, (now.steps + 1) / self.warmup_steps)
+        return self.learning_rate * warmup * (1 - now.fraction)
 
 
 def train(
-    model: keras.Model, batches: tf.data.Dataset, validation: tf.data.Dataset, budget: Budget
+    model: keras.Model,
+    batches: tf.data.Dataset,
+    validation: tf.data.Dataset,
+    budget: Budget,
+    checkpoint: Path | None = None,
 ) -> dict[str, float]:
-    """Leaves `model` with the weights that did best on `validation`, and returns the figures."""
-    optimizer = keras.optimizers.Adam(
-        beta_2=0.98, epsilon=1e-9, global_clipnorm=1.0, weight_decay=budget.weight_decay or None
-    )
-    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "scale"])
-    loss = TokenLoss(budget.label_smoothing)
-    # A second model on the same layers, so that the one we save needs no loss of ours to load.
-    trainer = keras.Model(tuple(model.inputs), model.output)
-    trainer.compile(optimizer, loss, jit_compile=True)
-    schedule = Schedule(budget, validation, loss)
-    trainer.fit(batches, shuffle=False, verbose=0, callbacks=[schedule])
+    """Leaves `model` with the weights that did best on `validation`, and returns the figures.
+
+    With a `checkpoint`, it goes on from that file if it exists, and keeps it up to date. Of
+    several workers, only the chief gives one.
+    """
+    stepper = Stepper(model, budget.weight_decay, budget.label_smoothing)
+    state = restore(stepper, checkpoint)
+    now, losses = state.progress, []
+    began, saved_at = time.monotonic() - now.seconds, now.seconds
+    stream = batches.skip(now.steps).as_numpy_iterator()
+
+    if now.fraction < 1:
+        print("Training. The first steps are slow, as XLA compiles each batch shape.", flush=True)
+    with deferred_signals() as signals:
+        while now.fraction < 1:
+            # Workers pool their clocks and signals, so that all take the same steps.
+            votes = (time.monotonic() - began, now.validation_seconds, len(signals))
+            loss, votes = stepper.step(next(stream), budget.rate(now), votes)
+            now.seconds, now.validation_seconds, stopping = votes
+            now.steps += 1
+            now.fraction = max(now.fraction, budget.fraction_used(now))
+            losses.append(loss)
+
+            report = ""
+            if int(now.fraction * VALIDATIONS) > now.validations:
+                report = (
+                    f"{now.fraction:4.0%}  step {now.steps:6d}  {now.seconds:5.0f} s  training "
+                    f"loss {np.mean(losses):.3f}  "
+                    f"validation loss {validate(stepper, validation, state):.3f}"
+                )
+                losses.clear()
+            now.seconds = time.monotonic() - began
+            due = report or stopping or now.seconds > saved_at + SECONDS_BETWEEN_CHECKPOINTS
+            if checkpoint and due:
+                save(stepper, state, checkpoint)
+                saved_at = now.seconds
+            if report:
+                print(report, flush=True)
+            if stopping:
+                advice = " Run the same command to go on." if checkpoint else ""
+                print(f"Stopped after step {now.steps}.{advice}", file=sys.stderr)
+                sys.exit(128 + (signals[0] if signals else signal.SIGINT))
+
+    if not state.best_weights:
+        sys.exit("Training diverged: the validation loss was never finite. Try another --seed.")
+    model.set_weights(state.best_weights)
     return {
         "parameters": model.count_params(),
-        "steps": schedule.steps,
-        "training_seconds": round(schedule.seconds, 1),
-        "validation_loss": round(schedule.best_loss, 4),
+        "steps": now.steps,
+        "training_seconds": round(now.seconds, 1),
+        "validation_loss": round(now.best_loss, 4),
     }
+
+
+def validate(stepper: Stepper, validation: tf.data.Dataset, state: Checkpoint) -> float:
+    now, began = state.progress, time.monotonic()
+    loss = stepper.mean_loss(validation)
+    if loss < now.best_loss:
+        now.best_loss, state.best_weights = loss, stepper.model.get_weights()
+    now.validations = int(now.fraction * VALIDATIONS)
+    now.validation_seconds = time.monotonic() - began
+    return loss
+
+
+def save(stepper: Stepper, state: Checkpoint, path: Path) -> None:
+    state.variables = [variable.numpy() for variable in stepper.variables]
+    with replacing(path) as partial:
+        partial.write_bytes(state.to_bytes())
+
+
+def restore(stepper: Stepper, path: Path | None) -> Checkpoint:
+    data = path.read_bytes() if path and path.exists() else None
+    data = devices.from_chief(stepper.strategy, data)
+    if data is None:
+        return Checkpoint()
+    try:
+        state = Checkpoint.from_bytes(data)
+        if [x.shape for x in state.variables] != [x.shape for x in stepper.variables]:
+            raise ValueError("it is of another model")
+    except ValueError as error:
+        name = path or "the chief's checkpoint"
+        sys.exit(f"Cannot go on from {name}: {error}. To start again, choose another --out.")
+    for variable, value in zip(stepper.variables, state.variables, strict=True):
+        variable.assign(value)
+    now = state.progress
+    print(f"Going on from step {now.steps}, after {now.seconds:.0f} s of training.", flush=True)
+    return state
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Lists a Ctrl-C or a `kill`, so that training stops between steps. A second acts at once."""
+    received: list[int] = []
+
+    def restore_handlers() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def defer(number: int, frame: Any) -> None:
+        received.append(number)
+        restore_handlers()
+        os.write(2, b"Stopping between steps. A second Ctrl-C stops at once.\n")
+
+    handlers = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        restore_handlers()

@@ -1,4 +1,4 @@
-import gzip
+import collections
 import itertools
 import re
 
@@ -7,61 +7,12 @@ import pytest
 
 from data import grammar, translation
 from data.batching import Batcher, bucket_limits
-from data.corpus import CorpusError, read_corpus
-
-PAIRS = [('He said "yes"', "Il a dit « oui »"), ("a\u2028b", "été")]
-CLEAN = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
-
-
-def files(folder, *contents):
-    paths = [folder / f"{i}.txt" for i in range(len(contents))]
-    for path, content in zip(paths, contents, strict=True):
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return paths
-
-
-@pytest.mark.parametrize(
-    "contents",
-    [
-        [CLEAN],
-        [gzip.compress(CLEAN.encode())],
-        [CLEAN.encode("utf-8-sig")],
-        [CLEAN.encode("utf-16")],
-        [CLEAN.replace("\n", "\r\n")],
-        [CLEAN.replace("\n", "\n\n").rstrip()],
-        [CLEAN.replace("\n", "\tCC-BY 2.0\n")],
-        [CLEAN.replace("é", "e\u0301")],
-        ["\n".join(side) for side in zip(*PAIRS, strict=True)],
-    ],
-)
-def test_forms_of_one_corpus(contents, tmp_path):
-    assert read_corpus(files(tmp_path, *contents)) == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("contents", "message"),
-    [
-        (["a\nb\n", "x\n"], "0.txt has 2 lines but .*1.txt has 1"),
-        (["a\tx\nb y\n"], "0.txt, line 2: there is no tab"),
-        (["a\tx\nb\té\n".encode("latin-1")], "line 2: this is not UTF-8"),
-        (["a\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8"),
-        ([gzip.compress(CLEAN.encode())[:-9]], "cut off"),
-        ([""], "no pair"),
-    ],
-)
-def test_broken_corpora(contents, message, tmp_path):
-    with pytest.raises(CorpusError, match=message):
-        read_corpus(files(tmp_path, *contents))
-
-
-def test_one_sided_pairs_are_counted_aloud(tmp_path, capsys):
-    assert read_corpus(files(tmp_path, "a\n\nc\nd\n", "x\ny\nz\n\n")) == [("a", "x"), ("c", "z")]
-    assert "left out 2 pairs" in capsys.readouterr().out
 
 
 def test_held_out_sentences_are_never_trained_on(tmp_path):
-    corpus = files(tmp_path, "".join(f"source {i % 50}\ttarget {i}\n" for i in range(200)))
-    for splits in (translation.from_grammar(0), translation.from_files(corpus, None, None, 0)):
+    corpus = [tmp_path / "pairs.tsv"]
+    corpus[0].write_text("".join(f"from {i % 50}\tto {i}\n" for i in range(200)))
+    for splits in (translation.from_grammar(0)[0], translation.from_files(corpus, None, None, 0)):
         for a, b in itertools.combinations(splits, 2):
             assert b
             assert not dict(a).keys() & dict(b).keys()
@@ -97,6 +48,27 @@ def test_the_grammar_s_french(french_of, english, french):
 
 def test_the_grammar_never_misses_an_elision(french_of):
     assert not re.search(r"\b(le|la|de|ne|que|ce) [aeiouéh]", "\n".join(french_of.values()))
+
+
+def test_the_grammar_s_alignment_links_each_french_word_to_its_translation():
+    english_of = collections.defaultdict(set)
+    for sentence in grammar.make_sentences(5000, seed=0):
+        for french, source in zip(sentence.french, sentence.sources, strict=True):
+            english_of[french].add(sentence.english[source])
+        # No English word is left over, so each "the" has its own article.
+        left = {word for i, word in enumerate(sentence.english) if i not in sentence.sources}
+        assert left <= {"do", "does"}
+    assert english_of["l'"] == {"the", "him", "her"}
+    assert english_of["n'"] == english_of["pas"] == {"not"}
+    assert english_of["rouges"] == {"red"}
+    assert english_of["qu'"] == english_of["parce"] == {"because"}
+
+
+def test_pairs_too_long_are_counted_aloud_and_a_book_on_one_line_is_no_trouble(capsys):
+    pairs = [("a cat", "un chat"), ("x" * 100_000, "y"), ("a", "ab cd " * 100_000)]
+    tokenizer = translation.learn_tokenizer(pairs, 300)
+    assert translation.encode("training", pairs, tokenizer)[0] == pairs[:1]
+    assert "Left out 2 training pairs of more than 256 tokens" in capsys.readouterr().out
 
 
 def test_bucket_limits_leave_the_least_padding():

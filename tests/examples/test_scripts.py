@@ -1,16 +1,40 @@
 """The scripts, as a user runs them, on budgets that are just long enough to learn something."""
 
-import gzip
 import json
+import re
+import signal
+import subprocess
+import sys
 
 import keras
 import pytest
 
-from data import grammar
+import translate
+from tests.examples.tiny import PAIRS, corpus_flags
 from tests.helpers import ROOT, run_python
 
 TRANSLATE = ROOT / "examples/translate.py"
-SAVED = {"alignment.png", "metrics.json", "model.keras", "saved_model"}
+SAVED = {"alignment.png", "metrics.json", "model.keras", "run.json", "saved_model"}
+KILLED_WHILE_SAVING = """
+import os, pathlib, runpy, signal
+write, saves = pathlib.Path.write_bytes, []
+
+def write_half(path, data):
+    saves.append(path)
+    write(path, data[: len(data) // len(saves)])
+    if len(saves) == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+pathlib.Path.write_bytes = write_half
+sys.argv.pop(0)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def main(monkeypatch, *arguments):
+    monkeypatch.setattr("sys.argv", ["translate.py", *map(str, arguments)])
+    translate.main()
 
 
 def test_copy_task(tmp_path):
@@ -21,20 +45,38 @@ def test_copy_task(tmp_path):
     assert json.loads((tmp_path / "metrics.json").read_text())["exact_match"] > 0.9
 
 
-def test_training_on_a_corpus_then_serving_and_translating(tmp_path):
-    pairs = [pair for pair in grammar.make_pairs(500, seed=0) if len(pair[0]) < 22][:20]
-    corpus, out = tmp_path / "pairs.tsv.gz", tmp_path / "run"
-    corpus.write_bytes(gzip.compress("".join(f"{a}\t{b}\n" for a, b in pairs).encode()))
+def train_with_interruptions(*command):
+    with subprocess.Popen(
+        [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stdout if "validation loss" in line)
+        process.send_signal(signal.SIGINT)
+        _, said = process.communicate()
+    assert process.returncode == 130
+    stopped = int(re.search(r"Stopped after step (\d+). Run the same command", said)[1])
+
+    killed = run_python(*command, code=KILLED_WHILE_SAVING, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert f"Going on from step {stopped}," in killed.stdout
+
+    finished = run_python(*command)
+    assert int(re.search(r"Going on from step (\d+)", finished.stdout)[1]) > stopped
+
+
+def test_training_through_ctrl_c_and_a_kill_then_serving(tmp_path, monkeypatch, capsys):
+    out = tmp_path / "run"
     # So small a corpus ends by its limit of epochs, so the machine's speed does not matter.
-    sets = [part for name in ("--train", "--valid", "--test") for part in (name, corpus)]
-    run_python(TRANSLATE, *sets, "--out", out, "--minutes=60")
+    flags = [*corpus_flags(tmp_path), "--out", out, "--minutes=60"]
+    train_with_interruptions(TRANSLATE, *flags)
+    with pytest.raises(SystemExit, match=r"holds another run \(model bahdanau, not fixed\)"):
+        main(monkeypatch, *flags, "--model=fixed")
     assert {path.name for path in out.iterdir()} == SAVED | {"tokenizer.model"}
     metrics = json.loads((out / "metrics.json").read_text())
     assert metrics["exact_match"] >= 0.9
     assert metrics["bleu"] > 90
     assert keras.saving.load_model(out / "model.keras").count_params() == metrics["parameters"]
 
-    first, second = pairs[0][0], pairs[1][0]
+    first, second = PAIRS[0][0], PAIRS[1][0]
     code = f"""
 import tensorflow as tf, tensorflow_text
 model = tf.saved_model.load("saved_model")
@@ -52,8 +94,12 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     assert result.stdout.splitlines() == [answers[1], "", "", answers[0]]
     assert result.returncode == 1
     assert "Line 3 is over 1024 tokens" in result.stderr
-    result = run_python(TRANSLATE, "--load", out, "--beam-size=1", first, second)
-    assert result.stdout.splitlines() == answers
+    capsys.readouterr()
+    main(monkeypatch, "--load", out, "--beam-size=1", first, second)
+    assert capsys.readouterr().out.splitlines() == answers
+    main(monkeypatch, "--load", out, "--plot", tmp_path / "new/picture.svg", second)
+    assert capsys.readouterr().out.splitlines() == answers[1:]
+    assert "<svg" in (tmp_path / "new/picture.svg").read_text()
 
 
 @pytest.mark.parametrize(
@@ -65,15 +111,16 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
         (["--load", ".", "--beam-size", "2"], "lacks model.keras"),
         (["a sentence"], "--load DIR"),
         (["--minutes", "0"], "must be above 0"),
+        (["--batch-tokens", "1000000"], "from 256 to 32768"),
+        (["--out", f"{__file__}/run"], "cannot be written"),
+        (["--load", ".", "--plot", "a.png"], "draws one sentence"),
+        (["--load", ".", "--plot", "a.txt", "hello"], "a picture's file name"),
         (["--valid", "a.tsv"], "go with --train"),
     ],
 )
 def test_refusals(arguments, message, tmp_path, monkeypatch, capsys):
-    import translate
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["translate.py", *arguments])
     with pytest.raises(SystemExit) as stopped:
-        translate.main()
+        main(monkeypatch, *arguments)
     assert message in f"{stopped.value} {capsys.readouterr().err}"
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,118 @@
+"""One vector for the whole sequence, against attention: accuracy by length and by position."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import keras_attention as ka
+from data.batching import MATRIX, Batcher
+from data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, draw
+from experiments import figures
+from models import probes, recurrent
+from models.decoding import generate
+from support.runs import Run
+from support.training import Budget, train
+
+LONGEST = 50  # in training
+LENGTHS = [4, 6, 8, 10, 12, 15, 20, 30, 40, 50, 52, 55, 60, 70]
+PROBED_LENGTH = 30
+TEST_SEQUENCES = 500  # of each length
+# Units of the encoder and the decoder. 68 gives about as many weights as the attention model has.
+MODELS = {"attention": 64, "fixed 24": 24, "fixed 68": 68, "fixed 128": 128}
+PROBED = "fixed 68"
+
+
+def build(name: str) -> keras.Model:
+    # The encoder reads left to right only, as the claim about its beginning assumes.
+    attention = ka.BahdanauAttention(32) if name == "attention" else None
+    return recurrent.build(
+        len(SYMBOLS), attention, width=32, units=MODELS[name], dropout=0.0, bidirectional=False
+    )
+
+
+def copy_accuracy(model: keras.Model, tests: dict[int, np.ndarray]) -> dict[str, list[float]]:
+    """From free decoding. A copy is exact if it also ends in the right place."""
+    copy = tf.function(
+        lambda source: generate(model, source, START_ID, END_ID).ids, [MATRIX], autograph=False
+    )
+    right = {
+        n: copy(rows).numpy()[:, : n + 1] == np.pad(rows, ((0, 0), (0, 1)), constant_values=END_ID)
+        for n, rows in tests.items()
+    }
+    return {
+        "exact": [x.all(axis=1).mean() for x in right.values()],
+        "symbols": [x[:, :-1].mean() for x in right.values()],
+        "by_position": right[PROBED_LENGTH][:, :-1].mean(axis=0).tolist(),
+    }
+
+
+def recall_accuracy(
+    copier: keras.Model, frozen: bool, test: np.ndarray, budget: Budget, seed: int
+) -> list[float]:
+    """Trains a head to name the symbol at a given position, from `copier`'s one vector."""
+    encoder = keras.Model(copier.inputs[0], copier.get_layer("summary").output)
+    encoder.trainable = not frozen
+    model = probes.recall(encoder, len(SYMBOLS), PROBED_LENGTH)
+
+    def questions(rows: np.ndarray) -> Any:
+        return (rows, np.broadcast_to(np.arange(PROBED_LENGTH, dtype="int32"), rows.shape)), rows
+
+    shape = (budget.steps + 8, 32, PROBED_LENGTH)
+    rows = np.random.default_rng([seed, 1]).integers(FIRST_LETTER, len(SYMBOLS), shape, "int32")
+    batches = tf.data.Dataset.from_tensor_slices(questions(rows))
+    train(model, batches.skip(8), batches.take(8), budget)
+    inputs, answers = questions(test)
+    return list(np.mean(np.argmax(model(inputs), axis=-1) == answers, axis=0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    process.add_steps_argument(parser, default=3000)
+    process.add_run_arguments(parser, out="runs/bottleneck")
+    args = parser.parse_args()
+    process.require("matplotlib", extra="plot")
+    command = {"script": "bottleneck", "seed": args.seed, "steps": args.steps}
+    run = Run(args.out or Path("runs/bottleneck"), command, figures.names("bottleneck"))
+
+    random = np.random.default_rng(args.seed)
+    tests = {n: np.array(draw(random, [n] * TEST_SEQUENCES), "int32") for n in LENGTHS}
+    unseen = {tuple(row) for rows in tests.values() for row in rows.tolist()}
+    drawn = draw(random, random.integers(1, LONGEST + 1, 100_000))
+    sequences = [row for row in drawn if row not in unseen]
+    validation, training = sequences[:300], sequences[300:]
+    batcher = Batcher(START_ID, END_ID, tokens_per_batch=800, buckets=2)
+    budget = Budget(args.steps, minutes=np.inf, learning_rate=1e-2, warmup_steps=100)
+
+    models, copying = {}, {}
+    for name in MODELS:
+        print(f"\nCopying: {name}")
+        keras.utils.set_random_seed(args.seed)
+        model = models[name] = build(name)
+        batches = batcher.endless(training, training, args.seed)
+        trained = train(model, batches, batcher.once(validation, validation), budget)
+        copying[name] = {**trained, **copy_accuracy(model, tests)}
+        exact = zip(LENGTHS, copying[name]["exact"], strict=True)
+        print("Exact, by length:", ", ".join(f"{n}: {share:.0%}" for n, share in exact))
+
+    recall = {}
+    for name, frozen in (("encoder of the copier", True), ("encoder trained to recall", False)):
+        print(f"\nRecall: {name}")
+        copier = models[PROBED] if frozen else build(PROBED)
+        recall[name] = recall_accuracy(copier, frozen, tests[PROBED_LENGTH], budget, args.seed)
+        fifths = np.reshape(recall[name], (5, -1)).mean(axis=1)
+        print("Right, by fifth of the sequence:", ", ".join(f"{share:.0%}" for share in fifths))
+
+    results = {"lengths": LENGTHS, "longest_trained": LONGEST, "probed": PROBED}
+    metrics = {**command, **results, "copying": copying, "recall": recall}
+    figures.draw([metrics], run.out)
+    run.finish(metrics)
+
+
+if __name__ == "__main__":
+    process.run(main)

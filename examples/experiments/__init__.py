@@ -1,0 +1,1 @@
+"""The experiments' measures and figures."""

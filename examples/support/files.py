@@ -1,0 +1,46 @@
+"""Writes files so that a kill at any moment leaves the old one or the new one, whole."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a scratch path for a file or a folder, and moves what is written there to `path`."""
+    scratch = path.with_name(f".{path.name}{PARTIAL}")
+    partial = scratch / path.name
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed process left
+        scratch.mkdir(parents=True)
+        yield partial
+        for written in filter(Path.is_file, scratch.rglob("*")):
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+        if path.is_dir():  # a rename replaces a file, but no folder
+            path.rename(scratch / "old")
+        partial.replace(path)
+    except (OSError, tf.errors.ResourceExhaustedError) as error:
+        reason = getattr(error, "strerror", None) or error
+        sys.exit(f"Cannot write {path}: {reason}. Mend that, and run the same command again.")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def save_figure(path: Path, figure: Any) -> None:
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=110, bbox_inches="tight")

@@ -1,0 +1,97 @@
+"""A run's `--out` folder, which belongs to one command and to one process at a time."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NoReturn
+
+from support.files import write_json
+
+FORMAT = 1
+RESULTS = ("checkpoint.npz", "metrics.json", "model.keras", "saved_model")
+
+
+class Run:
+    """Claims `out` before any work. A folder of other results is refused, and left as it is.
+
+    `command` holds all that decides the results. If `out` has this command's finished run, the
+    process ends with its figures.
+    """
+
+    def __init__(self, out: Path, command: dict[str, Any], also: tuple[str, ...] = ()) -> None:
+        """`also` names any further files that the run writes."""
+        self.out, self.checkpoint = out, out / "checkpoint.npz"
+        self._record: dict[str, Any] = {"format": FORMAT, "command": command}
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=out).close()
+        except OSError as error:
+            self._refuse(f"cannot be written: {error.strerror}")
+        self._lock()
+        ours = (out / "run.json").exists()
+        held = [name for name in (*RESULTS, *(() if ours else also)) if (out / name).exists()]
+        if held or ours:
+            self._adopt(held)
+        write_json(out / "run.json", self._record)
+
+    def remember(self, name: str, value: Any) -> Any:
+        """`value`, unless this run has one already: a later version may choose otherwise."""
+        value = self._record.setdefault(name, value)
+        write_json(self.out / "run.json", self._record)
+        return value
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        """`metrics.json` comes last, and so marks a run as finished."""
+        write_json(self.out / "metrics.json", metrics)
+        self.checkpoint.unlink(missing_ok=True)
+        self.release()
+        print(f"Saved in {self.out}: {', '.join(sorted(x.name for x in self.out.iterdir()))}")
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _lock(self) -> None:
+        self._descriptor: int | None = None
+        if sys.platform != "win32":
+            import fcntl
+
+            self._descriptor = os.open(self.out, os.O_RDONLY)
+            try:
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._refuse("is in use by a run that is still going")
+            except OSError:
+                pass  # some network file systems have no locks
+
+    def _adopt(self, held: list[str]) -> None:
+        try:
+            record = json.loads((self.out / "run.json").read_text())
+            version, theirs = record["format"], dict(record["command"])
+        except (OSError, ValueError, KeyError, TypeError):
+            self._refuse(f"holds another run's {', '.join(held or ['run.json'])}")
+        if version != FORMAT:
+            self._refuse("holds a run of a later version of keras_attention")
+        if not held:
+            return  # that run stopped before it had anything to lose
+        mine = self._record["command"]
+        if differences := [
+            f"{name} {theirs.get(name)}, not {mine.get(name)}"
+            for name in (["script"] if theirs.get("script") != mine.get("script") else mine)
+            if theirs.get(name) != mine.get(name)
+        ]:
+            self._refuse(f"holds another run ({'; '.join(differences)})")
+        if "metrics.json" in held:
+            self.release()
+            print((self.out / "metrics.json").read_text(), end="")
+            print(f"This run is finished, in {self.out}. To train again, choose another --out.")
+            sys.exit(0)
+        self._record = record
+
+    def _refuse(self, reason: str) -> NoReturn:
+        if hasattr(self, "_descriptor"):
+            self.release()
+        sys.exit(f"{self.out} {reason}. Choose another folder with --out.")

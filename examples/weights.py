@@ -1,0 +1,153 @@
+"""What attention weights show, and what they don't, on the toy translator of translate.py."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+
+import keras
+import numpy as np
+
+from data import grammar, translation
+from data.grammar import Aligned
+from experiments import figures, words
+from models.decoding import generate
+from support import serving, translator
+from support.runs import Run
+from support.settings import for_grammar
+from support.training import train
+
+Read = list[tuple[Aligned, words.Reading]]
+SHOWN = "the man does not like the red car"
+SHARP = 1e9  # a scale at which the softmax gives everything to the top score
+
+
+def against_the_grammar(read: Read) -> dict[str, float]:
+    """How often a French word's top weight is on the English word that it translates."""
+    rows = [
+        {
+            "attention": weights.argmax() == source,
+            "diagonal": int((i + 0.5) * len(weights) / len(sentence.french)) == source,
+            "chance": 1 / len(weights),
+            "weight_on_known": weights[source],
+        }
+        for sentence, reading in read
+        for i, (source, weights) in enumerate(zip(sentence.sources, reading.weights, strict=True))
+    ]
+    return means(rows)
+
+
+def elided_article(read: Read) -> dict[str, float]:
+    """Where the weight for l' goes, when "the man" becomes "l'homme"."""
+    rows = [
+        {
+            "article": weights[the],
+            "noun": weights[the + 1],
+            "rest": 1 - weights[the : the + 2].sum(),
+        }
+        for sentence, reading in read
+        for i, (the, weights) in enumerate(zip(sentence.sources, reading.weights, strict=True))
+        if is_the_man(sentence, i)
+    ]
+    return means(rows)
+
+
+def is_the_man(sentence: Aligned, i: int) -> bool:
+    the = sentence.sources[i]
+    return sentence.french[i] == "l'" and sentence.english[the : the + 2] == ["the", "man"]
+
+
+def more_of_the_man(splits: translation.Splits, seed: int) -> list[Aligned]:
+    """New sentences, since the test set has only a handful with "the man"."""
+    seen = {english for english, _ in splits.train + splits.valid}
+    return [
+        sentence
+        for sentence in grammar.make_sentences(30_000, seed + 2**32)
+        if sentence.pair[0] not in seen
+        and any(is_the_man(sentence, i) for i in range(len(sentence.french)))
+    ]
+
+
+def against_removal(read: Read) -> dict[str, float]:
+    """How well a French word's weights rank the English words by the effect of removing each."""
+    rows = [
+        {
+            "rank_correlation": words.rank_correlation(weights, effects),
+            "same_top": weights.argmax() == effects.argmax(),
+            "top_effect_is_known": effects.argmax() == source,
+            "weight_on_top_effect": weights[effects.argmax()],
+        }
+        for sentence, reading in read
+        for source, weights, effects in zip(sentence.sources, *reading, strict=True)
+    ]
+    return means(rows)
+
+
+def means(rows: list[dict[str, Any]]) -> dict[str, float]:
+    return {"count": len(rows), **{key: np.mean([row[key] for row in rows]) for key in rows[0]}}
+
+
+def exact_match(model: keras.Model, tokenizer: Any, test: list[Aligned]) -> float:
+    sources, references = zip(*(sentence.pair for sentence in test), strict=True)
+    result = generate(model, tokenizer(sources), tokenizer.start_id, tokenizer.end_id)
+    answers = [answer.decode() for answer in tokenizer.detokenize(result.ids).numpy()]
+    return float(np.mean(np.array(answers) == references))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    settings = for_grammar(minutes=np.inf)
+    process.add_steps_argument(parser, default=settings.budget.steps)
+    process.add_run_arguments(parser, out="runs/weights")
+    args = parser.parse_args()
+    process.require("tensorflow_text", "sentencepiece", "matplotlib")
+    command = {"script": "weights", "seed": args.seed, "steps": args.steps}
+    pictures = (*figures.names("weights"), "two-way.png", "one-way.png")
+    run = Run(args.out or Path("runs/weights"), command, pictures)
+
+    splits, test = translation.from_grammar(args.seed)
+    men = more_of_the_man(splits, args.seed)
+    tokenizer = translation.learn_tokenizer(splits.train, settings.vocabulary_size)
+    budget = dataclasses.replace(settings.budget, steps=args.steps)
+
+    def read(model: keras.Model, sentences: list[Aligned]) -> Read:
+        return list(zip(sentences, words.read(model, tokenizer, sentences), strict=True))
+
+    # The toy translator's encoder reads both ways, so its state at "the" knows of "man" already.
+    # With one that reads left to right, only attention can bring the two together.
+    encoders = {}
+    for name, both_ways in (("two-way", True), ("one-way", False)):
+        print(f"\nWith a {name} encoder")
+        keras.utils.set_random_seed(args.seed)
+        model, top_only = (
+            translator.build("bahdanau", tokenizer.vocabulary_size, settings, scale, both_ways)
+            for scale in (True, SHARP)
+        )
+        trained = train(model, *translator.batches(splits, tokenizer, settings, args.seed), budget)
+        top_only.set_weights(model.get_weights())
+        readings = read(model, test)
+        results = {
+            "alignment": against_the_grammar(readings),
+            "the_man": elided_article(read(model, men)),
+            "exact_match": {
+                "average": exact_match(model, tokenizer, test),
+                "top": exact_match(top_only, tokenizer, test),
+                "the_man_average": exact_match(model, tokenizer, men),
+                "the_man_top": exact_match(top_only, tokenizer, men),
+            },
+            "removal": against_removal(readings),
+        }
+        for measure, values in results.items():
+            print(f"{measure}:", ", ".join(f"{key} {round(x, 3)}" for key, x in values.items()))
+        encoders[name] = {**trained, **results}
+        serving.draw(run.out / f"{name}.png", model, tokenizer, tokenizer(SHOWN).numpy(), 1)
+
+    metrics = {**command, "encoders": encoders}
+    figures.draw([metrics], run.out)
+    run.finish(metrics)
+
+
+if __name__ == "__main__":
+    process.run(main)

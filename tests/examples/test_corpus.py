@@ -1,0 +1,137 @@
+"""Corpora as people, Windows and spreadsheets save them."""
+
+import csv
+import gzip
+import io
+import random
+
+import pytest
+
+from data.corpus import read_corpus
+from data.lines import CorpusError
+
+PAIRS = [
+    ('He said "yes"', "Il a dit « oui »"),
+    ("a\u2028b\u2029c\x85d\x0ce", "été"),
+    ('"Well, no; never."', "Eh bien, non ; jamais."),
+    ('"Go', 'Va"'),
+    ("12", "douze"),
+]
+
+
+def table(rows, delimiter="\t"):
+    return "".join(delimiter.join(row) + "\n" for row in rows)
+
+
+def sheet(rows, delimiter=",", **options):
+    csv.writer(file := io.StringIO(), delimiter=delimiter, **options).writerows(rows)
+    return file.getvalue()
+
+
+def files(folder, *contents):
+    paths = [folder / f"{i}.txt" for i in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return paths
+
+
+CLEAN, SIDES = table(PAIRS), list(zip(*PAIRS, strict=True))
+FORMS = {
+    "clean": [CLEAN],
+    "gzip": [gzip.compress(CLEAN.encode())],
+    "mark": [CLEAN.encode("utf-8-sig")],
+    "joined files": [table(PAIRS[:2]).encode("utf-8-sig") + table(PAIRS[2:]).encode("utf-8-sig")],
+    "utf-16": [CLEAN.encode("utf-16")],
+    "utf-16-be": [("\ufeff" + CLEAN).encode("utf-16-be")],
+    "utf-32": [CLEAN.encode("utf-32")],
+    "crlf": [CLEAN.replace("\n", "\r\n") + "\x1a"],
+    "cr": [CLEAN.replace("\n", "\r")],
+    "blank lines": ["\n" + CLEAN.replace("\n", "\n\n \t\n").rstrip()],
+    "credits": [CLEAN.replace("\n", "\tCC-BY 2.0 (France), #1; #2\n")],
+    "trailing tabs": [CLEAN.replace("\n", "\t\t\n", 3)],
+    "decomposed": [CLEAN.replace("é", "e\u0301")],
+    "commas": [sheet(PAIRS)],
+    "semicolons": [sheet(PAIRS, ";")],
+    "all quoted": [sheet(PAIRS, quoting=csv.QUOTE_ALL)],
+    "sep line": ["sep=;\r\n" + sheet(PAIRS, ";")],
+    "spreadsheet's tabs": [sheet(PAIRS, "\t").encode("utf-16")],
+    "line break in a cell": [sheet([('He said\n"yes"', PAIRS[0][1]), *PAIRS[1:]], "\t")],
+    "empty rows and columns": [sheet([("",) * 4, *(("", *pair, "") for pair in PAIRS)])],
+    "header": ["English\tFrançais\n" + CLEAN],
+    "header of codes": [sheet([("en", "fr"), *PAIRS], ";").encode("utf-8-sig")],
+    "header that swaps": [sheet([("target_text", "SourceText"), *(x[::-1] for x in PAIRS)])],
+    "row numbers": [sheet([("", "en", "fr"), *((i, *pair) for i, pair in enumerate(PAIRS))])],
+    "sentence ids": [table(("1", source, "2", target) for source, target in PAIRS)],
+    "aligned": ["\n".join(side) for side in SIDES],
+    "aligned, headers": ["\n".join(x) for x in zip(("source", "target"), *PAIRS, strict=True)],
+    "aligned, from a spreadsheet": [sheet([x] for x in side) for side in SIDES],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_one_corpus(form, tmp_path):
+    assert read_corpus(files(tmp_path, *FORMS[form])) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [('"Hello."', '"Bonjour."'), ("Go.", "Va.")],
+        [('"Yes, sir."', "Oui, monsieur."), ("No, sir.", "Non.")],
+        [('"One', "Un"), ('two"', "deux")],
+        [("No", "Non"), ("English", "Anglais")],
+        [("English.", "Anglais."), ("Go.", "Va.")],
+    ],
+)
+def test_what_only_looks_like_quoting_or_a_header_stays(pairs, tmp_path):
+    assert read_corpus(files(tmp_path, table(pairs))) == pairs
+    assert read_corpus(files(tmp_path, *map("\n".join, zip(*pairs, strict=True)))) == pairs
+
+
+def test_what_python_s_csv_writes_is_read_back_or_refused_and_never_misread(tmp_path):
+    rng, read = random.Random(0), 0
+    for _ in range(300):
+        cells = ["".join(rng.choices('xz ,;"', k=4)).strip() + "q" for _ in range(8)]
+        pairs = list(zip(cells[::2], cells[1::2], strict=True))
+        try:
+            found = read_corpus(files(tmp_path, sheet(pairs, rng.choice(",;\t"))))
+        except CorpusError:
+            continue
+        assert found == pairs
+        read += 1
+    assert read > 290
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (["a\nb\n", "x\n"], "0.txt has 2 lines but .*1.txt has 1, so line 2"),
+        (["a\tx\nb y\n"], "0.txt, line 2: there is no tab"),
+        (["one\ntwo\n"], "0.txt, line 1: .* one column"),
+        (["Well, yes.\nNo.\n"], "0.txt, line 2: .* one column"),
+        (["a,x\nb,y\nWell, no,Non\n"], "line 3: there are 3 columns, where other lines have 2"),
+        (["a\tx\nb\tc\ty\n"], "line 2: there are 3 columns"),
+        (["Well, no;Non\n"], 'line 1: both commas and semicolons .*"sep=;"'),
+        (['a,x\n"b,y\nc,z\n'], "line 2: a cell's quotation marks do not pair up"),
+        (["a\tx\nb\té\n".encode("cp1252")], "line 2: this is not UTF-8"),
+        (["a\tx\nb\ty\n".encode("utf-16")[:-1]], "line 2: this is not UTF-8"),
+        (["a\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8"),
+        ([gzip.compress(CLEAN.encode(), 0)[:-12]], "0.txt, line 5: the gzip data is cut off"),
+        ([b"PK\x03\x04 and so on"], "workbook"),
+        ([""], "0.txt, line 1: there is nothing"),
+        (["a\n", " \n"], "1.txt, line 1: there is nothing"),
+        (["source,target\n"], "no pair"),
+        ([",\n,\n"], "no pair"),
+    ],
+)
+def test_broken_corpora(contents, message, tmp_path):
+    with pytest.raises(CorpusError, match=message):
+        read_corpus(files(tmp_path, *contents))
+
+
+def test_what_is_left_out_is_said_aloud(tmp_path, capsys):
+    corpus = files(tmp_path, "en\na\n\nc\nd\n", "fr\nx\ny\nz\n\n")
+    assert read_corpus(corpus) == [("a", "x"), ("c", "z")]
+    said = capsys.readouterr().out
+    assert "left out 2 pairs" in said
+    assert "line 1: left out a header row" in said

@@ -1,0 +1,62 @@
+import errno
+
+import pytest
+
+from support.files import replacing
+from support.runs import Run
+
+COMMAND = {"script": "translate", "seed": 0}
+
+
+def contents(folder):
+    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
+def assert_refused(out, command, message):
+    before = contents(out)
+    with pytest.raises(SystemExit, match=message):
+        Run(out, command, also=("alignment.png",))
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("name", ["model.keras", "metrics.json", "alignment.png", "run.json"])
+def test_files_of_unknown_origin_are_never_replaced(name, tmp_path):
+    (tmp_path / name).write_text("precious")
+    assert_refused(tmp_path, COMMAND, f"holds another run's {name}")
+
+
+def test_a_run_s_life(tmp_path, capsys):
+    (tmp_path / "corpus.tsv").write_text("other files do no harm")
+    Run(tmp_path, {**COMMAND, "seed": 5}).release()  # stopped with nothing to lose
+    run = Run(tmp_path, COMMAND)
+    assert_refused(tmp_path, COMMAND, "still going")
+    assert run.remember("width", 128) == 128
+    run.checkpoint.write_bytes(b"state")
+    run.release()
+
+    assert_refused(tmp_path, {**COMMAND, "seed": 1}, r"another run \(seed 0, not 1\)")
+    run = Run(tmp_path, COMMAND)
+    assert run.remember("width", 256) == 128
+    run.finish({"bleu": 12.5})
+    assert not run.checkpoint.exists()
+
+    assert_refused(tmp_path, {"script": "scaling"}, "script translate, not scaling")
+    assert_refused(tmp_path, COMMAND, "^0$")
+    assert '"bleu": 12.5' in capsys.readouterr().out
+
+
+def test_a_full_disk_leaves_the_earlier_folder_and_success_replaces_it(tmp_path):
+    def save(name, error=None):
+        with replacing(tmp_path / "saved") as partial:
+            partial.mkdir()
+            (partial / name).write_text(name)
+            if error:
+                raise error
+
+    save("first")
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match=r"Cannot write .*saved: No space"):
+        save("second", OSError(errno.ENOSPC, "No space"))
+    assert contents(tmp_path) == before
+    save("third")
+    assert list(contents(tmp_path).values()) == [b"third"]

@@ -1,0 +1,80 @@
+import signal
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from support import training
+from support.checkpoint import Checkpoint
+from support.stepper import Stepper, token_loss
+from support.training import Budget, train
+from tests.examples.tiny import BATCH, tiny_model
+from tests.helpers import assert_close, normal
+
+VALIDATION = tf.data.Dataset.from_tensors(BATCH)
+BATCHES = tf.data.Dataset.from_tensor_slices(BATCH).repeat().batch(2)
+
+
+def test_the_loss_is_keras_s_over_real_tokens():
+    labels = BATCH[1]
+    logits = normal(*labels.shape, 13)
+    each = keras.losses.categorical_crossentropy(np.eye(13)[labels], logits, True, 0.1)
+    assert_close(token_loss(labels, logits, 0.1), each.numpy()[labels != 0].sum())
+
+
+def interrupt_step(monkeypatch, number):
+    def step(self, *arguments):
+        if self.optimizer.iterations == number - 1:
+            signal.raise_signal(signal.SIGINT)
+        return real(self, *arguments)
+
+    real = Stepper.step
+    monkeypatch.setattr(Stepper, "step", step)
+
+
+def test_an_interrupted_training_ends_with_the_very_same_weights(tmp_path, monkeypatch):
+    budget, path = Budget(20, np.inf, 0.01, warmup_steps=3), tmp_path / "checkpoint.npz"
+    whole, resumed = tiny_model(dropout=0.3), tiny_model(dropout=0.3)
+    train(whole, BATCHES, VALIDATION, budget)
+    interrupt_step(monkeypatch, 6)  # the next step carries the news to any other workers
+    with pytest.raises(SystemExit, match="130"):
+        train(tiny_model(dropout=0.3), BATCHES, VALIDATION, budget, path)
+    assert Checkpoint.from_bytes(path.read_bytes()).progress.steps == 7
+    assert train(resumed, BATCHES, VALIDATION, budget, path)["steps"] == 20
+    assert_close(resumed.get_weights(), whole.get_weights(), 0)
+
+
+def test_the_time_is_shared_across_a_stop_and_the_best_weights_are_kept(tmp_path, monkeypatch):
+    model, rates = tiny_model(), []
+    good = model.get_weights()
+
+    def step(self, batch, rate, votes):
+        rates.append(rate)
+        model.set_weights(good if len(rates) == 2 else [w * np.nan for w in good])
+        return 0.0, (votes[0] + 15, 0, len(rates) == 2)
+
+    monkeypatch.setattr(Stepper, "step", step)
+    monkeypatch.setattr(training.time, "monotonic", lambda: 15.0 * len(rates))
+    arguments = (BATCHES, VALIDATION, Budget(10**6, 1, 1.0, warmup_steps=2), tmp_path / "c.npz")
+    with pytest.raises(SystemExit):
+        train(model, *arguments)
+    assert train(model, *arguments)["training_seconds"] == 60
+    assert rates == [0.5, 0.75, 0.5, 0.25]
+    assert_close(model.get_weights(), good, 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "cut off"),
+        (Checkpoint().to_bytes()[:-5], "cut off"),
+        (Checkpoint(variables=[np.zeros(3)]).to_bytes(), "another model"),
+    ],
+    ids=["empty", "cut off", "foreign"],
+)
+def test_a_bad_checkpoint_is_refused_and_left_alone(data, message, tmp_path):
+    (path := tmp_path / "checkpoint.npz").write_bytes(data)
+    with pytest.raises(SystemExit, match=message):
+        train(tiny_model(), BATCHES, VALIDATION, Budget(1, 1, 1, 1), path)
+    assert path.read_bytes() == data
