@@ -1,0 +1,56 @@
+"""The models whose saved files each release commits. Add to them; never change one."""
+
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+import keras_attention as ka
+
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/signatures.json"))
+WIDTH = 6
+LAYERS = {
+    "dot": lambda: ka.ScaledDotProductAttention(scale="learned", soft_cap=2.0, sliding_window=3),
+    "multi_head": lambda: ka.MultiHeadAttention(2, 3, 5, dropout=0.1),
+    "multi_head_options": lambda: ka.MultiHeadAttention(
+        4, 4, scale="learned", num_key_value_heads=2, rotary_base=100.0, qk_norm=True
+    ),
+    "bahdanau": lambda: ka.BahdanauAttention(5, scale="learned"),
+    "luong": lambda: ka.LuongAttention(scale=0.5),
+    "pooling": lambda: ka.AttentionPooling(5),
+    "rnn": lambda: ka.AttentionRNN(layers.GRUCell(4), ka.BahdanauAttention(5)),
+    "rnn_feeding": lambda: ka.AttentionRNN(
+        [layers.GRUCell(3), layers.LSTMCell(4)], ka.MultiHeadAttention(2, 3), input_feeding=True
+    ),
+    "dropout": lambda: ka.HashedDropout(0.1),
+}
+
+
+def build(layer, batch=None, queries=None, keys=None):
+    """A model of (query, value) around `layer`. Vectors of zeros are padding."""
+    inputs = [
+        keras.Input((length, WIDTH), batch, name=name)
+        for name, length in (("query", queries), ("value", keys))
+    ]
+    query, value = (layers.Masking()(x) for x in inputs)
+    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout):
+        return keras.Model(inputs, layer(layers.Concatenate(axis=1)([query, value])))
+    causal = {} if isinstance(layer, ka.AttentionRNN) else {"use_causal_mask": True}
+    return keras.Model(inputs, layer(query, value, **causal))
+
+
+def inputs(batch=3, queries=5, keys=7):
+    """Made with no random generator, whose stream could change. The last row has no key."""
+    query, value = (
+        np.sin(np.arange(batch * n * WIDTH) ** 2 + n).reshape(batch, n, WIDTH).astype("float32")
+        for n in (queries, keys)
+    )
+    query[0, 2:] = value[0, 3:] = value[-1] = 0
+    return [query, value]
+
+
+def expected(release):
+    return json.loads((release / "expected.json").read_text(encoding="utf-8"))

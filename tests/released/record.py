@@ -1,0 +1,54 @@
+"""Saves this version's files and interface in a new folder here: `make record`."""
+
+import dataclasses
+import json
+import sys
+from unittest import mock
+
+import keras
+import numpy as np
+
+import keras_attention as ka
+import translate
+from support import translator
+from support.settings import for_grammar
+from support.training import Budget, train
+from tests.helpers import randomize
+from tests.released import models, runs, signatures
+
+
+def write(path, content):
+    """One entry a line, so that a diff can be read."""
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+folder = models.HERE / ka.__version__
+if folder.exists():
+    sys.exit(f"{folder} is recorded, and must never change. Raise `__version__` first.")
+folder.mkdir()
+keras.utils.set_random_seed(0)
+
+expected = {}
+for name, make in models.LAYERS.items():
+    model = randomize(models.build(make()))
+    model.save(folder / f"{name}.keras")
+    model.save_weights(folder / f"{name}.weights.h5")
+    expected[name] = np.asarray(model(models.inputs()), float).round(7).tolist()
+
+small = dataclasses.replace(for_grammar(1), vocabulary_size=290, width=8, depth=1, dropout=0.1)
+for name in runs.MODELS:
+    with mock.patch.object(translate, "for_grammar", return_value=small):
+        run, settings, tokenizer = runs.begin(name, folder / f"translate-{name}")
+    model = translator.build(name, tokenizer.vocabulary_size, settings, scale=True)
+    batches = translator.batches(runs.SPLITS, tokenizer, settings, seed=0)
+    train(model, *batches, Budget(3, np.inf, 0.01, warmup_steps=1), run.checkpoint)
+    model.save(run.out / "model.keras")
+    expected[run.out.name] = runs.scores(model, tokenizer)
+
+tokenizer.save(folder / "tokenizer.model")
+keras.Sequential([keras.Input((), dtype="string"), tokenizer]).save(folder / "tokenizer.keras")
+expected["tokenizer"] = tokenizer(runs.SENTENCES).numpy().tolist()
+
+write(folder / "expected.json", expected)
+write(folder / "signatures.json", signatures.interface())

@@ -1,0 +1,27 @@
+"""An unfinished run of translate.py, small enough to commit."""
+
+import argparse
+
+import tensorflow as tf
+
+import translate
+from data.translation import Splits
+from models.decoding import generate
+
+MODELS = ["bahdanau", "transformer"]
+PAIRS = [("the man sleeps", "l'homme dort"), ("a red star", "une étoile rouge")]
+SPLITS = Splits(PAIRS, PAIRS, PAIRS)
+SENTENCES = ["the man sleeps", " été ▁ 🙂", ""]
+
+
+def begin(model, out):
+    flags = dict.fromkeys(["train", "minutes", "batch_tokens", "beam_size"])
+    args = argparse.Namespace(
+        **flags, model=model, out=out, seed=0, no_scale=False, distribute=False
+    )
+    return translate.begin(args, SPLITS, tf.distribute.get_strategy())
+
+
+def scores(model, tokenizer):
+    result = generate(model, tokenizer(SENTENCES[:1]), tokenizer.start_id, tokenizer.end_id)
+    return result.scores.numpy().tolist()
