@@ -1,14 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint bench parity
+.PHONY: demo test runtimes lint bench parity installs record
 
 demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST)
+
+runtimes: $(READY)
+	$(BIN)/python -m pip install --quiet -e ".[runtimes]"
+	$(PYTEST) tests/runtimes/test_*.py
+
+installs: $(READY)
+	$(PYTEST) tests/installs/test_installs.py
+
+record: $(READY)
+	PYTHONPATH=examples $(BIN)/python -m tests.released.record
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -114,6 +114,7 @@ def assert_gradients_match_differences(gradients, output_of, arrays):
 
 
 def run_page(page):
-    """Runs the Python blocks of a page of the manual, in order."""
+    """Runs the Python blocks of a page of the manual, in order, and returns their names."""
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    exec("\n".join(blocks), {"__name__": "page"})
+    exec("\n".join(blocks), names := {"__name__": "page"})
+    return names

@@ -1,0 +1,68 @@
+"""What test_backends.py runs under each other backend, in a process of its own."""
+
+import sys
+
+import keras
+import numpy as np
+from keras import ops
+
+import keras_attention as ka
+from tests.released import models
+
+assert keras.backend.backend() == sys.argv[1]
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(ops.convert_to_numpy(actual), expected, atol=2e-5, equal_nan=False)
+
+
+# Every layer opens the files that TensorFlow saved, and gives its numbers.
+inputs, loaded = models.inputs(), {}
+for release in models.RELEASES:
+    for path in release.glob("*.weights.h5"):
+        name = path.name.removesuffix(".weights.h5")
+        model = loaded[name] = keras.saving.load_model(release / f"{name}.keras")
+        model.load_weights(path)
+        assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
+assert loaded.keys() == models.LAYERS.keys()
+
+# Asked for the tiled path, a layer takes the plain one.
+tiled = models.build(ka.BahdanauAttention(5, scale="learned", implementation="tiled"))
+tiled.set_weights(loaded["bahdanau"].get_weights())
+assert_close(tiled(inputs), ops.convert_to_numpy(loaded["bahdanau"](inputs)))
+
+(weights,) = ka.inspection.attention_maps(loaded["rnn"], inputs).values()
+assert_close(weights.sum(axis=-1), [[1, 1, 0, 0, 0], [1] * 5, [0] * 5])
+
+# A decoder with a cache: the search's score is the full causal pass's.
+attention = loaded["multi_head_options"].layers[-1]
+table = ops.convert_to_tensor(inputs[1][1, :6])
+
+
+def step(ids, cache, constants):
+    return attention.step(ops.take(table, ids, axis=0), cache)
+
+
+for search, options in ((ka.greedy_search, {}), (ka.beam_search, {"length_penalty": 0.0})):
+    result = search(step, attention.init_cache(1, 4), [1], 0, 4, **options)
+    ids, length, score = (ops.convert_to_numpy(x).reshape(-1) for x in result)
+    x = ops.take(table, np.array([[1, *ids[:3]]]), axis=0)
+    full = ops.convert_to_numpy(ops.log_softmax(attention(x, x, use_causal_mask=True)))
+    assert_close(full[0, range(4), ids[:4]][: length[0]].sum(), score[0])
+
+# They train, with dropout and with rows that have nothing to read.
+symbols = [keras.Input(x.shape[1:]) for x in inputs]
+model = keras.Model(symbols, [x(symbols) for x in loaded.values()])
+model.compile(keras.optimizers.Adam(0.01), "mse")
+targets = [np.ones((3, *x.shape[1:]), "float32") for x in model.outputs]
+before = [w.numpy().copy() for w in model.trainable_weights]
+losses = model.fit(inputs, targets, epochs=10, verbose=0).history["loss"]
+assert losses[-1] < 0.9 * losses[0], losses
+for weight, old in zip(model.trainable_weights, before, strict=True):
+    assert np.isfinite(weight.numpy()).all(), weight.path
+    assert "bias" in weight.path or (weight.numpy() != old).any(), weight.path
+
+dropout = ka.HashedDropout(0.25, seed=1)
+first, second = (ops.convert_to_numpy(dropout(np.ones((99, 99)), training=True)) for _ in range(2))
+assert abs(np.mean(first == 0) - 0.25) < 0.02
+assert abs(np.mean((first == 0) & (second == 0)) - 0.25**2) < 0.02

@@ -1,0 +1,34 @@
+import importlib.util
+import os
+
+import pytest
+
+from tests.helpers import ROOT, assert_close, normal, padding, run_page, run_python
+
+WITH_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="pip install torch")
+
+
+@pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=WITH_TORCH)])
+def test_the_layers_load_agree_decode_and_train(backend):
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    run_python("-m", "tests.runtimes.backend_checks", backend, cwd=ROOT, env=environment)
+
+
+@WITH_TORCH
+def test_the_manual_s_way_from_pytorch():
+    import torch
+
+    theirs = torch.nn.MultiheadAttention(12, 3, batch_first=True)
+    state = {name: 0.3 * normal(*x.shape) for name, x in theirs.state_dict().items()}
+    theirs.load_state_dict({name: torch.tensor(x) for name, x in state.items()})
+    ours = run_page(ROOT / "docs/migration.md")["from_torch"](state, heads=3)
+    query, key, value = normal(2, 5, 12), normal(2, 7, 12), normal(2, 7, 12, seed=1)
+    padded, hidden = ~padding([7, 4], 7), ~padding([2, 3, 4, 5, 7], 7)
+    with torch.no_grad():
+        expected = theirs(
+            *map(torch.tensor, (query, key, value, padded)),
+            attn_mask=torch.tensor(hidden),
+            average_attn_weights=False,
+        )
+    masks = {"value_mask": ~padded, "attention_mask": ~hidden[None]}
+    assert_close(ours(query, value, key, **masks, return_attention_scores=True), expected)

@@ -1,0 +1,87 @@
+"""LiteRT, with built-in operations alone, and ONNX: in their own interpreters."""
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+import keras_attention as ka
+from tests.helpers import ROOT, assert_close, randomize, run_page
+from tests.released import models
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the converters' own
+
+
+def litert(model, folder):
+    model.export(folder / "saved_model", verbose=False)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved_model"))
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    run = Interpreter(model_content=converter.convert()).get_signature_runner("serving_default")
+
+    def outputs(query, value):
+        named = run(query=query, value=value)
+        return [named[f"output_{i}"] for i in range(len(named))]
+
+    return outputs
+
+
+def onnx(model, folder):
+    model(models.inputs())  # Keras exports only a model that has been called
+    model.export(folder / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return lambda query, value: session.run(None, {"query": query, "value": value})
+
+
+every_runtime = pytest.mark.parametrize("convert", [litert, onnx])
+
+
+def assert_agree(model, run, *shapes):
+    for shape in shapes:
+        inputs = models.inputs(*shape)
+        assert_close(run(*inputs), model(inputs), 1e-4)
+
+
+@every_runtime
+@pytest.mark.parametrize("name", models.LAYERS)
+def test_every_layer_with_its_masks(name, convert, tmp_path):
+    model = randomize(models.build(models.LAYERS[name](), None, 5, 7))
+    assert_agree(model, convert(model, tmp_path), (3, 5, 7), (2, 5, 7))
+
+
+@every_runtime
+def test_unknown_lengths_named_masks_over_nan_and_a_bias_of_minus_infinity(convert, tmp_path):
+    query, value = (keras.Input((None, models.WIDTH), name=name) for name in ("query", "value"))
+    mask, bias = value[:, :, 1] > -5, query[:, :, :1]
+    rnn = models.LAYERS["rnn"]()
+    outputs = [
+        *ka.BahdanauAttention(3)(
+            query[:, :, 1:],
+            value,
+            value_mask=mask,
+            attention_bias=bias,
+            return_attention_scores=True,
+        ),
+        *rnn(query[:, :, 1:], value, memory_mask=mask, return_attention_scores=True),
+    ]
+    model = randomize(keras.Model([query, value], outputs))
+    run = convert(model, tmp_path)
+    for shape in ((3, 5, 7), (2, 4, 9)):
+        inputs = models.inputs(*shape)
+        inputs[0][1, 2, 0], inputs[1][0, 2] = -np.inf, np.nan
+        assert_close(run(*inputs), model(inputs), 1e-4)
+
+
+@every_runtime
+def test_the_choice_of_the_tiled_path_at_run_time(convert, tmp_path):
+    query, value = (keras.Input((None, models.WIDTH), name=name) for name in ("query", "value"))
+    real = keras.ops.any(query != 0, axis=-1)
+    output = ka.ScaledDotProductAttention()(query, value, query_mask=real, use_causal_mask=True)
+    model = keras.Model([query, value], output)
+    assert_agree(model, convert(model, tmp_path), (3, 5, 7), (3, 301, 599))
+
+
+def test_the_recipes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(ROOT / "docs/runtimes.md")
