@@ -96,8 +96,9 @@ def main() -> None:
         model = models[name] = build(name)
         batches = batcher.endless(training, training, args.seed)
         trained = train(model, batches, batcher.once(validation, validation), budget)
-        copying[name] = {**trained, **copy_accuracy(model, tests)}
-        exact = zip(LENGTHS, copying[name]["exact"], strict=True)
+        accuracy = copy_accuracy(model, tests)
+        copying[name] = {**trained, **accuracy}
+        exact = zip(LENGTHS, accuracy["exact"], strict=True)
         print("Exact, by length:", ", ".join(f"{n}: {share:.0%}" for n, share in exact))
 
     recall = {}

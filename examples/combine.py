@@ -20,8 +20,8 @@ def summary(entries: list[Any], name: str = "") -> Iterator[str]:
             yield from summary([entry[key] for entry in entries], f"{name}/{key}".lstrip("/"))
     elif not isinstance(entries[0], str):
         columns = np.reshape(entries, (len(entries), -1)).T
-        ranges = (f" ({x.min():.3g} to {x.max():.3g})" * bool(np.ptp(x)) for x in columns)
-        cells = (f"{x.mean():.3g}{spread}" for x, spread in zip(columns, ranges, strict=True))
+        ranges = (f" ({x.min():.4g} to {x.max():.4g})" * bool(np.ptp(x)) for x in columns)
+        cells = (f"{x.mean():.4g}{spread}" for x, spread in zip(columns, ranges, strict=True))
         yield f"{name}: {', '.join(cells)}"
 
 

@@ -64,7 +64,7 @@ def more_of_the_man(splits: translation.Splits, seed: int) -> list[Aligned]:
     seen = {english for english, _ in splits.train + splits.valid}
     return [
         sentence
-        for sentence in grammar.make_sentences(30_000, seed + 2**32)
+        for sentence in grammar.make_sentences(30_000, f"the man {seed}")
         if sentence.pair[0] not in seen
         and any(is_the_man(sentence, i) for i in range(len(sentence.french)))
     ]

@@ -153,10 +153,10 @@ class _Picture(NamedTuple):
     def add_scale(self, image: Any, ax: Any) -> None:
         _, queries, keys = self.weights.shape
         if queries == 1:
-            place, orientation = (0, -0.5, min(1, 10 / keys), 0.2), "horizontal"
+            place, orientation = [0, -0.5, min(1, 10 / keys), 0.2], "horizontal"
         else:
             gap = max(0.3 / keys, 0.015)
-            place, orientation = (1 + gap, 0, gap, 1), "vertical"
+            place, orientation = [1 + gap, 0, gap, 1], "vertical"
         bar = ax.figure.colorbar(image, cax=ax.inset_axes(place), orientation=orientation)
         bar.set_label("weight")
 

@@ -9,11 +9,12 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_page
+from tests.released.signatures import MODULES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [getattr(m, name) for m in (ka, ka.text, ka.plotting) for name in m.__all__]
-WITH_EXAMPLES = [x for x in PUBLIC if callable(x) and not hasattr(x, "_fields")]
+PUBLIC = [getattr(m, name) for m in MODULES for name in m.__all__]
+WITH_EXAMPLES = [x for x in PUBLIC if callable(x)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -22,7 +23,8 @@ def test_a_page_s_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeyp
     content = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", "".join(content.split("```")[::2])):
         assert (page.parent / target).exists(), target
-    exec("\n".join(re.findall(r"```python\n(.*?)```", content, re.DOTALL)), {"__name__": "page"})
+    if page.name != "runtimes.md":  # `make runtimes` runs that one
+        run_page(page)
 
 
 @pytest.mark.parametrize("public", WITH_EXAMPLES, ids=lambda public: public.__name__)

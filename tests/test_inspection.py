@@ -168,7 +168,12 @@ def test_additive_scores_made_in_parts_are_the_same(monkeypatch):
 def test_refusals():
     x = keras.Input((5, 8))
     stock = keras.Model(x, layers.MultiHeadAttention(2, 4)(x, x))
+    traced = layers.Lambda(lambda x: tf.vectorized_map(traced.pool, x[None]))
+    traced.pool = ka.AttentionPooling()
+    traced.pool.build(x.shape)
+    traced.build(x.shape)
     for model, inputs, message in (
+        (traced, normal(2, 5, 8), "inside a traced function"),
         (tf.Module(), IDS, "load the `.keras` file"),
         (keras.Sequential([ka.AttentionPooling()]), IDS, "be built"),
         (stock, IDS, "hold a layer of keras_attention"),

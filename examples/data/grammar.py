@@ -224,7 +224,7 @@ def sentence(rng: random.Random) -> Aligned:
     )
 
 
-def make_sentences(count: int, seed: int) -> list[Aligned]:
+def make_sentences(count: int, seed: int | str) -> list[Aligned]:
     """`count` pairs in random order, no English sentence twice."""
     rng = random.Random(seed)
     made: dict[tuple[str, ...], Aligned] = {}

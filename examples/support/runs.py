@@ -24,6 +24,7 @@ class Run:
         """`also` names any further files that the run writes."""
         self.out, self.checkpoint = out, out / "checkpoint.npz"
         self._record: dict[str, Any] = {"format": FORMAT, "command": command}
+        self._descriptor: int | None = None
         try:
             out.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=out).close()
@@ -55,7 +56,6 @@ class Run:
             self._descriptor = None
 
     def _lock(self) -> None:
-        self._descriptor: int | None = None
         if sys.platform != "win32":
             import fcntl
 
@@ -92,6 +92,5 @@ class Run:
         self._record = record
 
     def _refuse(self, reason: str) -> NoReturn:
-        if hasattr(self, "_descriptor"):
-            self.release()
+        self.release()
         sys.exit(f"{self.out} {reason}. Choose another folder with --out.")

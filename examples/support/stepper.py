@@ -71,17 +71,18 @@ class Stepper:
         total, tokens = 0.0, 0
         for inputs, labels in batches:
             total += float(self._loss(*inputs, labels))
-            tokens += np.count_nonzero(labels)
-        return total / int(tokens)
+            tokens += int(np.count_nonzero(labels))
+        return total / tokens
 
     def _loss_of(self, source: Any, target: Any, labels: Any, training: bool = False) -> tf.Tensor:
         logits = self.model((source, target), training=training)
         return token_loss(labels, logits, self.smoothing)
 
     def _gradients_of(self, share: Any, tokens: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        source, target, labels = share
         with tf.GradientTape() as tape:
             # Over the global batch's tokens: a mean of the replicas' means would be another loss.
-            loss = self._loss_of(*share, training=True) / tokens
+            loss = self._loss_of(source, target, labels, training=True) / tokens
         gradients = tape.gradient(loss, self.model.trainable_weights)
         return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
 

@@ -13,7 +13,15 @@ Carry = TypeVar("Carry")
 
 
 class SearchResult(NamedTuple):
-    """What a search returns. Beam search adds a beam axis after batch, best first."""
+    """What a search returns. Beam search adds a beam axis after batch, best first.
+
+    Example:
+        >>> def always_two(ids, state, constants):
+        ...     return keras.ops.one_hot(0 * ids + 2, 3), state
+        >>> ids, lengths, scores = ka.greedy_search(always_two, None, [1], 2, max_new_tokens=3)
+        >>> ids.numpy().tolist(), lengths.numpy().tolist()
+        ([[2, 2, 2]], [1])
+    """
 
     ids: Tensor  # (batch, max_new_tokens), without the start token, padded with the end token
     lengths: Tensor  # (batch,), counting the end token if there is one

@@ -115,7 +115,7 @@ class Collector:
             x in paths or (isinstance(x, str) and x.rpartition(":")[0] in paths) for x in given
         ):
             checks.refuse("layers", f"pick from {self.known}", layers)
-        return [paths.get(x, x) for x in given]
+        return [str(paths.get(x, x)) for x in given]
 
     def consider(self, layer: Any, shape: Callable[[], Any]) -> Keep | None:
         path = self.paths.get(layer, layer.name)
@@ -125,7 +125,7 @@ class Collector:
             return None
         if is_traced():
             self.refuse(
-                f"'{key}' runs inside a traced function, as under `TimeDistributed`, where its "
+                f"'{key}' runs inside a traced function, as under `vectorized_map`, where its "
                 "weights have no values. Call it on its own inputs with "
                 "`return_attention_scores=True`, or leave it out with `layers=[...]`."
             )

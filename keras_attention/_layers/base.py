@@ -18,7 +18,15 @@ from keras_attention._layers.scale import LearnedScale, check_scale
 
 
 class PreparedMemory(NamedTuple):
-    """What `prepare` returns: a memory that has been projected once, for many queries."""
+    """What `prepare` returns: a memory that has been projected once, for many queries.
+
+    Example:
+        >>> layer, memory = ka.BahdanauAttention(16), np.ones((2, 7, 8))
+        >>> layer.build((None, 3), memory.shape)
+        >>> prepared = layer.prepare(memory)
+        >>> tuple(prepared.mask.shape), tuple(layer.attend(np.ones((2, 3)), prepared).shape)
+        ((2, 7), (2, 8))
+    """
 
     key: Tensor  # (batch, heads, keys, width)
     value: Tensor  # (batch, heads, keys, width)

@@ -11,7 +11,15 @@ from keras_attention._layers.base import PreparedMemory
 
 
 class KeyValueCache(NamedTuple):
-    """What `MultiHeadAttention.init_cache` and `step` return."""
+    """What `MultiHeadAttention.init_cache` and `step` return.
+
+    Example:
+        >>> layer, x = ka.MultiHeadAttention(2, 4), np.ones((1, 3, 8))
+        >>> layer.build(x.shape, x.shape)
+        >>> _, cache = layer.step(x, layer.init_cache(1, 4), mask=np.array([[0, 1, 1]]))
+        >>> cache.index.numpy().tolist(), cache.mask.numpy().tolist()
+        ([3], [[False, True, True, False]])
+    """
 
     key: Tensor  # (batch, key/value heads, max_length, key_dim)
     value: Tensor  # (batch, key/value heads, max_length, value_dim)

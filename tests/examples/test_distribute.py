@@ -13,10 +13,10 @@ from tests.examples.tiny import corpus_flags
 from tests.helpers import ROOT
 
 
-def run_processes(tmp_path, configs):
+def run_processes(tmp_path, model, configs):
     """Each in an empty folder of its own. Returns the names that each wrote."""
     command = [sys.executable, ROOT / "tests/examples/replica.py", *corpus_flags(tmp_path)]
-    command += ["--distribute", "--minutes=0.01", "--beam-size=1", "--out=run"]
+    command += ["--distribute", f"--model={model}", "--minutes=0.01", "--beam-size=1", "--out=run"]
     path = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples")))}
     folders, processes = [tmp_path / str(i) for i in range(len(configs))], []
     try:
@@ -36,7 +36,7 @@ def run_processes(tmp_path, configs):
 
 
 def test_two_logical_cpus(tmp_path):
-    assert run_processes(tmp_path, [{}]) == [["run"]]
+    assert run_processes(tmp_path, "bahdanau", [{}]) == [["run"]]
 
 
 def test_two_workers_of_which_only_the_chief_writes(tmp_path):
@@ -44,7 +44,10 @@ def test_two_workers_of_which_only_the_chief_writes(tmp_path):
         free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
         cluster = {"worker": [f"127.0.0.1:{x.getsockname()[1]}" for x in free]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    assert run_processes(tmp_path, [{"TF_CONFIG": json.dumps(x)} for x in tasks]) == [["run"], []]
+    assert run_processes(tmp_path, "fixed", [{"TF_CONFIG": json.dumps(x)} for x in tasks]) == [
+        ["run"],
+        [],
+    ]
 
 
 @pytest.mark.parametrize(("kind", "chief"), [("chief", True), ("worker", False)])

@@ -1,0 +1,134 @@
+"""The experiments' measures, on cases with known answers, and each script from end to end."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bottleneck
+import combine
+import keras_attention as ka
+import scaling
+import weights
+from data import grammar
+from data.copying import END_ID
+from experiments import words
+from keras_attention._core.tensorflow_ops import functions_run_eagerly
+from models import recurrent
+from tests.helpers import assert_close
+
+SENTENCE = grammar.Aligned(
+    ["the", "man", "likes", "red", "cars"],
+    ["l'", "homme", "aime", "voitures", "rouges"],
+    [0, 1, 2, 4, 3],
+)
+
+
+def test_softmax_statistics_follow_the_theory_and_the_jacobian_s_formula():
+    for scale, variance in ((True, 1), (False, 64)):
+        measured = scaling.softmax_statistics(64, scale, np.random.default_rng(0))
+        assert measured["variance"] == pytest.approx(variance, rel=0.05)
+    random = np.random.default_rng(0)
+    query, key = random.standard_normal((1000, 64, 1)), random.standard_normal((1000, 16, 64))
+    w = np.exp(key @ query)
+    w /= w.sum(axis=1, keepdims=True)
+    norms = np.linalg.norm(w * np.eye(16) - w * w.swapaxes(1, 2), axis=(1, 2))
+    assert measured["gradient"] == pytest.approx(np.median(norms))
+
+
+def test_a_copy_is_exact_only_if_it_also_ends(monkeypatch):
+    rows = np.full((4, 30), 5, "int32")
+    answers = np.pad(rows, ((0, 0), (0, 9)), constant_values=END_ID)
+    answers[0, 30], answers[1, 0] = 5, 6
+    result = ka.SearchResult(tf.constant(answers), None, None)
+    monkeypatch.setattr(bottleneck, "generate", lambda *_: result)
+    measured = bottleneck.copy_accuracy(None, {30: rows})
+    assert measured == {"exact": [0.5], "symbols": [119 / 120], "by_position": [0.75] + [1] * 29}
+
+
+def test_baselines_have_about_as_many_weights():
+    sizes = [bottleneck.build(name).count_params() for name in ("attention", bottleneck.PROBED)]
+    assert 1 <= sizes[1] / sizes[0] < 1.05
+    sizes = [scaling.probes.lookup(score, 64, 256).count_params() for score in scaling.SCORES]
+    assert max(sizes) / min(sizes) < 1.01
+
+
+def test_rank_correlation():
+    x = np.array([1.0, 2, 3, 4, 5])
+    assert words.rank_correlation(x, x**3) == pytest.approx(1)
+    assert words.rank_correlation(x, np.array([2, 1, 4, 3, 5])) == pytest.approx(1 - 6 * 4 / 120)
+    tied = np.corrcoef(x, [1.5, 1.5, 5, 3, 4])[0, 1]
+    assert words.rank_correlation(x, np.array([0, 0, 9, 1, 2])) == pytest.approx(tied)
+
+
+def test_weights_and_effects_word_by_word():
+    # So small a vocabulary that words are split, and some spaces are tokens of their own.
+    tokenizer = ka.text.Tokenizer.learn(SENTENCE.pair, 284)
+    model = recurrent.build(284, ka.BahdanauAttention(4), width=4, units=4, dropout=0)
+    longer = grammar.Aligned(*(2 * x for x in SENTENCE))
+    reading, _ = words.read(model, tokenizer, [SENTENCE, longer])
+    assert_close(reading.weights.sum(axis=1), np.ones(5))
+
+    target = tokenizer(SENTENCE.pair[1]).numpy()
+    previous, last = np.array([[tokenizer.start_id, *target[:-1]]]), len(tokenizer("rouges"))
+
+    def log_probability_of_rouges(english):
+        logs = tf.nn.log_softmax(model((tokenizer([english]).numpy(), previous)))[0].numpy()
+        return logs[range(len(target)), target][-last:].sum()
+
+    whole, without = map(log_probability_of_rouges, (SENTENCE.pair[0], "the man likes cars"))
+    assert last > 1
+    assert reading.effects[4, 3] == pytest.approx(whole - without, abs=1e-4)
+
+
+def test_the_measures_of_a_reading_that_follows_the_diagonal():
+    reading = words.Reading(0.5 * np.eye(5) + 0.1, effects=np.eye(5)[SENTENCE.sources])
+    read = [(SENTENCE, reading)]
+    found = weights.against_the_grammar(read)
+    assert_close([found[x] for x in ("attention", "diagonal", "chance")], [0.6, 0.6, 0.2])
+    expected = {"count": 1, "article": 0.6, "noun": 0.1, "rest": 0.3}
+    assert weights.elided_article(read) == pytest.approx(expected)
+    removal = weights.against_removal(read)
+    assert_close([removal["same_top"], removal["rank_correlation"]], [0.6, (3 - 2 / 4) / 5])
+
+
+SMALL = {
+    bottleneck: {
+        "LONGEST": 3,
+        "LENGTHS": [2, 5],
+        "PROBED_LENGTH": 5,
+        "TEST_SEQUENCES": 4,
+        "MODELS": {"attention": 4, "fixed 68": 4},
+    },
+    scaling: {"WIDTHS": [4, 8], "TRAINED_WIDTHS": [4, 8]},
+    weights: {},
+}
+
+
+@pytest.mark.parametrize("script", SMALL, ids=lambda script: script.__name__)
+@pytest.mark.filterwarnings("ignore:Even though the `tf.config.experimental_run_functions")
+def test_a_script_leaves_metrics_and_figures_that_combine(script, tmp_path, monkeypatch, capsys):
+    for name, value in SMALL[script].items():
+        monkeypatch.setattr(script, name, value)
+    short = [x for x in grammar.make_sentences(20_000, 0) if len(x.english) == 3]
+    # Training and validation get sentences without "the man", so those with it are new.
+    men, others = ([x for x in short if ("man" in x.english) == has] for has in (True, False))
+    splits = weights.translation.Splits(*[[x.pair for x in others[:50]]] * 3)
+    monkeypatch.setattr(weights.translation, "from_grammar", lambda seed: (splits, others[:5]))
+    monkeypatch.setattr(grammar, "make_sentences", lambda *_: men)
+
+    run, both = tmp_path / "run", tmp_path / "both"
+    monkeypatch.setattr("sys.argv", ["script", "--steps=1", "--seed=7", f"--out={run}"])
+    with functions_run_eagerly():  # compiling would take most of the time
+        script.main()
+    assert json.loads((run / "metrics.json").read_text())["seed"] == 7
+    monkeypatch.setattr("sys.argv", ["combine", str(run), str(run), f"--out={both}"])
+    combine.main()
+    assert "\nseed: 7\n" in capsys.readouterr().out
+    assert set() < {x.name for x in both.iterdir()} < {x.name for x in run.iterdir()}
+
+
+def test_a_summary_gives_mean_and_range():
+    runs = [{"a": {"b": [1, x]}, "name": "text"} for x in (1, 2, 6)]
+    assert list(combine.summary(runs)) == ["a/b: 1, 3 (1 to 6)"]
