@@ -59,9 +59,11 @@ def read_aligned(source: Path, target: Path) -> list[Row]:
 
 
 def words_of(cell: str) -> set[str]:
-    """The words of what could be a column's name, and none for a sentence with its stop."""
+    """The words of what could be a column's name, and none for what must be a sentence."""
     cell = tidy(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell)).lower()
-    return set() if re.search(r"[.!?,]", cell) else set(re.findall(r"[^\W\d_]+", cell))
+    if re.search(r"[.!?,]|^\w\w \w\w$", cell):  # "he is" is also two languages' codes
+        return set()
+    return set(re.findall(r"[^\W\d_]+", re.sub(r"^(\w\w)[-_]\w\w$", r"\1", cell)))  # en_GB is en
 
 
 def split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
