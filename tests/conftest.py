@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -6,6 +7,10 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import keras
 import pytest
+
+# Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.
+gc.freeze()
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
