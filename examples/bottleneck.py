@@ -1,7 +1,5 @@
 """One vector for the whole sequence, against attention: accuracy by length and by position."""
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 from support import process  # isort: skip  (first: it quiets TensorFlow's import)
@@ -13,10 +11,9 @@ import tensorflow as tf
 import keras_attention as ka
 from data.batching import MATRIX, Batcher
 from data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, draw
-from experiments import figures
+from experiments.command import Experiment
 from models import probes, recurrent
 from models.decoding import generate
-from support.runs import Run
 from support.training import Budget, train
 
 LONGEST = 50  # in training
@@ -72,29 +69,22 @@ def recall_accuracy(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    process.add_steps_argument(parser, default=3000)
-    process.add_run_arguments(parser, out="runs/bottleneck")
-    args = parser.parse_args()
-    process.require("matplotlib", extra="plot")
-    command = {"script": "bottleneck", "seed": args.seed, "steps": args.steps}
-    run = Run(args.out or Path("runs/bottleneck"), command, figures.names("bottleneck"))
-
-    random = np.random.default_rng(args.seed)
+    run = Experiment("bottleneck", __doc__, steps=3000)
+    random = np.random.default_rng(run.seed)
     tests = {n: np.array(draw(random, [n] * TEST_SEQUENCES), "int32") for n in LENGTHS}
     unseen = {tuple(row) for rows in tests.values() for row in rows.tolist()}
     drawn = draw(random, random.integers(1, LONGEST + 1, 100_000))
     sequences = [row for row in drawn if row not in unseen]
     validation, training = sequences[:300], sequences[300:]
     batcher = Batcher(START_ID, END_ID, tokens_per_batch=800, buckets=2)
-    budget = Budget(args.steps, minutes=np.inf, learning_rate=1e-2, warmup_steps=100)
+    budget = Budget(run.steps, minutes=np.inf, learning_rate=1e-2, warmup_steps=100)
 
     models, copying = {}, {}
     for name in MODELS:
         print(f"\nCopying: {name}")
-        keras.utils.set_random_seed(args.seed)
+        keras.utils.set_random_seed(run.seed)
         model = models[name] = build(name)
-        batches = batcher.endless(training, training, args.seed)
+        batches = batcher.endless(training, training, run.seed)
         trained = train(model, batches, batcher.once(validation, validation), budget)
         accuracy = copy_accuracy(model, tests)
         copying[name] = {**trained, **accuracy}
@@ -105,14 +95,13 @@ def main() -> None:
     for name, frozen in (("encoder of the copier", True), ("encoder trained to recall", False)):
         print(f"\nRecall: {name}")
         copier = models[PROBED] if frozen else build(PROBED)
-        recall[name] = recall_accuracy(copier, frozen, tests[PROBED_LENGTH], budget, args.seed)
+        recall[name] = recall_accuracy(copier, frozen, tests[PROBED_LENGTH], budget, run.seed)
         fifths = np.reshape(recall[name], (5, -1)).mean(axis=1)
         print("Right, by fifth of the sequence:", ", ".join(f"{share:.0%}" for share in fifths))
 
-    results = {"lengths": LENGTHS, "longest_trained": LONGEST, "probed": PROBED}
-    metrics = {**command, **results, "copying": copying, "recall": recall}
-    figures.draw([metrics], run.out)
-    run.finish(metrics)
+    run.finish(
+        lengths=LENGTHS, longest_trained=LONGEST, probed=PROBED, copying=copying, recall=recall
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Why divide by √d: the softmax at the start of training, and learning curves."""
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 from support import process  # isort: skip  (first: it quiets TensorFlow's import)
@@ -11,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from experiments import figures
+from experiments.command import Experiment
 from models import probes
-from support.runs import Run
 
 WIDTHS = [4, 8, 16, 32, 64, 128, 256, 512, 1024]
 KEYS = 16
@@ -71,15 +68,8 @@ def learning_curve(score: str, d: int, steps: int, seed: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    process.add_steps_argument(parser, default=3000)
-    process.add_run_arguments(parser, out="runs/scaling")
-    args = parser.parse_args()
-    process.require("matplotlib", extra="plot")
-    command = {"script": "scaling", "seed": args.seed, "steps": args.steps}
-    run = Run(args.out or Path("runs/scaling"), command, figures.names("scaling"))
-
-    random, softmax = np.random.default_rng(args.seed), {}
+    run = Experiment("scaling", __doc__, steps=3000)
+    random, softmax = np.random.default_rng(run.seed), {}
     for name in ("scaled", "unscaled"):
         rows = [softmax_statistics(d, name == "scaled", random) for d in WIDTHS]
         softmax[name] = {figure: [row[figure] for row in rows] for figure in rows[0]}
@@ -89,12 +79,10 @@ def main() -> None:
 
     print(f"\nLearning to look up one of {KEYS} keys.")
     learning = {
-        str(d): {score: learning_curve(score, d, args.steps, args.seed) for score in SCORES}
+        str(d): {score: learning_curve(score, d, run.steps, run.seed) for score in SCORES}
         for d in TRAINED_WIDTHS
     }
-    metrics = {**command, "widths": WIDTHS, "softmax": softmax, "learning": learning}
-    figures.draw([metrics], run.out)
-    run.finish(metrics)
+    run.finish(widths=WIDTHS, softmax=softmax, learning=learning)
 
 
 if __name__ == "__main__":

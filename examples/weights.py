@@ -1,8 +1,6 @@
 """What attention weights show, and what they don't, on the toy translator of translate.py."""
 
-import argparse
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from support import process  # isort: skip  (first: it quiets TensorFlow's import)
@@ -12,10 +10,10 @@ import numpy as np
 
 from data import grammar, translation
 from data.grammar import Aligned
-from experiments import figures, words
+from experiments import words
+from experiments.command import Experiment
 from models.decoding import generate
 from support import serving, translator
-from support.runs import Run
 from support.settings import for_grammar
 from support.training import train
 
@@ -97,20 +95,13 @@ def exact_match(model: keras.Model, tokenizer: Any, test: list[Aligned]) -> floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     settings = for_grammar(minutes=np.inf)
-    process.add_steps_argument(parser, default=settings.budget.steps)
-    process.add_run_arguments(parser, out="runs/weights")
-    args = parser.parse_args()
-    process.require("tensorflow_text", "sentencepiece", "matplotlib")
-    command = {"script": "weights", "seed": args.seed, "steps": args.steps}
-    pictures = (*figures.names("weights"), "two-way.png", "one-way.png")
-    run = Run(args.out or Path("runs/weights"), command, pictures)
-
-    splits, test = translation.from_grammar(args.seed)
-    men = more_of_the_man(splits, args.seed)
+    run = Experiment("weights", __doc__, settings.budget.steps, ("two-way.png", "one-way.png"))
+    process.require("tensorflow_text", "sentencepiece")
+    splits, test = translation.from_grammar(run.seed)
+    men = more_of_the_man(splits, run.seed)
     tokenizer = translation.learn_tokenizer(splits.train, settings.vocabulary_size)
-    budget = dataclasses.replace(settings.budget, steps=args.steps)
+    budget = dataclasses.replace(settings.budget, steps=run.steps)
 
     def read(model: keras.Model, sentences: list[Aligned]) -> Read:
         return list(zip(sentences, words.read(model, tokenizer, sentences), strict=True))
@@ -120,12 +111,12 @@ def main() -> None:
     encoders = {}
     for name, both_ways in (("two-way", True), ("one-way", False)):
         print(f"\nWith a {name} encoder")
-        keras.utils.set_random_seed(args.seed)
+        keras.utils.set_random_seed(run.seed)
         model, top_only = (
             translator.build("bahdanau", tokenizer.vocabulary_size, settings, scale, both_ways)
             for scale in (True, SHARP)
         )
-        trained = train(model, *translator.batches(splits, tokenizer, settings, args.seed), budget)
+        trained = train(model, *translator.batches(splits, tokenizer, settings, run.seed), budget)
         top_only.set_weights(model.get_weights())
         readings = read(model, test)
         results = {
@@ -144,9 +135,7 @@ def main() -> None:
         encoders[name] = {**trained, **results}
         serving.draw(run.out / f"{name}.png", model, tokenizer, tokenizer(SHOWN).numpy(), 1)
 
-    metrics = {**command, "encoders": encoders}
-    figures.draw([metrics], run.out)
-    run.finish(metrics)
+    run.finish(encoders=encoders)
 
 
 if __name__ == "__main__":

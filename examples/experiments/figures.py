@@ -131,10 +131,6 @@ FIGURES: dict[str, dict[str, Callable[[Runs], Any]]] = {
 }
 
 
-def names(script: str) -> tuple[str, ...]:
-    return tuple(FIGURES[script])
-
-
 def draw(runs: Runs, out: Path) -> None:
     for name, make in FIGURES[runs[0]["script"]].items():
         save_figure(out / name, make(runs))

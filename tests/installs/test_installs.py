@@ -58,6 +58,9 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
 
 
 def test_a_git_url_with_the_newest(python, tmp_path):
-    python("-m", "pip", "--quiet", "install", f"keras_attention[examples] @ git+{ROOT.as_uri()}")
+    install = ("-m", "pip", "--quiet", "install")
+    python(*install, f"git+{ROOT.as_uri()}")
     run_the_readme_s_model(python)
+    # After a name, older versions of pip take no URL without a host.
+    python(*install, f"keras_attention[examples] @ git+file://localhost{ROOT}")
     run_a_copy_of_the_examples(python, tmp_path)
