@@ -1,7 +1,9 @@
 """Exports a translator as a SavedModel, and translates with one."""
 
+import codecs
 import itertools
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -64,14 +66,22 @@ def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
     return model, text.Tokenizer.load(folder / "tokenizer.model")
 
 
+def labels(tokenizer: Any, ids: Any) -> list[str]:
+    """Tokens as text. A character that is spelled in bytes stands at the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def label(token: str) -> str:
+        if byte := re.fullmatch(r"<0x(\w\w)>", token):
+            return decoder.decode(bytes.fromhex(byte[1])) or "…"
+        return token.lstrip("▁") or token
+
+    return [label(token) for token in tokenizer.tokens(ids)]
+
+
 def draw(path: Path, model: keras.Model, tokenizer: Any, ids: list[int], beam_size: int) -> str:
     """Draws the alignment of one source sentence, and returns its translation."""
-
-    def labels(ids: list[int]) -> list[str]:
-        return [token.lstrip("▁") or token for token in tokenizer.tokens(ids)]
-
     ends = tokenizer.start_id, tokenizer.end_id
-    figure, output = draw_alignment(model, ids, *ends, labels, beam_size)
+    figure, output = draw_alignment(model, ids, *ends, lambda x: labels(tokenizer, x), beam_size)
     save_figure(path, figure)
     return str(tokenizer.detokenize(output).numpy().decode())
 

@@ -10,6 +10,8 @@ import keras
 import pytest
 
 import translate
+from keras_attention.text import Tokenizer
+from support import serving
 from tests.examples.tiny import PAIRS, corpus_flags
 from tests.helpers import ROOT, run_python
 
@@ -100,6 +102,11 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     main(monkeypatch, "--load", out, "--plot", tmp_path / "new/picture.svg", second)
     assert capsys.readouterr().out.splitlines() == answers[1:]
     assert "<svg" in (tmp_path / "new/picture.svg").read_text()
+
+
+def test_characters_outside_the_vocabulary_are_labelled_as_text():
+    tokenizer = Tokenizer.learn(["cat"], 300)
+    assert serving.labels(tokenizer, tokenizer("cat $é")) == ["cat", "▁", "$", "…", "é"]
 
 
 @pytest.mark.parametrize(
