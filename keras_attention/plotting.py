@@ -14,6 +14,7 @@ from keras_attention._extras import import_extra
 __all__ = ["plot_alignment", "plot_heads"]
 
 PADDING_LABEL = re.compile(r"|[<\[]pad[>\]]", re.IGNORECASE)
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 FONT_SIZE = 10
 
 
@@ -168,7 +169,8 @@ def _labels(name: str, tokens: Any, room: int) -> list[str]:
     labels = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in tokens]
     if not 0 < len(labels) <= room:
         checks.refuse(name, f"have from 1 to {room} tokens, to match the weights", labels)
-    return [label.replace("\n", "\\n").replace("\t", "\\t") for label in labels]
+    # No font draws a control character, so each is shown as Python writes it.
+    return [CONTROL.sub(lambda found: repr(found[0])[1:-1], label) for label in labels]
 
 
 def _marks_padding(labels: list[str]) -> np.ndarray:

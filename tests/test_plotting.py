@@ -45,6 +45,12 @@ def texts(labels):
     return [label.get_text() for label in labels]
 
 
+def test_control_characters_are_spelled_out():
+    ax = plot_alignment([0.5, 0.3, 0.2], ["a\n", "\x02", "\x85"])
+    ax.figure.savefig(io.BytesIO())  # warns of a character that it cannot draw
+    assert texts(ax.get_xticklabels()) == [r"a\n", r"\x02", r"\x85"]
+
+
 def test_labelled_padding_goes_unless_it_was_read():
     weights = np.array([[0, 0, 0, 0, 0], [0, 1, 0, 0, 0], [0, 0.5, 0.5, 0, 0], [0, 0, 0, 0, 0]])
     ax = plot_alignment(weights, ["<pad>", "a", "b", "unread", ""], ["0", "x", "y", "[PAD]"])
