@@ -45,9 +45,7 @@ def read_table(path: Path, lines: list[str]) -> list[Row]:
 
 def read_column(path: Path, lines: list[str]) -> list[str]:
     """One sentence a line, without the quotation marks that a spreadsheet may have added."""
-    if not spreadsheet_quoted(lines):
-        return lines
-    return ["\t".join(row.cells) for row in split_as_csv(path, lines, "\t")]
+    return ["\t".join(row.cells) for row in split_at_tabs(path, lines)]
 
 
 def split_at_tabs(path: Path, lines: list[str]) -> list[Row]:

@@ -38,9 +38,13 @@ def generate(
     return ka.SearchResult(*(x[:, 0] for x in beams))
 
 
+def attention_layers(model: keras.Model) -> list[Any]:
+    return [x for x in model.layers if isinstance(x, ka.AttentionBase | ka.AttentionRNN)]
+
+
 def alignment(model: keras.Model, source: Any, previous: Any) -> np.ndarray:
     """The last attention's weights on the source, over any heads: (batch, target, source)."""
-    last = [x for x in model.layers if isinstance(x, ka.AttentionBase | ka.AttentionRNN)][-1]
+    last = attention_layers(model)[-1]
     (weights,) = ka.inspection.attention_maps(model, (source, previous), layers=last).values()
     return weights.mean(axis=1) if weights.ndim == 4 else weights
 

@@ -13,12 +13,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-import keras_attention as ka
 from data.corpus import tidy
 from data.lines import CorpusError
 from data.translation import MAX_SERVING_TOKENS
 from keras_attention import text
-from models.decoding import draw_alignment, generate
+from models.decoding import attention_layers, draw_alignment, generate
 from support.files import save_figure
 
 BEAM_SIZE = 4
@@ -92,7 +91,7 @@ def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or path.is_dir():
         sys.exit(f"--plot needs a picture's file name, such as one in .png, .pdf or .svg: {path}")
     model, tokenizer = load_parts(folder, "--plot")
-    if not any(isinstance(x, ka.AttentionBase | ka.AttentionRNN) for x in model.layers):
+    if not attention_layers(model):
         sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")
     (ids,) = tokenizer.tokenize([tidy(sentence)]).to_list()
     if not 0 < len(ids) <= MAX_SERVING_TOKENS:

@@ -76,10 +76,10 @@ def train(
 
             report = ""
             if int(now.fraction * VALIDATIONS) > now.validations:
+                validation_loss = validate(stepper, validation, state)
                 report = (
                     f"{now.fraction:4.0%}  step {now.steps:6d}  {now.seconds:5.0f} s  training "
-                    f"loss {np.mean(losses):.3f}  "
-                    f"validation loss {validate(stepper, validation, state):.3f}"
+                    f"loss {np.mean(losses):.3f}  validation loss {validation_loss:.3f}"
                 )
                 losses.clear()
             now.seconds = time.monotonic() - began
