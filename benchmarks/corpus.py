@@ -10,12 +10,12 @@ from pathlib import Path
 
 from benchmarks.measure import in_process, resident_mb
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))  # `ka_examples` removes it
 
 
 def enlarge(paths: list[Path], times: int, out: Path) -> int:
     """Each further copy shuffles the words of its sentences, so that the pairs differ."""
-    from data.corpus import read_corpus
+    from ka_examples.data.corpus import read_corpus
 
     pairs, rng = read_corpus(paths), random.Random(0)
     with out.open("w", encoding="utf-8") as file:
@@ -28,9 +28,9 @@ def enlarge(paths: list[Path], times: int, out: Path) -> int:
 
 def prepare(path: Path) -> tuple[float, float]:
     """All from the file to the first batch: seconds, and the rise of peak memory in MB."""
-    from data import translation
-    from support import translator
-    from support.settings import for_corpus
+    from ka_examples import translator
+    from ka_examples.data import translation
+    from ka_examples.settings import for_corpus
 
     importlib.import_module("tensorflow_text")
     before, began = resident_mb("VmRSS"), time.perf_counter()

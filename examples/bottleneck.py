@@ -2,19 +2,22 @@
 
 from typing import Any
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+if __name__ == "bottleneck":  # as pandas asks, in a notebook that was opened in this folder
+    raise ImportError("examples/bottleneck.py is a script, and not the package of that name.")
+
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from data.batching import MATRIX, Batcher
-from data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, draw
-from experiments.command import Experiment
-from models import probes, recurrent
-from models.decoding import generate
-from support.training import Budget, train
+from ka_examples.data.batching import MATRIX, Batcher
+from ka_examples.data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, draw
+from ka_examples.experiments.command import Experiment
+from ka_examples.models import probes, recurrent
+from ka_examples.models.decoding import generate
+from ka_examples.training import Budget, train
 
 LONGEST = 50  # in training
 LENGTHS = [4, 6, 8, 10, 12, 15, 20, 30, 40, 50, 52, 55, 60, 70]

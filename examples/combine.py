@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import numpy as np
 
-from experiments import figures
+from ka_examples.experiments import figures
 
 
 def summary(entries: list[Any], name: str = "") -> Iterator[str]:

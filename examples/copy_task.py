@@ -5,20 +5,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from data.batching import MATRIX, Batcher, pad
-from data.copying import END_ID, START_ID, SYMBOLS, draw, labels
-from models import recurrent
-from models.decoding import draw_alignment, generate
-from support.files import replacing, save_figure
-from support.runs import Run
-from support.training import Budget, train
+from ka_examples.data.batching import MATRIX, Batcher, pad
+from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, draw, labels
+from ka_examples.files import replacing, save_figure
+from ka_examples.models import recurrent
+from ka_examples.models.decoding import draw_alignment, generate
+from ka_examples.runs import Run
+from ka_examples.training import Budget, train
 
 UNITS = 64
 

@@ -5,13 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import tensorflow as tf
 
-from data.batching import pad
-from models import gpt2
+from ka_examples.data.batching import pad
+from ka_examples.models import gpt2
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
 

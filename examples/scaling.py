@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from experiments.command import Experiment
-from models import probes
+from ka_examples.experiments.command import Experiment
+from ka_examples.models import probes
 
 WIDTHS = [4, 8, 16, 32, 64, 128, 256, 512, 1024]
 KEYS = 16

@@ -13,21 +13,21 @@ import time
 from pathlib import Path
 from typing import Any
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from data import translation
-from data.lines import CorpusError
+from ka_examples import devices, serving, translator
+from ka_examples.data import translation
+from ka_examples.data.lines import CorpusError
+from ka_examples.files import replacing
+from ka_examples.models.decoding import generate
+from ka_examples.runs import Run
+from ka_examples.settings import BATCH_TOKENS, GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
+from ka_examples.training import train
 from keras_attention import text
-from models.decoding import generate
-from support import devices, serving, translator
-from support.files import replacing
-from support.runs import Run
-from support.settings import BATCH_TOKENS, GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
-from support.training import train
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -3,19 +3,19 @@
 import dataclasses
 from typing import Any
 
-from support import process  # isort: skip  (first: it quiets TensorFlow's import)
+from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 
-from data import grammar, translation
-from data.grammar import Aligned
-from experiments import words
-from experiments.command import Experiment
-from models.decoding import generate
-from support import serving, translator
-from support.settings import for_grammar
-from support.training import train
+from ka_examples import serving, translator
+from ka_examples.data import grammar, translation
+from ka_examples.data.grammar import Aligned
+from ka_examples.experiments import words
+from ka_examples.experiments.command import Experiment
+from ka_examples.models.decoding import generate
+from ka_examples.settings import for_grammar
+from ka_examples.training import train
 
 Read = list[tuple[Aligned, words.Reading]]
 SHOWN = "the man does not like the red car"

@@ -1,7 +1,8 @@
 import gc
 import os
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+import ka_examples  # noqa: F401  # isort: skip  (first: it readies the process for Keras)
+
 # Tests compile much and compute little. This leaves XLA's own passes on, and skips LLVM's.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

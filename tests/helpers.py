@@ -1,5 +1,7 @@
 """Inputs and layers that many tests share. Each axis has its own prime size."""
 
+import functools
+import importlib.util
 import re
 import subprocess
 import sys
@@ -91,6 +93,14 @@ def assert_close(actual, expected, tolerance=1e-5):
         a, b = np.asarray(a).astype("float64"), np.asarray(b).astype("float64")
         assert a.shape == b.shape
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+@functools.cache
+def script(name):
+    """An example script as a module. Its folder is not on the path."""
+    spec = importlib.util.spec_from_file_location(f"script_{name}", ROOT / f"examples/{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def run_python(*arguments, blocked=(), code=None, check=True, **kwargs):

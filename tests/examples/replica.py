@@ -2,6 +2,8 @@
 
 import os
 
+from ka_examples import devices  # isort: skip  (first: it readies the process for Keras)
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -12,11 +14,9 @@ if "TF_CONFIG" not in os.environ:
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 import keras_attention as ka
-import translate
-from support import devices
-from support.stepper import Stepper
+from ka_examples.stepper import Stepper
 from tests.examples.tiny import BATCH, tiny_model
-from tests.helpers import assert_close
+from tests.helpers import assert_close, script
 
 strategy = devices.make_strategy()
 assert strategy.num_replicas_in_sync == 2
@@ -61,4 +61,4 @@ for data in (None, b"", b"\xff" * 13):
     assert devices.from_chief(strategy, data if devices.is_chief() else b"mine") == data
 
 devices.make_strategy = lambda: strategy  # a process joins a cluster once
-translate.main()
+script("translate").main()

@@ -7,8 +7,8 @@ import random
 
 import pytest
 
-from data.corpus import read_corpus
-from data.lines import CorpusError
+from ka_examples.data.corpus import read_corpus
+from ka_examples.data.lines import CorpusError
 
 PAIRS = [
     ('He said "yes"', "Il a dit « oui »"),

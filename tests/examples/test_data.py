@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from data import grammar, translation
-from data.batching import Batcher, bucket_limits
+from ka_examples.data import grammar, translation
+from ka_examples.data.batching import Batcher, bucket_limits
 
 
 def test_held_out_sentences_are_never_trained_on(tmp_path):

@@ -8,7 +8,7 @@ import sys
 import keras
 import pytest
 
-from support import devices
+from ka_examples import devices
 from tests.examples.tiny import corpus_flags
 from tests.helpers import ROOT
 

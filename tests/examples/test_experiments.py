@@ -6,17 +6,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import bottleneck
-import combine
 import keras_attention as ka
-import scaling
-import weights
-from data import grammar
-from data.copying import END_ID
-from experiments import words
+from ka_examples.data import grammar
+from ka_examples.data.copying import END_ID
+from ka_examples.experiments import words
+from ka_examples.models import recurrent
 from keras_attention._core.tensorflow_ops import functions_run_eagerly
-from models import recurrent
-from tests.helpers import assert_close
+from tests.helpers import assert_close, script
+
+bottleneck, combine, scaling, weights = map(script, ["bottleneck", "combine", "scaling", "weights"])
 
 SENTENCE = grammar.Aligned(
     ["the", "man", "likes", "red", "cars"],

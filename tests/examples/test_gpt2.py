@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from models import gpt2
+from ka_examples.models import gpt2
 from tests.helpers import padding, randomize
 
 CONFIG = {

@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from models import recurrent, transformer
-from models.decoding import FAMILIES, generate
+from ka_examples.models import recurrent, transformer
+from ka_examples.models.decoding import FAMILIES, generate
 from tests.helpers import assert_close
 
 MODELS = {

@@ -2,8 +2,8 @@ import errno
 
 import pytest
 
-from support.files import replacing
-from support.runs import Run
+from ka_examples.files import replacing
+from ka_examples.runs import Run
 
 COMMAND = {"script": "translate", "seed": 0}
 

@@ -9,11 +9,10 @@ import sys
 import keras
 import pytest
 
-import translate
+from ka_examples import serving
 from keras_attention.text import Tokenizer
-from support import serving
 from tests.examples.tiny import PAIRS, corpus_flags
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_python, script
 
 TRANSLATE = ROOT / "examples/translate.py"
 SAVED = {"alignment.png", "metrics.json", "model.keras", "run.json", "saved_model"}
@@ -36,12 +35,12 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def main(monkeypatch, *arguments):
     monkeypatch.setattr("sys.argv", ["translate.py", *map(str, arguments)])
-    translate.main()
+    script("translate").main()
 
 
 def test_copy_task(tmp_path):
-    script = ROOT / "examples/copy_task.py"
-    result = run_python(script, "--model=dot", "--length=5", "--steps=300", "--out", tmp_path)
+    command = ROOT / "examples/copy_task.py"
+    result = run_python(command, "--model=dot", "--length=5", "--steps=300", "--out", tmp_path)
     assert "gives the same copies" in result.stdout
     assert {path.name for path in tmp_path.iterdir()} == SAVED
     assert json.loads((tmp_path / "metrics.json").read_text())["exact_match"] > 0.9

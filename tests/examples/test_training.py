@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from support import training
-from support.checkpoint import Checkpoint
-from support.stepper import Stepper, token_loss
-from support.training import Budget, train
+from ka_examples import training
+from ka_examples.checkpoint import Checkpoint
+from ka_examples.stepper import Stepper, token_loss
+from ka_examples.training import Budget, train
 from tests.examples.tiny import BATCH, tiny_model
 from tests.helpers import assert_close, normal
 

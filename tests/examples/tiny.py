@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 import keras_attention as ka
-from data import grammar
+from ka_examples.data import grammar
 
 # Five rows of unlike lengths: two replicas get neither as many rows nor as many tokens.
 LABELS = np.array(

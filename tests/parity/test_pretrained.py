@@ -11,7 +11,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import keras_attention as ka
-from models import gpt2
+from ka_examples.models import gpt2
 from tests.helpers import ROOT, run_python
 
 SENTENCES = [

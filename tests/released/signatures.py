@@ -1,11 +1,11 @@
 """The public interface as data, and what counts as breaking it."""
 
 import argparse
-import importlib
 import inspect
 from unittest import mock
 
 import keras_attention as ka
+from tests import helpers
 
 MODULES = [ka, ka.inspection, ka.plotting, ka.text]
 SCRIPTS = ["bottleneck", "combine", "copy_task", "generate", "scaling", "translate", "weights"]
@@ -29,7 +29,7 @@ def flags(script):
 
     try:
         with mock.patch.object(argparse.ArgumentParser, "parse_args", parse):
-            importlib.import_module(script).main()
+            helpers.script(script).main()
     except Parsed as parsed:
         (actions,) = parsed.args
     return [

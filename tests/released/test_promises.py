@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from support import training, translator
-from support.stepper import Stepper
+from ka_examples import training, translator
+from ka_examples.stepper import Stepper
 from tests.helpers import assert_close
 from tests.released import models, runs, signatures
 

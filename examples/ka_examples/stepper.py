@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from data.batching import MATRIX
+from ka_examples.data.batching import MATRIX
 
 
 def token_loss(labels: tf.Tensor, logits: tf.Tensor, smoothing: float) -> tf.Tensor:

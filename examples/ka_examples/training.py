@@ -14,10 +14,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from support import devices
-from support.checkpoint import Checkpoint, Progress
-from support.files import replacing
-from support.stepper import Stepper
+from ka_examples import devices
+from ka_examples.checkpoint import Checkpoint, Progress
+from ka_examples.files import replacing
+from ka_examples.stepper import Stepper
 
 VALIDATIONS = 10
 SECONDS_BETWEEN_CHECKPOINTS = 30

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from support.files import write_json
+from ka_examples.files import write_json
 
 FORMAT = 1
 RESULTS = ("checkpoint.npz", "metrics.json", "model.keras", "saved_model")

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from data.lines import CorpusError, read_lines
-from data.table import Row, read_column, read_table
+from ka_examples.data.lines import CorpusError, read_lines
+from ka_examples.data.table import Row, read_column, read_table
 
 Pair = tuple[str, str]
 

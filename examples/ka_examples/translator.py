@@ -4,11 +4,11 @@ import keras
 import tensorflow as tf
 
 import keras_attention as ka
-from data import translation
-from data.batching import Batcher
+from ka_examples.data import translation
+from ka_examples.data.batching import Batcher
+from ka_examples.models import recurrent, transformer
+from ka_examples.settings import Settings
 from keras_attention import text
-from models import recurrent, transformer
-from support.settings import Settings
 
 
 def build(

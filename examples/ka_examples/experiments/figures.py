@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from support.files import save_figure
+from ka_examples.files import save_figure
 
 Runs = list[dict[str, Any]]
 

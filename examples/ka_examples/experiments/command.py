@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from experiments import figures
-from support import process
-from support.runs import Run
+from ka_examples import process
+from ka_examples.experiments import figures
+from ka_examples.runs import Run
 
 
 class Experiment:

@@ -9,7 +9,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from data.corpus import Pair
+from ka_examples.data.corpus import Pair
 
 
 class Noun(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from data import grammar
-from data.corpus import Pair, read_corpus
-from data.lines import CorpusError
+from ka_examples.data import grammar
+from ka_examples.data.corpus import Pair, read_corpus
+from ka_examples.data.lines import CorpusError
 from keras_attention import text
 
 MAX_TRAINING_TOKENS = 256

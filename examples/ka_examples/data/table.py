@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from data.lines import CorpusError
+from ka_examples.data.lines import CorpusError
 
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon"}
 QUOTED = r'"(?:[^"]++|"")*+"'

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from models import recurrent, transformer
+from ka_examples.models import recurrent, transformer
 
 FAMILIES: dict[str, Any] = {"recurrent": recurrent, "transformer": transformer}
 

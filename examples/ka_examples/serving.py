@@ -13,12 +13,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from data.corpus import tidy
-from data.lines import CorpusError
-from data.translation import MAX_SERVING_TOKENS
+from ka_examples.data.corpus import tidy
+from ka_examples.data.lines import CorpusError
+from ka_examples.data.translation import MAX_SERVING_TOKENS
+from ka_examples.files import save_figure
+from ka_examples.models.decoding import attention_layers, draw_alignment, generate
 from keras_attention import text
-from models.decoding import attention_layers, draw_alignment, generate
-from support.files import save_figure
 
 BEAM_SIZE = 4
 LINES_PER_CALL = 1000

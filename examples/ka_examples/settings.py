@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from data.corpus import Pair
-from support.training import Budget
+from ka_examples.data.corpus import Pair
+from ka_examples.training import Budget
 
 # About what two CPU cores train on in a minute, at a width of 128.
 WORDS_PER_MINUTE = 350_000

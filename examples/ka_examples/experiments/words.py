@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from data.batching import pad
-from data.grammar import Aligned
-from models.decoding import alignment
+from ka_examples.data.batching import pad
+from ka_examples.data.grammar import Aligned
+from ka_examples.models.decoding import alignment
 
 
 class Reading(NamedTuple):
