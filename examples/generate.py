@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
-import keras
 import tensorflow as tf
 
 from ka_examples.data.batching import pad
+from ka_examples.files import reading
 from ka_examples.models import gpt2
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
@@ -51,19 +51,31 @@ def main() -> None:
     from tokenizers import Tokenizer
 
     config_file, tokenizer_file, weights_file = find_files(args.model)
-    config = json.loads(config_file.read_text(encoding="utf-8"))
-    if config.get("model_type") != "gpt2":
-        sys.exit(f"{args.model} is of type {config.get('model_type')}; this script reads gpt2.")
-    tokenizer, end_id = Tokenizer.from_file(str(tokenizer_file)), config["eos_token_id"]
+    with reading(config_file):
+        config = json.loads(config_file.read_text(encoding="utf-8"))
+    with reading(tokenizer_file):
+        tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    with reading(weights_file):
+        tensors = load_file(weights_file)
+    try:
+        config = gpt2.read_config(config, tensors)
+        model = gpt2.build(config)
+        gpt2.load_weights(model, tensors)
+    except KeyError as error:
+        sys.exit(f"Cannot use {args.model}: its weights lack {error}, which its config.json needs.")
+    except ValueError as error:
+        sys.exit(f"Cannot use {args.model}: {error}.")
+
+    # The tokenizer's file may ask to cut or pad what it encodes, which would change a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    end_id = config["eos_token_id"]
     prompts = [tokenizer.encode(prompt).ids or [end_id] for prompt in args.prompts]
     if (longest := max(map(len, prompts))) + args.max_new_tokens > config["n_positions"]:
         sys.exit(
             f"The model has {config['n_positions']} positions, too few for a prompt of {longest} "
             f"tokens and {args.max_new_tokens} more. Shorten it, or lower --max-new-tokens."
         )
-
-    model: keras.Model = gpt2.build(config)
-    gpt2.load_weights(model, load_file(weights_file))
 
     ids = pad([prompt[::-1] for prompt in prompts])[:, ::-1]
     mask = pad([[1] * len(prompt) for prompt in prompts])[:, ::-1] > 0

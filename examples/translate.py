@@ -20,14 +20,43 @@ import numpy as np
 import tensorflow as tf
 
 from ka_examples import devices, serving, translator
+from ka_examples.bleu import score_bleu
 from ka_examples.data import translation
-from ka_examples.data.lines import CorpusError
-from ka_examples.files import replacing
+from ka_examples.data.lines import CorpusError, stream_lines
+from ka_examples.files import reading, replacing
 from ka_examples.models.decoding import generate
 from ka_examples.runs import Run
 from ka_examples.settings import BATCH_TOKENS, GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
 from ka_examples.training import train
 from keras_attention import text
+
+
+def add_form_arguments(parser: argparse.ArgumentParser) -> None:
+    def delimiter(text: str) -> str:
+        text = {"tab": "\t", "\\t": "\t"}.get(text, text)
+        if len(text) != 1 or text in '"\r\n':
+            raise argparse.ArgumentTypeError(f'must be one character or "tab", not {text!r}')
+        return text
+
+    def encoding(text: str) -> str:
+        try:
+            "a".encode(text)
+        except LookupError:
+            raise argparse.ArgumentTypeError(f"{text!r} is unknown. Try windows-1252") from None
+        return text
+
+    form = parser.add_argument_group("how the files are saved, where that is not plain")
+    form.add_argument(
+        "--columns",
+        nargs="+",
+        metavar=("SOURCE", "TARGET"),
+        help="the two columns of a file of pairs, by name or by number from 1",
+    )
+    form.add_argument("--delimiter", type=delimiter, help='one character, or "tab"')
+    form.add_argument("--encoding", type=encoding, help="also of --load's standard input")
+    form.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether the first row is names"
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -40,6 +69,7 @@ def parse_arguments() -> argparse.Namespace:
         ("test", "gives the scores (default: held out of --train)"),
     ):
         parser.add_argument(f"--{name}", nargs="+", type=Path, metavar=("SRC", "TGT"), help=purpose)
+    add_form_arguments(parser)
     parser.add_argument(
         "--minutes",
         type=process.positive_number,
@@ -77,12 +107,21 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("a corpus is one file of pairs, or two line-aligned files")
     if (args.valid or args.test) and not args.train:
         parser.error("--valid and --test go with --train")
+    if args.columns and len(args.columns) == 1:
+        args.columns = args.columns[0].split(",")
+    if args.columns and len(args.columns) != 2:
+        parser.error("--columns takes two: the source's, then the target's")
+    tables = [paths for paths in (args.train, args.valid, args.test) if len(paths or []) == 1]
+    if (args.columns or args.delimiter) and not tables:
+        parser.error("--columns and --delimiter go with a corpus that is one file of pairs")
+    if (args.encoding or args.header is not None) and not (args.train or args.load):
+        parser.error("--encoding and --header go with --train")
     if args.sentences and not args.load:
         parser.error("to translate a sentence, name a finished run with --load DIR")
     if args.plot and len(args.sentences) != 1:
         parser.error('--plot draws one sentence: --load DIR --plot FILE "a sentence"')
     for name, value in vars(args).items():
-        for_training = name not in ("load", "plot", "sentences", "beam_size", "seed")
+        for_training = name not in ("load", "plot", "sentences", "beam_size", "seed", "encoding")
         if args.load and for_training and value != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} is for training, and does not go with --load")
     return args
@@ -110,7 +149,9 @@ def begin(
             if not (run.checkpoint.exists() and (out / "tokenizer.model").exists()):
                 with replacing(out / "tokenizer.model") as path:
                     translation.learn_tokenizer(splits.train, plan["vocabulary_size"]).save(path)
-            vocabulary = (out / "tokenizer.model").read_bytes()
+            with reading(out / "tokenizer.model") as path:
+                text.Tokenizer.load(path)
+                vocabulary = path.read_bytes()
 
     shared: Any = devices.from_chief(strategy, json.dumps([command, plan]).encode())
     chief_command, plan = json.loads(shared)
@@ -122,11 +163,11 @@ def begin(
 
 def train_translator(args: argparse.Namespace) -> None:
     process.require("tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu")
-    import sacrebleu
 
     # Data
     if args.train:
-        splits = translation.from_files(args.train, args.valid, args.test, args.seed)
+        form = {name: vars(args)[name] for name in ("columns", "delimiter", "encoding", "header")}
+        splits = translation.from_files(args.train, args.valid, args.test, args.seed, **form)
     else:
         splits, _ = translation.from_grammar(args.seed)
     strategy = devices.make_strategy() if args.distribute else tf.distribute.get_strategy()
@@ -168,9 +209,14 @@ def train_translator(args: argparse.Namespace) -> None:
     for question, answer in zip(questions[:5], answers, strict=False):
         print(f"\n  {question}\n  {answer}")
     exact = np.mean([a == b for a, b in zip(answers, references, strict=True)])
-    bleu = sacrebleu.corpus_bleu(answers, [references]).score
+    bleu, signature = score_bleu(answers, references)
     print(f"\nOn {len(test)} held-out sentences: {exact:.1%} exact, BLEU {bleu:.1f}.")
-    scores = {"exact_match": exact, "bleu": bleu, "beam_size": beam_size}
+    scores = {
+        "exact_match": exact,
+        "bleu": bleu,
+        "bleu_signature": signature,
+        "beam_size": beam_size,
+    }
     run.finish({"model": args.model, **scores, **metrics})
 
     sample = questions[:32]
@@ -187,9 +233,11 @@ def translate(args: argparse.Namespace) -> None:
         serving.plot(args.load, args.plot, args.sentences[0], args.beam_size)
         return
     typed = not args.sentences and sys.stdin.isatty()
-    lines = args.sentences or serving.standard_input()
+    lines = args.sentences or stream_lines("Standard input", sys.stdin.buffer, args.encoding)
     batch_size = 1 if typed else serving.LINES_PER_CALL
-    serving.translate_lines(serving.load(args.load, args.beam_size), lines, batch_size)
+    serving.translate_lines(
+        serving.load(args.load, args.beam_size), lines, batch_size, args.encoding
+    )
 
 
 def main() -> None:

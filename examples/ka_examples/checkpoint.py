@@ -36,10 +36,13 @@ class Checkpoint:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Checkpoint":
         try:
+            # NumPy stops reading where a damaged shape tells it to, before zip's checksum.
+            if zipfile.ZipFile(io.BytesIO(data)).testzip():
+                raise zipfile.BadZipFile
             with np.load(io.BytesIO(data)) as file:
                 header = json.loads(str(file["header"]))
                 arrays = [file[f"arr_{i}"] for i in range(len(file.files) - 1)]
-        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+        except Exception:  # zip's own records have no checksum, and damage there has many errors
             raise ValueError("it is cut off or damaged") from None
         if header.pop("format") != FORMAT:
             raise ValueError("a later version of keras_attention wrote it")

@@ -1,4 +1,4 @@
-"""Writes files so that a kill at any moment leaves the old one or the new one, whole."""
+"""Saved files: a kill while writing leaves a whole one, and a damaged one is named."""
 
 import contextlib
 import json
@@ -29,11 +29,21 @@ def replacing(path: Path) -> Iterator[Path]:
         if path.is_dir():  # a rename replaces a file, but no folder
             path.rename(scratch / "old")
         partial.replace(path)
-    except (OSError, tf.errors.ResourceExhaustedError) as error:
-        reason = getattr(error, "strerror", None) or error
+    except (OSError, tf.errors.OpError) as error:
+        reason = getattr(error, "strerror", None) or getattr(error, "message", error)
         sys.exit(f"Cannot write {path}: {reason}. Mend that, and run the same command again.")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Ends the script with a message if the block cannot load `path`."""
+    try:
+        yield path
+    except Exception as error:  # each format's loader has errors of its own
+        reason = str(getattr(error, "message", error)).strip().partition("\n")[0][:300]
+        sys.exit(f"Cannot read {path}, which may be cut off or damaged: copy it again. ({reason})")
 
 
 def write_json(path: Path, content: Any) -> None:

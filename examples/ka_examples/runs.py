@@ -1,12 +1,13 @@
 """A run's `--out` folder, which belongs to one command and to one process at a time."""
 
+import contextlib
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ka_examples import process
 from ka_examples.files import write_json
 
 FORMAT = 1
@@ -22,15 +23,23 @@ class Run:
 
     def __init__(self, out: Path, command: dict[str, Any], also: tuple[str, ...] = ()) -> None:
         """`also` names any further files that the run writes."""
+        process.require("filelock")
+        import filelock
+
         self.out, self.checkpoint = out, out / "checkpoint.npz"
         self._record: dict[str, Any] = {"format": FORMAT, "command": command}
-        self._descriptor: int | None = None
+        self._lock = filelock.FileLock(out / ".lock", blocking=False)
         try:
             out.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=out).close()
+            with contextlib.suppress(
+                NotImplementedError
+            ):  # some network file systems have no locks
+                self._lock.acquire()
+        except filelock.Timeout:
+            self._refuse("is in use by a run that is still going")
         except OSError as error:
             self._refuse(f"cannot be written: {error.strerror}")
-        self._lock()
         ours = (out / "run.json").exists()
         held = [name for name in (*RESULTS, *(() if ours else also)) if (out / name).exists()]
         if held or ours:
@@ -51,21 +60,10 @@ class Run:
         print(f"Saved in {self.out}: {', '.join(sorted(x.name for x in self.out.iterdir()))}")
 
     def release(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            self._descriptor = os.open(self.out, os.O_RDONLY)
-            try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._refuse("is in use by a run that is still going")
-            except OSError:
-                pass  # some network file systems have no locks
+        if self._lock.is_locked:
+            self._lock.release()
+            with contextlib.suppress(OSError):  # on Windows, if another process has just opened it
+                Path(self._lock.lock_file).unlink()
 
     def _adopt(self, held: list[str]) -> None:
         try:

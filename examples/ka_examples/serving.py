@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ import keras
 import tensorflow as tf
 
 from ka_examples.data.corpus import tidy
-from ka_examples.data.lines import CorpusError
+from ka_examples.data.lines import UNREADABLE, misencoded
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.files import save_figure
-from ka_examples.models.decoding import attention_layers, draw_alignment, generate
+from ka_examples.files import reading, replacing, save_figure
+from ka_examples.models.decoding import attention_layers, draw_alignment, hypotheses
 from keras_attention import text
 
 BEAM_SIZE = 4
@@ -26,7 +26,7 @@ LINES_PER_CALL = 1000
 
 def export(path: Path, model: keras.Model, tokenizer: text.Tokenizer, beam_size: int) -> None:
     def search(source: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return generate(model, source, tokenizer.start_id, tokenizer.end_id, beam_size)
+        return hypotheses(model, source, tokenizer.start_id, tokenizer.end_id, beam_size)
 
     text.export_generator(path, model, tokenizer, search, max_length=MAX_SERVING_TOKENS)
 
@@ -39,7 +39,12 @@ class Translator:
         found = [p for p in (folder / "saved_model", folder) if (p / "saved_model.pb").is_file()]
         if not found:
             sys.exit(f"{folder} holds no SavedModel. Give the --out folder of a finished run.")
-        self._loaded = tf.saved_model.load(str(found[0]))
+        with reading(found[0]) as path:
+            self._loaded = tf.saved_model.load(str(path))
+        if "text" not in getattr(
+            self._loaded.signatures.get("serving_default"), "output_dtypes", ()
+        ):
+            sys.exit(f"{found[0]} is no translator. Give the --out folder of translate.py.")
 
     def __call__(self, sentences: list[str]) -> list[str]:
         serve = self._loaded.signatures["serving_default"]
@@ -54,15 +59,19 @@ def load(folder: Path, beam_size: int | None) -> Translator:
     if beam_size is None:
         return Translator(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        export(Path(scratch), *load_parts(folder, "--beam-size"), beam_size)
+        parts = load_parts(folder, "--beam-size")
+        with replacing(Path(scratch) / "saved_model") as path:
+            export(path, *parts, beam_size)
         return Translator(Path(scratch))
 
 
 def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
     if missing := [n for n in ("model.keras", "tokenizer.model") if not (folder / n).is_file()]:
         sys.exit(f"{folder} lacks {' and '.join(missing)}, which {flag} needs.")
-    model = keras.saving.load_model(folder / "model.keras")
-    return model, text.Tokenizer.load(folder / "tokenizer.model")
+    with reading(folder / "model.keras") as path:
+        model = keras.saving.load_model(path)
+    with reading(folder / "tokenizer.model") as path:
+        return model, text.Tokenizer.load(path)
 
 
 def labels(tokenizer: Any, ids: Any) -> list[str]:
@@ -97,16 +106,29 @@ def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None
     if not 0 < len(ids) <= MAX_SERVING_TOKENS:
         sys.exit(f"--plot draws a sentence of 1 to {MAX_SERVING_TOKENS} tokens, not {len(ids)}.")
     if beam_size is None and (folder / "metrics.json").is_file():
-        beam_size = json.loads((folder / "metrics.json").read_text())["beam_size"]
+        with reading(folder / "metrics.json") as metrics:
+            beam_size = json.loads(metrics.read_text())["beam_size"]
     print(draw(path, model, tokenizer, ids, beam_size or BEAM_SIZE))
 
 
-def translate_lines(translator: Translator, lines: Iterable[str], batch_size: int) -> None:
+def translate_lines(
+    translator: Translator, lines: Iterable[str], batch_size: int, encoding: str | None
+) -> None:
     """Prints one line for each line, in order. A refused one is left empty, and reported."""
-    numbered, refused = enumerate(map(tidy, lines), start=1), False
+    refused = False
+
+    def refuse(message: str) -> str:
+        nonlocal refused
+        refused = True
+        print(message, file=sys.stderr)
+        return ""
+
+    def readable(number: int, line: str) -> str:
+        if re.search(f"[{UNREADABLE}\ud800-\udfff]", line):  # the latter, in arguments
+            return refuse(misencoded("The input", number, encoding))
+        return tidy(line)
 
     def answers(batch: list[tuple[int, str]]) -> list[str]:
-        nonlocal refused
         try:
             return translator([line for _, line in batch])
         except tf.errors.InvalidArgumentError as error:
@@ -114,22 +136,11 @@ def translate_lines(translator: Translator, lines: Iterable[str], batch_size: in
                 raise
         if len(batch) > 1:
             return answers(batch[: len(batch) // 2]) + answers(batch[len(batch) // 2 :])
-        refused = True
-        message = (
-            f"Line {batch[0][0]} is over {MAX_SERVING_TOKENS} tokens: split it into sentences."
-        )
-        print(message, file=sys.stderr)
-        return [""]
+        limit = f"over {MAX_SERVING_TOKENS} tokens"
+        return [refuse(f"Line {batch[0][0]} is {limit}: split it into sentences.")]
 
+    numbered = ((i, readable(i, line)) for i, line in enumerate(lines, start=1))
     while batch := list(itertools.islice(numbered, batch_size)):
-        print("\n".join(answer.replace("\n", " ") for answer in answers(batch)), flush=True)
+        print("\n".join(re.sub("[\r\n]", " ", x) for x in answers(batch)), flush=True)
     if refused:
         sys.exit(1)
-
-
-def standard_input() -> Iterator[str]:
-    for number, line in enumerate(sys.stdin.buffer, start=1):
-        try:
-            yield line.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise CorpusError(f"Standard input, line {number}: this is not UTF-8.") from None

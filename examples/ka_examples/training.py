@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from ka_examples import devices
 from ka_examples.checkpoint import Checkpoint, Progress
-from ka_examples.files import replacing
+from ka_examples.files import reading, replacing
 from ka_examples.stepper import Stepper
 
 VALIDATIONS = 10
@@ -122,7 +122,10 @@ def save(stepper: Stepper, state: Checkpoint, path: Path) -> None:
 
 
 def restore(stepper: Stepper, path: Path | None) -> Checkpoint:
-    data = path.read_bytes() if path and path.exists() else None
+    data = None
+    if path and path.exists():
+        with reading(path):
+            data = path.read_bytes()
     data = devices.from_chief(stepper.strategy, data)
     if data is None:
         return Checkpoint()
@@ -130,6 +133,9 @@ def restore(stepper: Stepper, path: Path | None) -> Checkpoint:
         state = Checkpoint.from_bytes(data)
         if [x.shape for x in state.variables] != [x.shape for x in stepper.variables]:
             raise ValueError("it is of another model")
+        validated = state.progress.best_loss < np.inf
+        if len(state.best_weights) != validated * len(stepper.model.weights):
+            raise ValueError("it is cut off or damaged")
     except ValueError as error:
         name = path or "the chief's checkpoint"
         sys.exit(f"Cannot go on from {name}: {error}. To start again, choose another --out.")

@@ -35,7 +35,7 @@ def files(folder, *contents):
     return paths
 
 
-CLEAN, SIDES = table(PAIRS), list(zip(*PAIRS, strict=True))
+CLEAN, SIDES, NUMBERED = table(PAIRS), list(zip(*PAIRS, strict=True)), list(enumerate(PAIRS))
 FORMS = {
     "clean": [CLEAN],
     "gzip": [gzip.compress(CLEAN.encode())],
@@ -43,6 +43,7 @@ FORMS = {
     "joined files": [table(PAIRS[:2]).encode("utf-8-sig") + table(PAIRS[2:]).encode("utf-8-sig")],
     "utf-16": [CLEAN.encode("utf-16")],
     "utf-16-be": [("\ufeff" + CLEAN).encode("utf-16-be")],
+    "utf-16 with no mark": [CLEAN.encode("utf-16-le")],
     "utf-32": [CLEAN.encode("utf-32")],
     "crlf": [CLEAN.replace("\n", "\r\n") + "\x1a"],
     "cr": [CLEAN.replace("\n", "\r")],
@@ -63,6 +64,15 @@ FORMS = {
     "header that swaps": [sheet([("target_text", "SourceText"), *(x[::-1] for x in PAIRS)])],
     "row numbers": [sheet([("", "en", "fr"), *((i, *pair) for i, pair in enumerate(PAIRS))])],
     "sentence ids": [table(("1", source, "2", target) for source, target in PAIRS)],
+    "text ids": [sheet([("ID", "English", "French"), *((f"S{i}", *x) for i, x in NUMBERED)])],
+    "ids, no header": [table((f"doc-{i}.2", *x) for i, x in NUMBERED)],
+    "numbers, unknown names": [sheet([("Row", "Tok", "Pisin"), *((i, *x) for i, x in NUMBERED)])],
+    "notes between": [sheet([("en", "Notes", "fr"), *((a, f"see {a}", b) for a, b in PAIRS)])],
+    "notes after": [table((a, b, "ask again" * (i == 2)) for i, (a, b) in NUMBERED)],
+    "credits that differ": [table((*x, f"CC-BY 2.0, by #{i}") for i, x in NUMBERED)],
+    "named codes": [
+        sheet([("src_lang", "tgt_lang", "src", "tgt"), *(("en", "fr", *x) for x in PAIRS)])
+    ],
     "aligned": ["\n".join(side) for side in SIDES],
     "aligned, headers": ["\n".join(x) for x in zip(("source", "target"), *PAIRS, strict=True)],
     "aligned, from a spreadsheet": [sheet([x] for x in side) for side in SIDES],
@@ -113,11 +123,15 @@ def test_what_python_s_csv_writes_is_read_back_or_refused_and_never_misread(tmp_
         (["Well, yes.\nNo.\n"], "0.txt, line 2: .* one column"),
         (["a,x\nb,y\nWell, no,Non\n"], "line 3: there are 3 columns, where other lines have 2"),
         (["a\tx\nb\tc\ty\n"], "line 2: there are 3 columns"),
-        (["Well, no;Non\n"], 'line 1: both commas and semicolons .*"sep=;"'),
+        (["Well, no;Non\n"], "line 1: both commas and semicolons .*--delimiter"),
         (['a,x\n"b,y\nc,z\n'], "line 2: a cell's quotation marks do not pair up"),
         (["a\tx\nb\té\n".encode("cp1252")], "line 2: this is not UTF-8"),
         (["a\tx\nb\ty\n".encode("utf-16")[:-1]], "line 2: this is not UTF-8"),
-        (["a\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8"),
+        (["日本\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8.* --encoding"),
+        (['{"en": "a", "fr": "x"}\n{"en": "b", "fr": "y"}\n'], "JSON Lines.* CSV"),
+        (['[\n  ["a", "x"],\n  ["b", "y"]\n]'], "JSON"),
+        (['{"en": "a"}\n', '{"fr": "x"}\n'], "JSON"),
+        (['<?xml version="1.0"?>\n<tmx>\n\t<tu/>\n</tmx>\n'], "XML .*TMX"),
         ([gzip.compress(CLEAN.encode(), 0)[:-12]], "0.txt, line 5: the gzip data is cut off"),
         ([b"PK\x03\x04 and so on"], "workbook"),
         ([""], "0.txt, line 1: there is nothing"),
@@ -131,9 +145,46 @@ def test_broken_corpora(contents, message, tmp_path):
         read_corpus(files(tmp_path, *contents))
 
 
-def test_what_is_left_out_is_said_aloud(tmp_path, capsys):
+def test_what_is_left_out_is_reported(tmp_path, capsys):
     corpus = files(tmp_path, "en\na\n\nc\nd\n", "fr\nx\ny\nz\n\n")
     assert read_corpus(corpus) == [("a", "x"), ("c", "z")]
     said = capsys.readouterr().out
     assert "left out 2 pairs" in said
     assert "line 1: left out a header row" in said
+
+
+UNCLEAR = {
+    "language codes": ([("eng", "fra", *x) for x in PAIRS], ["3", "4"]),
+    "notes between": ([(a, "ok", b) for a, b in PAIRS], ["1", "3"]),
+    "notes before": ([(f"{a[::-1]} is to check", a, b) for a, b in PAIRS], ["2", "3"]),
+    "keys": ([(f"menu.{'abcde'[i]}", *x) for i, x in NUMBERED], ["2", "3"]),
+    "three languages": ([("de", "fr", "en"), *((a * 2, b, a) for a, b in PAIRS)], ["EN", "fr"]),
+    "unknown names": ([("Tok", "Memo", "Pisin"), *((a, "ok", b) for a, b in PAIRS)], ["Tok", "3"]),
+}
+
+
+@pytest.mark.parametrize("case", UNCLEAR)
+def test_unclear_columns_are_shown_and_then_named(case, tmp_path):
+    rows, columns = UNCLEAR[case]
+    corpus = files(tmp_path, sheet(rows))
+    for asked in ((), ["1", "9"], ["1", "1"], ["1", "Klingon"]):
+        with pytest.raises(CorpusError, match="--columns") as refusal:
+            read_corpus(corpus, asked)
+        assert all(f"{i}: {cell}" in str(refusal.value) for i, cell in enumerate(rows[0], 1))
+    assert read_corpus(corpus, columns) == PAIRS
+
+
+def test_the_other_flags(tmp_path):
+    def read(content, **form):
+        return read_corpus(files(tmp_path, content), **form)
+
+    assert read("été;x\n".encode("cp1252"), encoding="windows-1252") == [("été", "x")]
+    assert read("Well, no;Non\n", delimiter=";") == [("Well, no", "Non")]
+    assert read(table(PAIRS, "|"), delimiter="|") == read(sheet(PAIRS, "|"), delimiter="|") == PAIRS
+    assert read("Tok\tPisin\n" + CLEAN, header=True) == PAIRS
+    assert read("English\tAnglais\n" + CLEAN, header=False) == [("English", "Anglais"), *PAIRS]
+
+
+def test_a_cell_of_any_length(tmp_path):
+    long = [("a " * 100_000 + "z", "x")]
+    assert read_corpus(files(tmp_path, table(long))) == long

@@ -11,7 +11,6 @@ from ka_examples.data import grammar
 from ka_examples.data.copying import END_ID
 from ka_examples.experiments import words
 from ka_examples.models import recurrent
-from keras_attention._core.tensorflow_ops import functions_run_eagerly
 from tests.helpers import assert_close, script
 
 bottleneck, combine, scaling, weights = map(script, ["bottleneck", "combine", "scaling", "weights"])
@@ -118,8 +117,11 @@ def test_a_script_leaves_metrics_and_figures_that_combine(script, tmp_path, monk
 
     run, both = tmp_path / "run", tmp_path / "both"
     monkeypatch.setattr("sys.argv", ["script", "--steps=1", "--seed=7", f"--out={run}"])
-    with functions_run_eagerly():  # compiling would take most of the time
+    tf.config.run_functions_eagerly(True)  # compiling would take most of the time
+    try:
         script.main()
+    finally:
+        tf.config.run_functions_eagerly(False)
     assert json.loads((run / "metrics.json").read_text())["seed"] == 7
     monkeypatch.setattr("sys.argv", ["combine", str(run), str(run), f"--out={both}"])
     combine.main()

@@ -1,12 +1,14 @@
 """GPT-2's wiring with random weights. `make parity` checks it with real ones."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from ka_examples.models import gpt2
-from tests.helpers import padding, randomize
+from tests.helpers import assert_close, normal, padding, randomize
 
 CONFIG = {
+    "model_type": "gpt2",
     "n_embd": 8,
     "n_head": 2,
     "n_layer": 2,
@@ -17,7 +19,7 @@ CONFIG = {
 
 
 def test_cached_left_padded_generation_equals_recomputing_each_prompt_alone():
-    model = randomize(gpt2.build(CONFIG))
+    model = randomize(gpt2.build(gpt2.read_config(CONFIG)))
     ids, mask = np.array([[7, 8, 9], [0, 0, 5]], "int32"), padding([3, 1], 3)[:, ::-1]
     result = gpt2.generate(model, tf.constant(ids), tf.constant(mask), 49, 4)
     for row in range(2):
@@ -28,3 +30,29 @@ def test_cached_left_padded_generation_equals_recomputing_each_prompt_alone():
             score += np.max(tf.nn.log_softmax(logits))
         assert tokens[mask[row].sum() :] == result.ids[row, : result.lengths[row]].numpy().tolist()
         np.testing.assert_allclose(result.scores[row], score, rtol=1e-4)
+
+
+def test_an_untied_model_reads_its_output_matrix():
+    config = gpt2.read_config({**CONFIG, "n_layer": 0, "tie_word_embeddings": False})
+    shapes = {"wte.weight": (50, 8), "wpe.weight": (16, 8), "lm_head.weight": (50, 8)}
+    tensors = {name: normal(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+    tensors |= {"ln_f.weight": np.ones(8), "ln_f.bias": np.zeros(8)}
+    gpt2.load_weights(model := gpt2.build(config), tensors)
+    x = tensors["wte.weight"][7] + tensors["wpe.weight"][0]
+    logits = model((np.array([[7]]), np.array([[True]])))[0, 0]
+    assert_close(logits, tensors["lm_head.weight"] @ (x - x.mean()) / x.std(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"activation_function": "prelu"},
+        {"pruned_heads": {"0": [1]}},
+        {"quantization_config": {"bits": 4}},
+        {"eos_token_id": [1, 2]},
+        {"eos_token_id": None},
+    ],
+)
+def test_a_setting_that_cannot_be_obeyed_is_refused_by_name(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        gpt2.read_config(CONFIG | setting)

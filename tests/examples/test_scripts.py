@@ -1,5 +1,8 @@
 """The scripts, as a user runs them, on budgets that are just long enough to learn something."""
 
+import contextlib
+import gzip
+import io
 import json
 import re
 import signal
@@ -10,6 +13,7 @@ import keras
 import pytest
 
 from ka_examples import serving
+from ka_examples.bleu import score_bleu
 from keras_attention.text import Tokenizer
 from tests.examples.tiny import PAIRS, corpus_flags
 from tests.helpers import ROOT, run_python, script
@@ -75,6 +79,7 @@ def test_training_through_ctrl_c_and_a_kill_then_serving(tmp_path, monkeypatch, 
     metrics = json.loads((out / "metrics.json").read_text())
     assert metrics["exact_match"] >= 0.9
     assert metrics["bleu"] > 90
+    assert "tok:13a" in metrics["bleu_signature"]
     assert keras.saving.load_model(out / "model.keras").count_params() == metrics["parameters"]
 
     first, second = PAIRS[0][0], PAIRS[1][0]
@@ -102,6 +107,51 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     assert capsys.readouterr().out.splitlines() == answers[1:]
     assert "<svg" in (tmp_path / "new/picture.svg").read_text()
 
+    for name in ("tokenizer.model", "model.keras", "saved_model/saved_model.pb"):
+        (out / name).write_bytes((out / name).read_bytes()[:-9])
+        with pytest.raises(SystemExit, match=f"Cannot read .*{name.split('/')[0]}, .* cut off"):
+            main(monkeypatch, "--load", out, first, *["--beam-size=1"] * ("/" not in name))
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "answers"),
+    [
+        (b"a\rb\r", [], ["A", "B"]),
+        ("a\r\n\r\né".encode("utf-16"), [], ["A", "", "É"]),
+        (gzip.compress(b"a\nb\n", mtime=0), [], ["A", "B"]),
+        ("a\né\nb\n".encode("latin-1"), ["--encoding=latin-1"], ["A", "É", "B"]),
+        ("a\né\nb\n".encode("latin-1"), [], ["A", None, "B"]),
+        (b"", ["a", "\udce9", "b"], ["A", None, "B"]),
+        (b"", [], []),
+    ],
+)
+def test_standard_input_is_read_as_files_are(data, flags, answers, monkeypatch, capsys):
+    monkeypatch.setattr(serving, "load", lambda *_: lambda lines: [x.upper() for x in lines])
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
+    with pytest.raises(SystemExit, match="1") if None in answers else contextlib.nullcontext():
+        main(monkeypatch, "--load=run", *flags)
+    said = capsys.readouterr()
+    assert said.out.splitlines() == [x or "" for x in answers]
+    assert bool(re.search("line 2: .*--encoding", said.err)) == (None in answers)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "tokenizer"),
+    [
+        ("猫在垫子上睡觉。", "zh"),
+        ("我在 Google 工作了三年。", "zh"),
+        ("猫はマットの上で寝ています。", "char"),
+        ("แมวนอนหลับอยู่บนเสื่อ", "char"),
+        ("Le chat dort sur le tapis de 北京.", "13a"),
+        ("le chat dort", "13a"),
+    ],
+)
+def test_a_perfect_translation_scores_100(sentence, tokenizer):
+    score, signature = score_bleu([sentence], [sentence])
+    assert score == pytest.approx(100)
+    assert f"tok:{tokenizer}|" in signature
+    assert score_bleu([sentence[:-2]], [sentence])[0] < 99
+
 
 def test_characters_outside_the_vocabulary_are_labelled_as_text():
     tokenizer = Tokenizer.learn(["cat"], 300)
@@ -122,6 +172,10 @@ def test_characters_outside_the_vocabulary_are_labelled_as_text():
         (["--load", ".", "--plot", "a.png"], "draws one sentence"),
         (["--load", ".", "--plot", "a.txt", "hello"], "a picture's file name"),
         (["--valid", "a.tsv"], "go with --train"),
+        (["--train", "a.tsv", "--columns", "1"], "takes two"),
+        (["--train", "a", "b", "--columns", "1,2"], "one file of pairs"),
+        (["--train", "a.tsv", "--delimiter", "||"], "one character"),
+        (["--train", "a.tsv", "--encoding", "base64"], "is unknown"),
     ],
 )
 def test_refusals(arguments, message, tmp_path, monkeypatch, capsys):

@@ -1,3 +1,5 @@
+import itertools
+import re
 import signal
 
 import keras
@@ -6,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from ka_examples import training
-from ka_examples.checkpoint import Checkpoint
+from ka_examples.checkpoint import Checkpoint, Progress
 from ka_examples.stepper import Stepper, token_loss
 from ka_examples.training import Budget, train
 from tests.examples.tiny import BATCH, tiny_model
@@ -78,3 +80,20 @@ def test_a_bad_checkpoint_is_refused_and_left_alone(data, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         train(tiny_model(), BATCHES, VALIDATION, Budget(1, 1, 1, 1), path)
     assert path.read_bytes() == data
+
+
+def test_no_damaged_byte_loads_as_other_contents(tmp_path):
+    model, path = keras.Sequential([keras.Input((40,)), keras.layers.Dense(30)]), tmp_path / "c.npz"
+    stepper = Stepper(model, 0.0, 0.0)
+    state = Checkpoint(Progress(best_loss=1.0), best_weights=model.get_weights())
+    training.save(stepper, state, path)
+    whole, refused = path.read_bytes(), 0
+    # The arrays' own headers, and zip's directory at the end. Checksums cover the rest.
+    headers = [i for m in re.finditer(b"'shape'", whole) for i in range(m.end(), m.end() + 10)]
+    for i, bit in itertools.product([*headers, *range(len(whole) - 250, len(whole))], (1, 2, 64)):
+        path.write_bytes(whole[:i] + bytes([whole[i] ^ bit]) + whole[i + 1 :])
+        try:
+            assert_close(training.restore(stepper, path).best_weights, state.best_weights, 0)
+        except SystemExit as stop:
+            refused += "c.npz" in str(stop)
+    assert refused > 500

@@ -3,12 +3,15 @@
 Run by `make parity`, which downloads about 1.3 GB of models.
 """
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
 
 import keras_attention as ka
 from ka_examples.models import gpt2
@@ -166,7 +169,7 @@ def test_generate_continues_as_the_original_does_token_for_token():
     name = "distilbert/distilgpt2"
     original, tokenizer, batch = load(name, side="left", kind=transformers.AutoModelForCausalLM)
     expected = original.generate(**batch, max_new_tokens=40, do_sample=False).numpy()
-    model = gpt2.build(original.config.to_dict())
+    model = gpt2.build(gpt2.read_config(original.config.to_dict()))
     gpt2.load_weights(model, {name: x.numpy() for name, x in original.state_dict().items()})
     ids, mask = batch.input_ids.numpy(), batch.attention_mask.numpy() > 0
     result = tf.function(gpt2.generate)(model, ids, mask, tokenizer.eos_token_id, 40)
@@ -178,3 +181,29 @@ def test_generate_continues_as_the_original_does_token_for_token():
         assert (
             run_python(ROOT / "examples/generate.py", "--model", source, *SENTENCES).stdout == texts
         )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"tie_word_embeddings": False},
+        {"scale_attn_weights": False},
+        {"scale_attn_by_inverse_layer_idx": True},
+        {"reorder_and_upcast_attn": True},
+        {"add_cross_attention": True},
+        {"n_inner": 24, "layer_norm_epsilon": 0.1},
+        *({"activation_function": name} for name in gpt2.ACTIVATIONS),
+    ],
+    ids=str,
+)
+def test_every_setting_of_gpt2(setting, check, tmp_path):
+    sizes = {"vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 3, "initializer_range": 0.3}
+    original = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **setting)).eval()
+    original.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    model = gpt2.build(
+        gpt2.read_config(json.loads((tmp_path / "config.json").read_text()), tensors)
+    )
+    gpt2.load_weights(model, tensors)
+    ids, real = np.array([[7, 3, 9, 1, 4]]), np.ones((1, 5), bool)
+    check(model((ids, real)), original(torch.tensor(ids)).logits.detach().numpy(), real)

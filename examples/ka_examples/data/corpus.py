@@ -1,94 +1,74 @@
 """Reads a parallel corpus: two line-aligned files, or one file of pairs."""
 
-import locale
 import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from ka_examples.data.columns import Column, has_header, sentence_columns
 from ka_examples.data.lines import CorpusError, read_lines
-from ka_examples.data.table import Row, read_column, read_table
+from ka_examples.data.table import Rows, read_table, split
 
 Pair = tuple[str, str]
-
-SIDES = ({"source", "src", "input", "original"}, {"target", "tgt", "trg", "output", "translation"})
-# What a header row is made of: those, these, and the languages' names and codes.
-COLUMN_WORDS = {
-    *SIDES[0],
-    *SIDES[1],
-    *(name for name in locale.locale_alias if name.isalpha()),
-    *re.findall(
-        r"\w+",
-        "text texte sentence sentences phrase phrases word words language lang column col cible "
-        "traduction quelle ziel eng fra fre deu ger spa ita por rus chinese hindi ukrainian "
-        "anglais français francais allemand espagnol englisch französisch español inglés",
-    ),
+OTHER_FORMATS = {  # by a file's first and last lines
+    "JSON or JSON Lines": r'(?s)\s*[\[{][\s\[{]*".*[\]}]\s*',
+    "XML (such as TMX)": r"(?si)\s*<(\?xml|!DOCTYPE|tmx|xliff|mteval|tu\b).*",
 }
 
 
-def read_corpus(paths: Sequence[Path]) -> list[Pair]:
-    """The pairs in one file or two. Whatever is left out is said aloud."""
-    names = " and ".join(map(str, paths))
-    rows = read_table(paths[0], read_lines(paths[0])) if len(paths) == 1 else read_aligned(*paths)
-    header, rows = split_header(rows)
-    if header:
-        print(f"{names}, line {header.line}: left out a header row, {header.cells}.")
-    source, target = text_columns(header, rows)
-    if (source, target) != (0, 1):
-        print(f"{names}: the source is column {source + 1}, and the target column {target + 1}.")
-    pairs = [(tidy(cells[source]), tidy(cells[target])) for _, cells in rows]
-    whole = [pair for pair in pairs if all(pair)]
-    if not whole:
-        line = rows[0].line if rows else 1
-        raise CorpusError(f"{names}, line {line} on: there is no pair of sentences.")
+def read_corpus(paths: Sequence[Path], columns: Column = (), **form: Any) -> list[Pair]:
+    """The pairs in one file or two, as the flags of these names say. Reports what it leaves out."""
+    header = form.pop("header", None)
+    files, rows = " and ".join(map(str, paths)), read_rows(paths, **form)
+    cells: list[Column] = [*zip(*([*map(tidy, row)] for row in rows.values()), strict=True)]
+    line, first = min(rows, default=1), [x[0] for x in cells]
+    asked = columns if columns and len(paths) == 1 else ()
+    by_name = not all(map(str.isdecimal, asked))
+    names = first if (by_name or has_header(cells) if header is None else header) else []
+    if names:
+        print(f"{files}, line {line}: left out a header row, {names}.")
+        cells = [x[1:] for x in cells]
+    chosen = pick(asked, names, len(cells)) if asked else sentence_columns(names, cells)
+    if chosen is None:
+        cause = "it is not plain which two columns are the sentences"
+        cause = f"{' and '.join(asked)} do not name two columns" if asked else cause
+        shown = "".join(f"\n  {i}: {cell[:60]}" for i, cell in enumerate(first, start=1))
+        advice = "Give the source's and the target's name or number with --columns SOURCE TARGET"
+        raise CorpusError(f"{files}: {cause}. {advice}. Line {line} has these:{shown}")
+    if chosen != [0, 1]:
+        print(f"{files}: the source is column {chosen[0] + 1}, the target column {chosen[1] + 1}.")
+    pairs = list(zip(cells[chosen[0]], cells[chosen[1]], strict=True)) if cells else []
+    if not (whole := [pair for pair in pairs if all(pair)]):
+        raise CorpusError(f"{files}, line {line} on: there is no pair of sentences.")
     if one_sided := sum(any(pair) for pair in pairs) - len(whole):
-        print(f"{names}: left out {one_sided} pairs that are empty on one side.")
+        print(f"{files}: left out {one_sided} pairs that are empty on one side.")
     return whole
 
 
-def read_aligned(source: Path, target: Path) -> list[Row]:
-    sources, targets = (read_column(path, read_lines(path)) for path in (source, target))
-    # Blank lines at the end of one file alone misalign nothing.
-    longer, shorter = sorted((sources, targets), key=len, reverse=True)
-    if any(line.strip() for line in longer[len(shorter) :]):
+def read_rows(paths: Sequence[Path], delimiter: Any = None, encoding: Any = None) -> Rows:
+    files = [read_lines(path, encoding) for path in paths]
+    for name, pattern in OTHER_FORMATS.items():
+        if all(re.fullmatch(pattern, "\n".join(lines[:20] + lines[-20:])) for lines in files):
+            advice = "Give pairs as CSV or tab-separated text, or as two line-aligned files"
+            raise CorpusError(f"{paths[0]}: this is {name}, which is not read. {advice}.")
+    if len(paths) == 1:
+        return read_table(paths[0], files[0], delimiter)
+    sides = [[*map("\t".join, split(*x, "\t").values())] for x in zip(paths, files, strict=True)]
+    shorter, longer = sorted(sides, key=len)
+    if "".join(longer[len(shorter) :]).strip():  # blank lines at the end misalign nothing
         raise CorpusError(
-            f"{source} has {len(sources)} lines but {target} has {len(targets)}, so line "
+            f"{paths[0]} has {len(sides[0])} lines but {paths[1]} has {len(sides[1])}, so line "
             f"{len(shorter) + 1} has no partner. Line N of one must translate line N of the other."
         )
-    return [Row(i + 1, [*cells]) for i, cells in enumerate(zip(sources, targets, strict=False))]
+    return {i: [a, b] for i, (a, b) in enumerate(zip(*sides, strict=False), 1) if (a + b).strip()}
 
 
-def words_of(cell: str) -> set[str]:
-    """The words of what could be a column's name, and none for what must be a sentence."""
-    cell = tidy(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell)).lower()
-    if re.search(r"[.!?,]|^\w\w \w\w$", cell):  # "he is" is also two languages' codes
-        return set()
-    return set(re.findall(r"[^\W\d_]+", re.sub(r"^(\w\w)[-_]\w\w$", r"\1", cell)))  # en_GB is en
-
-
-def split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
-    """The first row of several cells is a header if it names two columns, as "English, French"."""
-    for i, row in enumerate(rows):
-        cells = {cell.strip().lower(): words_of(cell) for cell in row.cells if cell.strip()}
-        if sum(bool(cell.strip()) for cell in row.cells) > 1:
-            if sum(bool(words) and words <= COLUMN_WORDS for words in cells.values()) > 1:
-                return row, rows[:i] + rows[i + 1 :]
-            break
-    return None, rows
-
-
-def text_columns(header: Row | None, rows: list[Row]) -> Sequence[int]:
-    """The two that are named source and target, else the first two that are not row numbers."""
-    with_text = [
-        i
-        for i in range(len(rows[0].cells) if rows else 0)
-        if any(cells[i].strip() and not cells[i].strip().isdigit() for _, cells in rows)
-    ]
-    if header:
-        named = [[i for i in with_text if words_of(header.cells[i]) & side] for side in SIDES]
-        if len(named[0]) == len(named[1]) == 1 and named[0] != named[1]:
-            return named[0][0], named[1][0]
-    return with_text[:2] if len(with_text) > 1 else (0, 1)
+def pick(asked: Column, names: Column, count: int) -> list[int] | None:
+    """The columns that `--columns` means, if each is one column and they differ."""
+    known = [(str(i + 1), i) for i in range(count)] + [(x.lower(), i) for i, x in enumerate(names)]
+    source, target = ({i for name, i in known if name == tidy(x).lower()} for x in asked)
+    return [*source, *target] if len(source) == len(target) == 1 and source != target else None
 
 
 def tidy(sentence: str) -> str:

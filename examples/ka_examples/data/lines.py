@@ -1,67 +1,59 @@
-"""A text file as lines, however it was saved."""
+"""A file, or standard input, as lines of text."""
 
 import codecs
 import gzip
-import re
+import io
+import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (b"",),
-}
 WORKBOOKS_AND_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"BZh91AY")
+UNREADABLE = "\0"  # stands for bytes that do not decode, and is in no text of its own
+codecs.register_error("mark", lambda error: (UNREADABLE, error.end))
 
 
 class CorpusError(ValueError):
     """A file that cannot be read as a corpus. The message names the file and the cause."""
 
 
-def read_lines(path: Path) -> list[str]:
+def stream_lines(name: object, stream: Any, encoding: str | None) -> Iterator[str]:
+    """Each line of a binary stream, as it arrives."""
+    number = 0
     try:
-        data = path.read_bytes()
+        stream = gzip.open(stream) if stream.peek().startswith(b"\x1f\x8b") else stream  # noqa: SIM115
+        if (head := stream.peek(8)).startswith(WORKBOOKS_AND_ARCHIVES):
+            raise CorpusError(
+                f"{name}: this is a workbook or an archive. Unpack it, or save as CSV."
+            )
+        text = io.TextIOWrapper(stream, encoding or json.detect_encoding(head), "mark", "\n")
+        for number, line in enumerate(text, start=1):
+            # Joined files keep a mark at the start of each part, and DOS's `copy` adds a Ctrl-Z.
+            if line := line.replace("\ufeff", "").removesuffix("\x1a"):
+                only_cr = number == 1 and "\n" not in line  # else a CR inside a line is a space
+                line = line.removesuffix("\n").rstrip("\r")
+                yield from line.split("\r") if only_cr else [line.replace("\r", " ")]
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        cause = "the gzip data is cut off or damaged here. Copy the file again"
+        raise CorpusError(f"{name}, line {number + 1}: {cause}.") from None
+    except UnicodeError as error:
+        raise CorpusError(f"{name}, line {number + 1}: {error}. Change --encoding.") from None
+
+
+def misencoded(name: object, number: int, encoding: str | None) -> str:
+    advice = "Name its encoding, as in --encoding windows-1252"
+    return f"{name}, line {number}: this is not {encoding or 'UTF-8, 16 or 32'} text. {advice}."
+
+
+def read_lines(path: Path, encoding: str | None) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            lines = list(stream_lines(path, file, encoding))
     except OSError as error:
         raise CorpusError(f"{path}: {error.strerror}.") from None
-    if data.startswith(b"\x1f\x8b"):
-        data = decompress(path, data)
-    if data.startswith(WORKBOOKS_AND_ARCHIVES):
-        raise CorpusError(
-            f'{path}: this is a workbook or an archive. Unpack it, or save it as "CSV UTF-8".'
-        )
-    # Joined files keep a mark at the start of each part, and DOS's `copy` adds a Ctrl-Z.
-    text = decode(path, data).replace("\ufeff", "").removesuffix("\x1a")
-    if not text.strip():
+    if bad := next((i for i, line in enumerate(lines, start=1) if UNREADABLE in line), None):
+        raise CorpusError(misencoded(path, bad, encoding))
+    if not any(line.strip() for line in lines):
         raise CorpusError(f"{path}, line 1: there is nothing in this file.")
-    # Not `splitlines`, which also splits at separators that can stand inside a sentence.
-    lines = re.split(r"\r*\n" if "\n" in text else "\r", text)
-    return [line.replace("\r", " ") for line in (lines[:-1] if lines[-1] == "" else lines)]
-
-
-def decompress(path: Path, data: bytes) -> bytes:
-    try:
-        return gzip.decompress(data)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        try:
-            line = zlib.decompressobj(wbits=31).decompress(data).count(b"\n") + 1
-        except zlib.error:
-            raise CorpusError(f"{path}: the gzip data is damaged ({error}).") from None
-        raise CorpusError(
-            f"{path}, line {line}: the gzip data is cut off or damaged here. Copy the file again."
-        ) from None
-
-
-def decode(path: Path, data: bytes) -> str:
-    encoding = next(name for name, marks in MARKS.items() if data.startswith(marks))
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = data[: error.start].decode(encoding) + "\0"
-    if "\0" in text:
-        line = len(re.findall(r"\r*\n|\r", text[: text.index("\0")])) + 1
-        raise CorpusError(
-            f"{path}, line {line}: this is not UTF-8, nor UTF-16 with a byte-order mark. Save it "
-            'with the encoding UTF-8 (in a spreadsheet, as "CSV UTF-8").'
-        )
-    return text
+    return lines

@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ka_examples.data import grammar
 from ka_examples.data.corpus import Pair, read_corpus
@@ -35,15 +35,19 @@ def from_grammar(seed: int) -> tuple[Splits, list[grammar.Aligned]]:
 
 
 def from_files(
-    train: Sequence[Path], valid: Sequence[Path] | None, test: Sequence[Path] | None, seed: int
+    train: Sequence[Path],
+    valid: Sequence[Path] | None,
+    test: Sequence[Path] | None,
+    seed: int,
+    **form: Any,
 ) -> Splits:
-    """A set that has no files is held out of the training pairs."""
-    pairs, held_out = read_corpus(train), []
+    """A set that has no files is held out of the training pairs. `form` is `read_corpus`'s."""
+    pairs, held_out = read_corpus(train, **form), []
     print(f"Read {len(pairs)} pairs. The first is {pairs[0][0][:60]!r}, {pairs[0][1][:60]!r}.")
     size = min(1000, max(1, len(pairs) // 20))
     for name, paths in (("valid", valid), ("test", test)):
         if paths:
-            held_out.append(read_corpus(paths))
+            held_out.append(read_corpus(paths, **form))
             continue
         # By source sentence, since a corpus may translate one several times.
         sources = list(dict.fromkeys(source for source, _ in pairs))

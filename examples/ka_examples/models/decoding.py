@@ -17,6 +17,13 @@ def generate(
     model: keras.Model, source: tf.Tensor, start_id: int, end_id: int, beam_size: int = 1
 ) -> ka.SearchResult:
     """The best output for each row of `source`. An empty row gets an empty one."""
+    found = hypotheses(model, source, start_id, end_id, beam_size)
+    return found if beam_size == 1 else ka.SearchResult(*(x[:, 0] for x in found))
+
+
+def hypotheses(
+    model: keras.Model, source: tf.Tensor, start_id: int, end_id: int, beam_size: int
+) -> ka.SearchResult:
     # Each row has a limit of its own, so that no answer depends on the rest of its batch.
     lengths = tf.math.count_nonzero(source, axis=1, dtype=tf.int32)
     limits = tf.where(lengths > 0, 2 * lengths + 10, 1)
@@ -32,10 +39,9 @@ def generate(
     arguments = (step, {"model": state, "room": limits}, tf.fill(tf.shape(limits), start_id))
     if beam_size == 1:
         return ka.greedy_search(*arguments, end_id, longest, constants=constants)
-    beams = ka.beam_search(
+    return ka.beam_search(
         *arguments, end_id, longest, constants=constants, beam_size=beam_size, length_penalty=1.0
     )
-    return ka.SearchResult(*(x[:, 0] for x in beams))
 
 
 def attention_layers(model: keras.Model) -> list[Any]:
