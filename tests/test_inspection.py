@@ -1,5 +1,7 @@
 import csv
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -205,3 +207,26 @@ def test_the_monitor_s_figures_reach_the_csv_and_leave_padding_out(tmp_path):
     assert float(last["even/max_weight"]) == pytest.approx(2 / 7)
     now = attention_maps(model, IDS)["pool"].max(axis=-1).mean()
     assert float(first["pool/max_weight"]) != float(last["pool/max_weight"]) == pytest.approx(now)
+
+
+def test_four_threads_change_nothing_for_each_other_or_for_the_process():
+    inside, traces = threading.Barrier(5, timeout=60), []
+
+    class Waits(layers.Identity):
+        @tf.function(autograph=False)
+        def call(self, x):
+            inside.wait()
+            inside.wait()
+            return x
+
+    model = keras.Sequential([keras.Input((None, 2)), Waits(), ka.AttentionPooling(name="pool")])
+    counted = tf.function(lambda: traces.append(tf.executing_eagerly()))
+    before = dict(vars(type(counted)))
+    with ThreadPoolExecutor(4) as pool:
+        maps = [pool.submit(attention_maps, model, np.ones((1, n, 2))) for n in range(1, 5)]
+        inside.wait()
+        during = counted(), counted(), tf.config.functions_run_eagerly()
+        inside.wait()
+    assert [x.result()["pool"].shape for x in maps] == [(1, n) for n in range(1, 5)]
+    assert (during[-1], tf.config.functions_run_eagerly(), traces) == (False, False, [False])
+    assert dict(vars(type(counted))) == before

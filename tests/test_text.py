@@ -1,4 +1,7 @@
+import pickle
 import random
+import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -7,9 +10,10 @@ import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention import text
-from tests.helpers import run_python
+from tests.helpers import ROOT, assert_close, run_python
 
 SENTENCES = ["the cat sleeps on the mat", "l'homme voit le chat", "the cats see the man"]
+GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 AWKWARD = [
     "",
     " ",
@@ -64,6 +68,8 @@ def test_refusals(tmp_path):
         (lambda: text.Tokenizer.learn(SENTENCES, 100), "`vocabulary_size` must"),
         (lambda: text.Tokenizer.learn("one string", 300), "not one string"),
         (lambda: text.Tokenizer.learn(["", " "], 300), "some text"),
+        (lambda: text.Tokenizer.learn([1, 2], 300), "strings alone"),
+        (lambda: text.Tokenizer.learn(tf.data.Dataset.from_tensors("a").repeat(), 300), "repeat"),
         (lambda: text.Tokenizer.load(tmp_path / "broken"), "SentencePiece model"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -119,3 +125,78 @@ def test_an_exported_generator_answers_in_order_and_refuses_what_is_too_long(
         serve(text=tf.constant(["🙂" * 10**6]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="at most 99 strings"):
         serve(text=tf.constant(["the"] * 100))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        tf.constant,
+        np.array,
+        lambda x: np.array(x, object)[:, None],
+        lambda x: tf.ragged.constant([x[:1], x[1:]]),
+        tf.data.Dataset.from_tensor_slices,
+        lambda x: tf.data.Dataset.from_tensor_slices(x).batch(2),
+        lambda x: tf.data.Dataset.from_tensor_slices((x, [0, 1, 0])).batch(2),
+    ],
+)
+def test_it_learns_from_what_text_vectorization_adapts_to(form, tokenizer):
+    assert text.Tokenizer.learn(form(SENTENCES), 300).get_vocabulary() == tokenizer.get_vocabulary()
+
+
+@pytest.mark.parametrize(
+    "sentence", [*filter(str.strip, AWKWARD), "▅", "a▅b", "<s>", "<unk>", "x" * 70_000], ids=len
+)
+def test_it_learns_from_any_text(sentence):
+    learned = text.Tokenizer.learn([sentence], 262)
+    assert round_trip(learned, [sentence, "other"]) == [sentence, "other"]
+
+
+def test_it_learns_around_what_is_not_unicode():
+    assert "▁caf" in text.Tokenizer.learn([b"caf\xe9", "caf\udce9"], 300).get_vocabulary()
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_as_a_keras_layer(shape, tokenizer):
+    pooled = [keras.layers.Embedding(300, 1, mask_zero=True), ka.AttentionPooling()]
+    model = keras.Sequential([keras.Input(shape, dtype="string"), tokenizer, *pooled])
+    with mock.patch.object(tf.config, "list_physical_devices", return_value=[GPU]):
+        model.compile("adam", "mse")
+    assert model.jit_compile is False
+    strings = tf.reshape(SENTENCES, (-1, *shape))
+    model.fit(strings, np.ones(3), verbose=0)
+    keras.utils.set_random_seed(1)
+    expected = model.predict(strings, verbose=0)
+    assert_close(pickle.loads(pickle.dumps(model)).predict(strings, verbose=0), expected)
+    assert model.compute_output_shape((None, *shape)) == (None, 1)
+    (ids,) = tf.data.Dataset.from_tensor_slices(strings).batch(3).map(tokenizer)
+    assert_close(ids, tokenizer(SENTENCES))
+
+
+def test_two_tokenizers_in_one_export(tokenizer, tmp_path):
+    other, strings = text.Tokenizer.learn(["the the zebra"], 280), keras.Input((), dtype="string")
+    model = keras.Model(strings, [tokenizer(strings), other(strings)])
+    model.export(tmp_path / "model", verbose=False)
+    x = tf.constant(SENTENCES)
+    assert_close(tf.saved_model.load(str(tmp_path / "model")).serve(x), model(x))
+
+    def first_ids_of_both(ids):
+        both = tf.stack([x[:, 0] for x in model(tokenizer.detokenize(ids))], axis=1)
+        return ka.SearchResult(ids, None, tf.cast(1000 * both[:, 0] + both[:, 1], tf.float32))
+
+    text.export_generator(tmp_path / "generator", model, tokenizer, first_ids_of_both)
+    loaded = tf.saved_model.load(str(tmp_path / "generator"))
+    assert_close(loaded.serve(x)["score"], first_ids_of_both(tokenizer(x)).scores)
+
+
+def test_a_file_cut_off_anywhere_is_refused_by_name(tokenizer, tmp_path):
+    tokenizer.save(path := tmp_path / "tokenizer.model")
+    whole = path.read_bytes()
+    for size in [*range(0, len(whole), 97), *range(len(whole) - 150, len(whole))]:
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match=r"tokenizer\.model: .*cut off"):
+            text.Tokenizer.load(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits")
+def test_limits_on_the_disk_on_memory_and_on_time(tmp_path):
+    run_python(ROOT / "tests/under_limits.py", cwd=tmp_path)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
+from keras_attention._core.positions import LAST_POSITION
 from keras_attention._core.tensors import Tensor, constant, dtype_of
 
 
@@ -21,14 +22,15 @@ class Band(NamedTuple):
 
     @classmethod
     def of(cls, causal: bool, sliding_window: int | None) -> "Band":
-        reach = None if sliding_window is None else sliding_window - 1
+        reach = None if sliding_window is None else min(sliding_window - 1, LAST_POSITION)
         return cls(before=reach, after=0 if causal else reach)
 
     def limits(self, position: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The first and the last key that a query at `position` may read."""
+        """The first and the last key that a query at `position` may read. Neither overflows."""
+        before, after = self
         return (
-            None if self.before is None else position - self.before,
-            None if self.after is None else position + self.after,
+            None if before is None else ops.maximum(position, before) - before,
+            None if after is None else ops.minimum(position, LAST_POSITION - after) + after,
         )
 
 

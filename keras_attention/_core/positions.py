@@ -5,6 +5,8 @@ from keras import ops
 
 from keras_attention._core.tensors import Tensor, dtype_of, widen
 
+LAST_POSITION = 2**31 - 1  # they are int32
+
 
 def positions(length: Tensor, offset: Tensor | None = None) -> Tensor:
     """(batch or 1, 1, length, 1): `length` positions, from each row's `offset`."""
@@ -12,12 +14,25 @@ def positions(length: Tensor, offset: Tensor | None = None) -> Tensor:
     return steps if offset is None else steps + ops.reshape(offset, (-1, 1, 1, 1))
 
 
+def angles_at(positions: Tensor, frequencies: np.ndarray, dtype: str) -> Tensor:
+    """positions · frequencies, less whole turns, as exact at the last position as at the first.
+
+    In float32 the product itself is off by 0.03 at a million. So a frequency is counted in ticks of
+    2⁻³² turns, whose int32 product wraps exactly at each turn, plus a remainder of under a tick.
+    """
+    tick = 2 * np.pi / 2**32
+    ticks = np.round(frequencies / tick)
+    whole = positions * ops.convert_to_tensor(ticks.astype("int64").astype("int32"))
+    remainder = ops.convert_to_tensor(frequencies - ticks * tick, dtype)
+    whole, positions = ops.cast(whole, dtype), ops.cast(positions, dtype)
+    return whole * ops.convert_to_tensor(tick, dtype) + positions * remainder
+
+
 def rotate(x: Tensor, offset: Tensor | None, base: float) -> Tensor:
     """Turns features i and i + d/2 of (batch, heads, length, d) by position / base^(2i/d)."""
     wide = widen(x)
     dtype, half = dtype_of(wide), x.shape[-1] // 2
-    frequencies = ops.convert_to_tensor(base ** (-np.arange(half) / half), dtype)
-    angles = ops.cast(positions(ops.shape(x)[2], offset), dtype) * frequencies
+    angles = angles_at(positions(ops.shape(x)[2], offset), base ** (-np.arange(half) / half), dtype)
     cos, sin = ops.cos(angles), ops.sin(angles)
     first, second = ops.split(wide, 2, axis=-1)
     turned = [first * cos - second * sin, second * cos + first * sin]

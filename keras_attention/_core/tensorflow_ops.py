@@ -1,7 +1,6 @@
 """What `keras.ops` lacks: ragged tensors, graph modes, replicas, run-time errors and a scan."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -18,17 +17,6 @@ def on_tensorflow() -> bool:
 def is_traced() -> bool:
     """Whether TensorFlow is building a graph."""
     return on_tensorflow() and not tf.executing_eagerly()
-
-
-@contextlib.contextmanager
-def functions_run_eagerly() -> Iterator[None]:
-    """Runs a `tf.function` as Python, whether or not it has been traced or compiled."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
 
 
 def replica_id() -> Tensor | None:

@@ -1,15 +1,10 @@
-"""Types, dtypes and Keras's propagated masks."""
+"""Types, dtypes and shapes."""
 
 from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops
-
-# Keras has no public way to read or set a propagated mask; this is its only importer.
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-
-__all__ = ["get_keras_mask", "set_keras_mask"]
 
 Tensor: TypeAlias = Any
 Nest: TypeAlias = Any
@@ -56,6 +51,13 @@ def constant(value: float, like: Tensor) -> Tensor:
 def sizes_differ(a: int | None, b: int | None) -> bool:
     """Whether two axis sizes are both known, and unequal."""
     return a is not None and b is not None and a != b
+
+
+def same_shape(a: Shape | None, b: Shape | None) -> bool:
+    """As far as both are known. None stands for no tensor."""
+    if a is None or b is None:
+        return a is b
+    return len(a) == len(b) and not any(map(sizes_differ, a, b))
 
 
 def project(x: Tensor, kernel: Tensor) -> Tensor:

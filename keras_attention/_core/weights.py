@@ -50,6 +50,6 @@ def weigh_and_mix(
 
 def softmax(logits: Tensor) -> Tensor:
     # `ops.softmax` warns about an axis of size 1, and a single key is no mistake here.
-    if logits.shape[-1] == 1:
+    if logits.shape[-1] in (0, 1):
         return ops.exp(logits - logits)
     return ops.softmax(logits, axis=-1)

@@ -11,6 +11,7 @@ from keras_attention._decoding.common import (
     SearchResult,
     Step,
     advance,
+    blank_failures,
     loop,
     map_tensors,
     read_arguments,
@@ -25,6 +26,7 @@ class Beams(NamedTuple):
     ids: Tensor  # (batch, beams, max_new_tokens): the hypotheses that go on
     log_probs: Tensor  # (batch, beams): -inf for a beam that holds none
     finished: SearchResult
+    broken: Tensor  # (batch,): a hypothesis met NaN
 
 
 def beam_search(
@@ -80,28 +82,30 @@ def beam_search(
         return log_probs / ((5 + ops.cast(length, "float32")) / 6) ** length_penalty
 
     def extend(now: Beams) -> Beams:
-        next_log_probs, state = advance(step, now.last_ids, now.state, beam_constants, end_id)
-        log_probs, parents, tokens = best_continuations(now.log_probs, next_log_probs)
+        choices, broken, state = advance(step, now.last_ids, now.state, beam_constants, end_id)
+        # An empty beam's state means nothing, and may give NaN.
+        broken = ops.logical_and(ops.reshape(broken, (batch, beams)), ops.isfinite(now.log_probs))
+        log_probs, parents, tokens = best_continuations(now.log_probs, choices)
         ids = write(select(now.ids, parents), now.position, tokens)
         length = now.position + 1
         ends = ops.logical_or(ops.equal(tokens, end_id), length >= limit)
         scores = ops.where(ends, penalized(log_probs, length), -math.inf)
-        ended = SearchResult(ids, ops.zeros_like(tokens) + length, scores)
+        finished = best_of(now.finished, SearchResult(ids, ops.zeros_like(tokens) + length, scores))
+        log_probs = ops.where(ends, -math.inf, log_probs)
+        # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
+        kindest_length = limit if length_penalty > 0 else length + 1
+        hope = penalized(ops.max(log_probs, axis=1, keepdims=True), kindest_length)
         rows = ops.reshape(flat_rows(parents, beams), (-1,))
         return Beams(
             position=length,
             last_ids=ops.reshape(tokens, (-1,)),
             state=map_tensors(lambda x: ops.take(x, rows, axis=0), state),
             ids=ids,
-            log_probs=ops.where(ends, -math.inf, log_probs),
-            finished=best_of(now.finished, ended),
+            # A row that cannot improve is emptied, so that what others still need cannot break it.
+            log_probs=ops.where(hope > finished.scores[:, -1:], log_probs, -math.inf),
+            finished=finished,
+            broken=ops.logical_or(now.broken, ops.any(broken, axis=1)),
         )
-
-    def can_improve(now: Beams) -> Tensor:
-        # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
-        kindest_length = limit if length_penalty > 0 else now.position + 1
-        hope = penalized(ops.max(now.log_probs, axis=1), kindest_length)
-        return ops.any(hope > now.finished.scores[:, -1])
 
     beam_constants = for_each_beam(constants)
     ids = ops.zeros((batch, beams, limit), "int32") + end_id
@@ -113,12 +117,11 @@ def beam_search(
         ids=ids,
         log_probs=ops.where(ops.arange(beams) > 0, -math.inf, zeros),  # all start alike: use one
         finished=SearchResult(ids, ops.cast(zeros, "int32"), zeros - math.inf),
+        broken=ops.zeros((batch,), "bool"),
     )
-    ids, lengths, scores = loop(can_improve, extend, start).finished
-    found = scores > -math.inf
-    return SearchResult(
-        ops.where(ops.expand_dims(found, -1), ids, end_id), ops.where(found, lengths, 0), scores
-    )
+    last = loop(lambda now: ops.any(ops.isfinite(now.log_probs)), extend, start)
+    scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
+    return blank_failures(last.finished._replace(scores=scores), end_id)
 
 
 def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,8 +129,6 @@ def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tenso
     batch, beams = ops.shape(log_probs)
     vocabulary = ops.shape(next_log_probs)[1]
     totals = ops.reshape(log_probs, (-1, 1)) + next_log_probs
-    # An empty beam's state means nothing, and may give NaN.
-    totals = ops.where(ops.reshape(log_probs, (-1, 1)) > -math.inf, totals, -math.inf)
     best, indices = ops.top_k(ops.reshape(totals, (batch, beams * vocabulary)), beams)
     indices = ops.cast(indices, "int32")
     return best, indices // vocabulary, indices % vocabulary

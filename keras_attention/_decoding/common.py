@@ -1,12 +1,14 @@
 """What both searches share: their arguments, their result and the loop over a nested state."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from keras import ops, tree
 
 from keras_attention._core import checks
-from keras_attention._core.tensors import Nest, Tensor, dtype_of, sizes_differ, widen
+from keras_attention._core.masks import is_minus_infinity
+from keras_attention._core.tensors import Nest, Tensor, dtype_of, same_shape, widen
 
 Step: TypeAlias = Callable[[Tensor, Nest, Nest], tuple[Tensor, Nest]]
 Carry = TypeVar("Carry")
@@ -14,6 +16,9 @@ Carry = TypeVar("Carry")
 
 class SearchResult(NamedTuple):
     """What a search returns. Beam search adds a beam axis after batch, best first.
+
+    Where there is no hypothesis, the length is 0. The score is then -inf if every token was ruled
+    out, and NaN if the row's logits were NaN.
 
     Example:
         >>> def always_two(ids, state, constants):
@@ -50,8 +55,11 @@ def read_arguments(
 
 def advance(
     step: Step, ids: Tensor, state: Nest, constants: Nest, end_id: Tensor
-) -> tuple[Tensor, Nest]:
-    """Calls `step`, and returns float32 log-probabilities and the new state."""
+) -> tuple[Tensor, Tensor, Nest]:
+    """Calls `step`. Returns float32 log-probabilities, which rows were NaN, and the new state.
+
+    Such a row, like one whose logits are all -inf, gets -inf for every token.
+    """
     logits, new_state = step(ids, state, constants)
     if len(logits.shape) != 2:
         checks.refuse_shape("logits", "have shape (batch, vocabulary)", logits.shape)
@@ -66,13 +74,17 @@ def advance(
             "`step` must return a state with the structure and shapes of the one that it was "
             f"given, {old}; preallocate whatever grows. Received: shapes {new}"
         )
-    return ops.cast(ops.log_softmax(widen(logits), axis=-1), "float32"), new_state
+    logits = widen(logits)
+    log_probs = ops.cast(ops.log_softmax(logits, axis=-1), "float32")
+    undefined = ops.any(ops.isnan(log_probs), axis=-1)
+    broken = ops.logical_and(undefined, ops.logical_not(ops.all(is_minus_infinity(logits), -1)))
+    return ops.where(ops.expand_dims(undefined, -1), -math.inf, log_probs), broken, new_state
 
 
-def same_shape(a: Any, b: Any) -> bool:
-    if a is None or b is None:
-        return a is b
-    return len(a) == len(b) and not any(map(sizes_differ, a, b))
+def blank_failures(result: SearchResult, end_id: Tensor) -> SearchResult:
+    found = ops.isfinite(result.scores)
+    ids = ops.where(ops.expand_dims(found, -1), result.ids, end_id)
+    return SearchResult(ids, ops.where(found, result.lengths, 0), result.scores)
 
 
 def loop(go_on: Callable[[Carry], Tensor], body: Callable[[Carry], Carry], start: Carry) -> Carry:

@@ -1,5 +1,6 @@
 """Greedy search."""
 
+import math
 from typing import NamedTuple
 
 from keras import ops
@@ -9,6 +10,7 @@ from keras_attention._decoding.common import (
     SearchResult,
     Step,
     advance,
+    blank_failures,
     loop,
     read_arguments,
     write,
@@ -57,12 +59,14 @@ def greedy_search(
     batch = ops.shape(start_ids)[0]
 
     def extend(now: Progress) -> Progress:
-        log_probs, state = advance(step, now.last_ids, now.state, constants, end_id)
-        tokens = ops.where(now.running, ops.cast(ops.argmax(log_probs, axis=-1), "int32"), end_id)
+        log_probs, broken, state = advance(step, now.last_ids, now.state, constants, end_id)
+        best = ops.where(broken, math.nan, ops.max(log_probs, axis=-1))
+        choosing = ops.logical_and(now.running, ops.isfinite(best))
+        tokens = ops.where(choosing, ops.cast(ops.argmax(log_probs, axis=-1), "int32"), end_id)
         result = SearchResult(
             ids=write(now.result.ids, now.position, tokens),
             lengths=now.result.lengths + ops.cast(now.running, "int32"),
-            scores=now.result.scores + ops.where(now.running, ops.max(log_probs, axis=-1), 0.0),
+            scores=now.result.scores + ops.where(now.running, best, 0.0),
         )
         return Progress(now.position + 1, tokens, ops.not_equal(tokens, end_id), state, result)
 
@@ -75,4 +79,4 @@ def greedy_search(
         scores=ops.zeros((batch,), "float32"),
     )
     start = Progress(ops.zeros((), "int32"), start_ids, ops.ones((batch,), "bool"), state, empty)
-    return loop(unfinished, extend, start).result
+    return blank_failures(loop(unfinished, extend, start).result, end_id)

@@ -7,11 +7,14 @@ from typing import Any, NoReturn, TypeAlias
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import functions_run_eagerly, is_traced
+from keras_attention._core.tensorflow_ops import is_traced
 from keras_attention._layers.base import AttentionBase
+from keras_attention._layers.intercept import intercepting
+from keras_attention._layers.keras_private import sublayers
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.recording import LISTENER, Keep
 from keras_attention._layers.rnn import AttentionRNN
@@ -19,6 +22,7 @@ from keras_attention._layers.rnn import AttentionRNN
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
 
 MAX_BYTES = 2**30
+TF_FUNCTION = type(tf.function(len))
 
 
 def attention_maps(
@@ -53,7 +57,7 @@ def attention_maps(
     token = LISTENER.set(collector.consider)
     try:
         # The scope discards what the call assigns, such as a stateful RNN's states.
-        with functions_run_eagerly(), keras.StatelessScope():
+        with intercepting(TF_FUNCTION, "__call__", run_as_python), keras.StatelessScope():
             model(inputs, training=False)
     except Exception:
         if collector.refusal:  # without the paragraph that each enclosing layer has added
@@ -64,12 +68,20 @@ def attention_maps(
     return collector.result()
 
 
+def run_as_python(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As `tf.config.run_functions_eagerly` would have it, were that not for all threads."""
+    # TensorFlow's own functions, as in `vectorized_map`, can count on being traced.
+    if str(getattr(function.python_function, "__module__", "")).startswith("tensorflow."):
+        return call(function, *args, **kwargs)
+    return function.python_function(*args, **kwargs)
+
+
 def paths_below(model: Any) -> dict[Any, str]:
     """Each layer's path. A layer that several blocks share gets its shortest."""
     paths, waiting = {model: model.name}, deque([(model, "")])
     while waiting:
         parent, prefix = waiting.popleft()
-        for layer in parent._flatten_layers(include_self=False, recursive=False):
+        for layer in sublayers(parent):
             if layer not in paths:
                 paths[layer] = prefix + layer.name
                 waiting.append((layer, f"{paths[layer]}/"))

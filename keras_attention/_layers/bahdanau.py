@@ -67,6 +67,9 @@ class BahdanauAttention(BuiltInAttention):
     def _terms(self, key_width: int) -> int:
         return self.units
 
+    def _memory_layout(self) -> tuple[int | None, ...]:
+        return 1, self.units, self._widths[1]
+
     def _project_query(self, query: Tensor, offset: Tensor | None) -> Tensor:
         projected = project(widen(query), self.query_kernel)
         return ops.expand_dims(projected, 1)

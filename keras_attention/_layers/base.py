@@ -1,5 +1,6 @@
 """`AttentionBase`: the call, the masks and the step-by-step methods of every query-key layer."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import keras
@@ -10,9 +11,10 @@ from keras_attention._core.dropout import Dropout
 from keras_attention._core.masks import Band, Masks, all_of, clear_padding, per_key, per_query
 from keras_attention._core.positions import positions
 from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
-from keras_attention._core.tensors import Shape, Tensor, set_keras_mask, sizes_differ, widen
+from keras_attention._core.tensors import Shape, Tensor, dtype_of, same_shape, sizes_differ, widen
 from keras_attention._core.weights import weigh_and_mix
 from keras_attention._layers import inputs, recording
+from keras_attention._layers.keras_private import set_keras_mask, sublayers
 from keras_attention._layers.layer import Layer
 from keras_attention._layers.scale import LearnedScale, check_scale
 
@@ -112,6 +114,7 @@ class AttentionBase(Layer):
             start = self._terms(key_shape[-1]) ** -0.5
             self.learned_scale = LearnedScale(start, dtype=self.dtype_policy, name="learned_scale")
             self.learned_scale.build()
+        self._freeze_parts()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "value" not in kwargs:
@@ -153,7 +156,7 @@ class AttentionBase(Layer):
         self, value: Tensor, key: Tensor | None = None, mask: Tensor | None = None
     ) -> PreparedMemory:
         """Projects a memory once, for any number of calls of `attend`."""
-        self._require_built("prepare")
+        self._require_built("prepare", value, key, mask)
         value_shape = inputs.shape_of(value)
         self._check_memory(value_shape, value_shape if key is None else inputs.shape_of(key))
         inputs.check_padding_mask("mask", mask, value_shape)
@@ -179,8 +182,8 @@ class AttentionBase(Layer):
         query_offset: Tensor | None = None,
     ) -> Any:
         """Equals a full call on the memory that `prepare` was given."""
-        self._require_built("attend")
-        prepared = PreparedMemory.read(prepared)
+        self._require_built("attend", query, prepared, query_mask, attention_mask, attention_bias)
+        prepared = self._read_prepared(prepared)
         request = Request(
             query_mask=inputs.mask_of(query, query_mask),
             attention_mask=attention_mask,
@@ -198,7 +201,7 @@ class AttentionBase(Layer):
         return (*query_shape[:-1], value_shape[-1])
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._call_signature.bind(*args, **kwargs).arguments
+        given = inspect.signature(self.call).bind(*args, **kwargs).arguments
         query, value = given["query"], given["value"]
         request = Request(**{name: given[name] for name in Request._fields if name in given})
         self._check_call(
@@ -222,7 +225,7 @@ class AttentionBase(Layer):
     # What a built-in mechanism overrides. Between the projections, tensors have a heads axis.
 
     def _build_weights(self, query_width: Any, value_width: Any, key_width: Any) -> None:
-        if any(not layer.built for layer in self._layers):
+        if any(not layer.built for layer in sublayers(self)):
             # A user's `score` may call layers of its own, which must have weights before loading.
             self.score(*(ops.ones((1, 1, n), self._score_dtype) for n in (query_width, key_width)))
 
@@ -314,8 +317,7 @@ class AttentionBase(Layer):
         self, given: Tensor, memory: PreparedMemory, request: Request, seed: Tensor | None
     ) -> Any:
         query, query_mask = inputs.read_sequence(given, request.query_mask, self.compute_dtype)
-        offset = request.query_offset
-        offset = None if offset is None else ops.convert_to_tensor(offset, "int32")
+        offset = inputs.read_offset(request.query_offset, ops.shape(query)[1])
         query = self._project_query(clear_padding(query, query_mask), offset)
         batch, heads, queries, _ = ops.shape(query)
         keys = ops.shape(memory.key)[2]
@@ -359,6 +361,24 @@ class AttentionBase(Layer):
         return self._weights_shape(shape, memory.key.shape[2])
 
     # Checks.
+
+    def _memory_layout(self) -> tuple[int | None, ...]:
+        """The heads of projected keys and values, and the width of each."""
+        return 1, self._widths[2], self._widths[1]
+
+    def _read_prepared(self, prepared: Any) -> PreparedMemory:
+        prepared = PreparedMemory.read(prepared)
+        self._check_own("prepared", "prepare", *prepared)
+        return prepared
+
+    def _check_own(self, name: str, maker: str, key: Tensor, value: Tensor, mask: Tensor) -> None:
+        heads, *widths = self._memory_layout()
+        shapes = [tuple(x.shape) for x in (key, value, mask)]
+        batch, keys = (*shapes[2], None, None)[:2]
+        expected = [*((batch, heads, keys, width) for width in widths), (batch, keys)]
+        if dtype_of(value) != self.compute_dtype or not all(map(same_shape, shapes, expected)):
+            rule = f"come from this layer's `{maker}`: {self.compute_dtype}, of shapes {expected}"
+            checks.refuse(name, rule, (dtype_of(value), shapes))
 
     def _check_shapes(self, query: Shape, value: Shape, key: Shape) -> None:
         inputs.check_sequence("query", query, or_one_step=True)

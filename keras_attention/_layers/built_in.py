@@ -25,7 +25,7 @@ class BuiltInAttention(AttentionBase):
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
         """The scores before scaling: (batch, queries, keys), with heads after batch if any."""
-        self._require_built("score")
+        self._require_built("score", query, key)
         query, key = (ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key))
         query, key = widen(self._project_query(query, None)), widen(self._project_key(key, None))
         scores = pair_scores(query, key, self._score_vector())

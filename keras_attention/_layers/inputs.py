@@ -6,21 +6,23 @@ The `check_` functions read shapes and dtypes only, so they also run on `keras.I
 from numbers import Integral
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.checks import refuse, refuse_shape
 from keras_attention._core.masks import all_of
-from keras_attention._core.tensorflow_ops import is_ragged, to_padded
+from keras_attention._core.positions import LAST_POSITION
+from keras_attention._core.tensorflow_ops import is_ragged, is_traced, require, to_padded
 from keras_attention._core.tensors import (
     Shape,
     Tensor,
     as_tensor,
     dtype_of,
-    get_keras_mask,
     is_floating,
     sizes_differ,
 )
+from keras_attention._layers.keras_private import get_keras_mask
 
 
 def check_sequence(name: str, shape: Shape, *, or_one_step: bool = False) -> None:
@@ -55,11 +57,33 @@ def check_memory(value: Shape, key: Shape) -> None:
 
 def check_is_mask(name: str, mask: Tensor) -> None:
     if is_floating(mask):
+        raise ValueError(not_a_mask(f"`{name}`", f"{name}.dtype={dtype_of(mask)}"))
+    if not isinstance(mask, keras.KerasTensor) and not is_traced():
+        read_mask(mask, f"`{name}`")
+
+
+def not_a_mask(name: str, received: str) -> str:
+    return (
+        f"{name} must be boolean or integer, with True or 1 where a position may be read. Other "
+        "masks follow rival conventions: compare yours (`mask > 0`) or, if it is meant to be added "
+        "to the scores (0 and -inf, or -10000), pass it as a floating-point `attention_bias`. "
+        f"Received: {received}"
+    )
+
+
+def read_mask(mask: Any, name: str = "A mask") -> Tensor:
+    mask = mask.to_tensor() if is_ragged(mask) else as_tensor(mask)
+    if dtype_of(mask).startswith("int"):
+        mask = require(ops.all(mask >= 0), not_a_mask(name, "negative values"), then=mask)
+    return ops.cast(mask, "bool")
+
+
+def check_concrete(method: str, *arguments: Any) -> None:
+    if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(arguments)):
         raise ValueError(
-            f"`{name}` must be boolean or integer, with True or 1 where a position may be read. "
-            f"Floating-point masks follow rival conventions: compare yours (`mask > 0`) or, if it "
-            f"is meant to be added to the scores (0 and -inf), pass it as `attention_bias`. "
-            f"Received: {name}.dtype={dtype_of(mask)}"
+            f"`{method}` computes on tensors, and was given a symbolic `keras.Input`. In a "
+            f"functional model, call the layer itself, or use `{method}` inside the `call` of a "
+            "layer of your own."
         )
 
 
@@ -132,18 +156,31 @@ def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]
         x, present = to_padded(x)
     x = ops.convert_to_tensor(x, dtype)
     if mask is not None:
-        mask = ops.cast(mask.to_tensor() if is_ragged(mask) else as_tensor(mask), "bool")
+        mask = read_mask(mask)
     if len(x.shape) == 2:
         x = ops.expand_dims(x, 1)
         mask = None if mask is None else ops.reshape(mask, (-1, 1))
     return x, all_of(present, mask)
 
 
+def read_offset(offset: Any, queries: Tensor) -> Tensor | None:
+    if offset is None:
+        return None
+    message = f"`query_offset` must leave every position within ±{LAST_POSITION:,}."
+    if isinstance(offset, Integral) and int(offset) > LAST_POSITION:
+        raise ValueError(message)
+    given = ops.convert_to_tensor(offset)
+    offset = ops.cast(given, "int32")
+    kept = ops.equal(ops.cast(offset, dtype_of(given)), given)
+    fits = ops.logical_and(kept, offset <= LAST_POSITION - ops.maximum(queries - 1, 0))
+    return require(ops.all(fits), message, then=offset)
+
+
 def read_pairwise(x: Any, dtype: str, scores: tuple[Tensor, ...]) -> Tensor | None:
     """`attention_mask` or `attention_bias`, with a heads axis."""
     if x is None:
         return None
-    x = ops.cast(as_tensor(x), dtype)
+    x = read_mask(x) if dtype == "bool" else ops.cast(as_tensor(x), dtype)
     x = ops.expand_dims(x, 1) if len(x.shape) == 3 else x
     # An unknown size that meets a 1 must be 1. Left unknown, it would make the result's unknown.
     pairs = zip(ops.shape(x), scores, strict=True)

@@ -11,6 +11,8 @@ from keras_attention._core import checks
 from keras_attention._core.dropout import fold_in
 from keras_attention._core.tensorflow_ops import replica_id
 from keras_attention._core.tensors import Tensor, wide_dtype
+from keras_attention._layers.inputs import check_concrete
+from keras_attention._layers.keras_private import sublayers
 
 FAMILIES = {
     "initializer": keras.initializers,
@@ -43,7 +45,15 @@ class Layer(keras.layers.Layer):
     def _score_dtype(self) -> str:
         return wide_dtype(self.compute_dtype)
 
-    def _require_built(self, method: str) -> None:
+    def _freeze_parts(self) -> None:
+        """Keras hands `trainable=False` on to no sublayer that comes after the constructor."""
+        if not self.trainable:
+            for part in sublayers(self):
+                part.trainable = False
+
+    def _require_built(self, method: str, *arguments: Any) -> None:
+        """The checks of a method that computes outside `__call__`."""
+        check_concrete(method, *arguments)
         if not self.built:
             raise ValueError(
                 f"`{method}` needs a built layer, and '{self.name}' has not been built. "

@@ -9,11 +9,12 @@ from keras import ops
 from keras_attention._core import checks
 from keras_attention._core.positions import rotate
 from keras_attention._core.tensorflow_ops import is_ragged
-from keras_attention._core.tensors import Shape, Tensor, constant, get_keras_mask, set_keras_mask
+from keras_attention._core.tensors import Shape, Tensor, constant
 from keras_attention._layers import inputs
 from keras_attention._layers.base import PreparedMemory, Request
 from keras_attention._layers.built_in import BuiltInAttention
 from keras_attention._layers.cache import KeyValueCache, append
+from keras_attention._layers.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._layers.layer import WeightOptions, register
 from keras_attention._layers.projection import HeadNorm, Projection
 
@@ -129,7 +130,7 @@ class MultiHeadAttention(BuiltInAttention):
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor) -> KeyValueCache:
         """An empty cache for `step`, with room for `max_length` positions in each row."""
-        self._require_built("init_cache")
+        self._require_built("init_cache", batch_size, max_length)
         batch_size = checks.integer_or_tensor("batch_size", batch_size, minimum=0)
         max_length = checks.integer_or_tensor("max_length", max_length)
         slots = (batch_size, self.num_key_value_heads, max_length)
@@ -157,10 +158,11 @@ class MultiHeadAttention(BuiltInAttention):
         and the weights, which come last if asked for, have `max_length` keys. Running past
         `max_length` raises; XLA cannot raise, so there the output is NaN.
         """
-        self._require_built("step")
+        self._require_built("step", x, cache, mask, attention_bias)
         if not isinstance(cache, tuple) or len(cache) != len(KeyValueCache._fields):
             checks.refuse("cache", "be the result of `init_cache` or `step`", type(cache))
         cache, shape = KeyValueCache(*cache), inputs.shape_of(x)
+        self._check_own("cache", "init_cache", *cache[:3])
         mask = inputs.mask_of(x, mask)
         if is_ragged(x):
             checks.refuse("x", "be dense: pad prompts on the left, and give `mask`", type(x))
@@ -189,6 +191,9 @@ class MultiHeadAttention(BuiltInAttention):
 
     def _terms(self, key_width: int) -> int:
         return self.key_dim
+
+    def _memory_layout(self) -> tuple[int | None, ...]:
+        return self.num_key_value_heads, self.key_dim, self.value_dim
 
     def _uses_positions(self) -> bool:
         return super()._uses_positions() or self.rotary_base is not None

@@ -9,10 +9,11 @@ from keras_attention._core import checks
 from keras_attention._core.dropout import fold_in
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.tensorflow_ops import is_ragged, scan, to_ragged
-from keras_attention._core.tensors import Nest, Shape, Tensor, set_keras_mask, sizes_differ
+from keras_attention._core.tensors import Nest, Shape, Tensor, sizes_differ
 from keras_attention._layers import cells, recording
 from keras_attention._layers import inputs as arguments
 from keras_attention._layers.base import AttentionBase, PreparedMemory, Request
+from keras_attention._layers.keras_private import deserialize_part, serialize_part, set_keras_mask
 from keras_attention._layers.layer import Layer, register
 
 
@@ -65,6 +66,7 @@ class AttentionRNN(Layer):
         self.input_feeding = checks.flag("input_feeding", input_feeding)
         self.return_state = checks.flag("return_state", return_state)
         self._set_seed(seed, draws=False)
+        self._freeze_parts()
 
     def build(self, inputs_shape: Any, memory_shape: Any) -> None:
         self._check_shapes(inputs_shape, memory_shape)
@@ -83,6 +85,7 @@ class AttentionRNN(Layer):
 
     def get_initial_state(self, batch_size: Tensor) -> list[Nest]:
         """The cell's initial states and, with input feeding, a context of zeros."""
+        arguments.check_concrete("get_initial_state", batch_size)
         states = cells.initial_states(self.cell, batch_size)
         if self.input_feeding:
             self._require_built("get_initial_state")
@@ -158,13 +161,13 @@ class AttentionRNN(Layer):
         `prepared` is `rnn.attention.prepare(memory, mask=memory_mask)`. `query_offset` is this
         step's number, which attention with a window or rotary positions needs.
         """
-        self._require_built("step")
+        self._require_built("step", x, states, prepared)
         shape, mask = arguments.shape_of(x), arguments.mask_of(x, None)
         if len(shape) != 2:
             checks.refuse_shape("x", "be one step, of shape (batch, width)", shape)
         arguments.check_width("x", shape, self._input_width)
         self._check_states("states", states, shape[0])
-        prepared = PreparedMemory.read(prepared)
+        prepared = self.attention._read_prepared(prepared)
         keep = recording.offer(self, lambda: self.attention._map_shape(x, prepared))
         request = Request(
             query_mask=mask,
@@ -297,8 +300,8 @@ class AttentionRNN(Layer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "cell": keras.saving.serialize_keras_object(self.cell),
-            "attention": keras.saving.serialize_keras_object(self.attention),
+            "cell": serialize_part(self.cell),
+            "attention": serialize_part(self.attention),
             "input_feeding": self.input_feeding,
             "return_state": self.return_state,
             "seed": self.seed,
@@ -306,8 +309,10 @@ class AttentionRNN(Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "AttentionRNN":
-        layers = {
-            name: keras.saving.deserialize_keras_object(config[name])
-            for name in ("cell", "attention")
-        }
-        return cls(**{**config, **layers})
+        parts = {name: deserialize_part(config[name]) for name in ("cell", "attention")}
+        thawed = [part for part in parts.values() if part.trainable]
+        rnn = cls(**{**config, **parts})
+        # Both are trainable in a frozen layer that 0.1.0 saved. One alone was thawed on purpose.
+        if len(thawed) == 1 and not rnn.trainable:
+            thawed[0].trainable = True
+        return rnn

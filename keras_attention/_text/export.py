@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from keras_attention._core import checks
 from keras_attention._core.tensors import Tensor
+from keras_attention._text.files import staged
 from keras_attention._text.tokenizer import Tokenizer
 
-MOST_BYTES_A_TOKEN = 16 * 4  # SentencePiece's longest piece, in the longest characters
+USUAL_BEAMS = 4  # what `tokens_per_batch` is meant for
+STRINGS_AT_ONCE = 16  # so that few strings are tokenized in vain before a refusal
 
 
 def export_generator(
@@ -33,10 +35,12 @@ def export_generator(
         model: The Keras model, or list of models, that holds the weights which `generate` uses.
         tokenizer: Reads the input and writes the output.
         generate: Takes `tokenizer(text)` and returns the result of `greedy_search` or
-            `beam_search`, whose best beam is used. It is traced without AutoGraph.
+            `beam_search` with all its beams, of which the best is used. It is traced without
+            AutoGraph.
         max_length: An input of more tokens is refused, before any work is done.
         tokens_per_batch: The input is sorted by length and given to `generate` in batches of
             about this size, so memory stays bounded and a long sentence slows no short one.
+            With more than 4 beams, batches shrink in proportion.
         max_batch_size: A call with more strings is refused, likewise.
 
     Example:
@@ -55,32 +59,26 @@ def export_generator(
     if not isinstance(tokenizer, Tokenizer):
         checks.refuse("tokenizer", "be a `keras_attention.text.Tokenizer`", tokenizer)
 
-    def answer(ids: Tensor) -> tuple[Tensor, Tensor]:
-        ids, _, scores = generate(ids)
-        if ids.shape.rank == 3:
-            ids, scores = ids[:, 0], scores[:, 0]
+    traced = tf.function(lambda ids: tuple(generate(ids)), autograph=False)
+    search = traced.get_concrete_function(tf.TensorSpec((None, None), tf.int32))
+    beams = search.output_shapes[0][1:-1]  # empty after a greedy search
+    budget = tokens_per_batch * USUAL_BEAMS // max([USUAL_BEAMS, *filter(None, beams)])
+
+    def answer(strings: Tensor) -> tuple[Tensor, Tensor]:
+        ids, _, scores = search(tokenizer.call(strings))
+        ids, scores = (ids[:, 0], scores[:, 0]) if len(beams) else (ids, scores)
         return tokenizer.detokenize(ids), tf.cast(scores, tf.float32)
 
     def serve(text: Tensor) -> dict[str, Tensor]:
         refusal = [f"A call may hold at most {max_batch_size} strings. Make several calls."]
-        with tf.control_dependencies(
-            [tf.debugging.Assert(tf.size(text) <= max_batch_size, refusal)]
-        ):
-            # This much is already too long, and a whole book would be slow to tokenize.
-            ids = tokenizer.tokenize(
-                tf.strings.substr(text, 0, MOST_BYTES_A_TOKEN * (max_length + 1))
-            )
-        lengths = tf.cast(ids.row_lengths(), tf.int32)
-        too_long = tf.where(lengths > max_length)[:, 0]
-        refusal = [f"Inputs may have at most {max_length} tokens. Split those at:", too_long]
-        with tf.control_dependencies([tf.debugging.Assert(tf.size(too_long) == 0, refusal)]):
-            order = tf.argsort(lengths, direction="DESCENDING", stable=True)
+        with tf.control_dependencies([tf.Assert(tf.size(text) <= max_batch_size, refusal)]):
+            lengths = measure(tf.identity(text), tokenizer, max_length)
+        order = tf.argsort(lengths, direction="DESCENDING", stable=True)
 
         def next_batch(done: Tensor, texts: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-            width = tf.maximum(lengths[order[done]], 1)
-            rows = order[done : done + tf.maximum(tokens_per_batch // width, 1)]
-            batch = tf.gather(ids, rows).to_tensor(shape=tf.stack([tf.size(rows), width]))
-            new_texts, new_scores = answer(tf.ensure_shape(batch, (None, None)))
+            count = tf.maximum(budget // tf.maximum(lengths[order[done]], 1), 1)
+            rows = order[done : done + count]
+            new_texts, new_scores = answer(tf.gather(text, rows))
             return (
                 done + tf.size(rows),
                 tf.tensor_scatter_nd_update(texts, rows[:, None], new_texts),
@@ -95,10 +93,44 @@ def export_generator(
         )
         return {"text": texts, "score": scores}
 
-    root = tf.Module()
+    root, models = tf.Module(), tf.nest.flatten(model)
     # A SavedModel holds only the variables and resources that its root can reach.
-    root.tokenizer = tokenizer._sentencepiece
-    root.weights = [v.value for part in tf.nest.flatten(model) for v in part.variables]
+    root.weights = [v.value for part in models for v in part.variables]
+    root.resources = [x for part in (tokenizer, *models) for x in resources_of(part)]
     signature = [tf.TensorSpec((None,), tf.string, name="text")]
     root.serve = tf.function(serve, input_signature=signature, autograph=False)
-    tf.saved_model.save(root, os.fspath(path), signatures={"serving_default": root.serve})
+    root.serve.get_concrete_function()
+    with staged(os.fspath(path), path) as scratch:
+        tf.saved_model.save(root, scratch, signatures={"serving_default": root.serve})
+
+
+def resources_of(layer: Any) -> list[Any]:
+    """Its tokenizers' vocabularies and its lookup tables."""
+    parts = tf.train.TrackableView(layer).descendants()
+    return [x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)]
+
+
+def measure(text: Tensor, tokenizer: Tokenizer, max_length: int) -> Tensor:
+    """Each string's number of tokens. One that has too many is refused as early as it shows."""
+
+    def checked(lengths: Tensor, positions: Tensor) -> Tensor:
+        over = tf.boolean_mask(positions, lengths > max_length)
+        refusal = [f"Inputs may have at most {max_length} tokens. Split those at:", tf.sort(over)]
+        with tf.control_dependencies([tf.Assert(tf.size(over) == 0, refusal)]):
+            return tf.identity(lengths)
+
+    longest_piece = max(len(piece.encode()) for piece in tokenizer.get_vocabulary())
+    at_least = checked(tf.strings.length(text) // longest_piece, tf.range(tf.size(text)))
+    order = tf.argsort(at_least, direction="DESCENDING", stable=True)
+
+    def next_strings(i: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
+        rows = order[i * STRINGS_AT_ONCE : (i + 1) * STRINGS_AT_ONCE]
+        lengths = tokenizer.tokenize(tf.gather(text, rows)).row_lengths()
+        return i + 1, found.write(i, checked(tf.cast(lengths, tf.int32), rows))
+
+    turns = tf.size(order) // STRINGS_AT_ONCE + 1
+    found = tf.TensorArray(tf.int32, turns, infer_shape=False, element_shape=(None,))
+    _, found = tf.while_loop(
+        lambda i, _: i < turns, next_strings, (0, found), parallel_iterations=1
+    )
+    return tf.gather(found.concat(), tf.math.invert_permutation(order))

@@ -137,3 +137,89 @@ class TestBothSearches:
         ]:
             with pytest.raises(ValueError, match=message):
                 kind(growing, SOURCES, *arguments)
+
+
+MODES = {
+    "eager": lambda f: f,
+    "graph": lambda f: tf.function(f, [tf.TensorSpec((None,), tf.int32)]),
+    "xla": lambda f: tf.function(f, [tf.TensorSpec((None,), tf.int32)], jit_compile=True),
+}
+every_mode = pytest.mark.parametrize("mode", MODES)
+
+
+def by_table(table):
+    """A decoder whose next logits are the last token's row."""
+    return lambda ids, state, _: (tf.gather(tf.constant(table, tf.float32), ids), state)
+
+
+@every_mode
+def test_a_dead_end(mode):
+    # From 0, token 1 is the likelier and leads nowhere. Token 3 leads to the end.
+    no = -np.inf
+    step = by_table([[no, np.log(0.75), no, np.log(0.25)], [no] * 4, [0] * 4, [no, no, 0, no]])
+    start = tf.constant([0, 3])
+    beams = MODES[mode](lambda x: ka.beam_search(step, None, x, END, 3, beam_size=2))(start)
+    assert beams.ids[0, 0].numpy().tolist() == [3, END, END]
+    assert_close(beams.scores[0], np.array([np.log(0.25) / (7 / 6) ** 0.6, no]))
+    greedy = MODES[mode](lambda x: ka.greedy_search(step, None, x, END, 3))(start)
+    assert greedy.scores.numpy().tolist() == [no, 0]
+    assert greedy.lengths.numpy().tolist() == [0, 1]
+
+
+@every_mode
+@pytest.mark.parametrize("kind", [ka.greedy_search, ka.beam_search])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_logits_that_break_spoil_their_own_row_alone(kind, mode, poison):
+    def run(start, broken_row):
+        def failing(ids, state, constants):
+            logits, inner = step(ids, state["inner"], constants)
+            here = tf.logical_and(state["time"] == 2, constants[1] == broken_row)
+            logits -= tf.one_hot(END, VOCABULARY) * 9  # so that every row gets that far
+            logits = tf.where(here[:, None] & (tf.range(VOCABULARY) == 1), poison, logits)
+            return logits, {"inner": inner, "time": state["time"] + 1}
+
+        state = {"inner": {"h": 0 * SOURCES, "unused": None}, "time": 0 * start}
+        return kind(failing, state, start, END, 5, constants=[SOURCES, np.arange(ROWS)])
+
+    start = tf.constant(START, tf.int32)
+    result, clean = MODES[mode](lambda x: run(x, 0))(start), run(start, -1)
+    assert np.isnan(result.scores[0]).all()
+    assert not np.any(result.lengths[0])
+    assert_close([x[1:] for x in result], [x[1:] for x in clean], 1e-4)
+
+
+def test_a_settled_row_is_not_spoiled_by_steps_that_other_rows_need():
+    # Row 0 has two good endings after two steps. Its hopeless rest would meet NaN at token 4.
+    no, nan = -np.inf, np.nan
+    rows = [[no, 0, 1, no, no, no], [no, no, 0, no, -9, no], [0] * 6, [no, no, -9, 0, no, 0]]
+    step = by_table([*rows, [nan] * 6, rows[3]])
+    result = ka.beam_search(step, None, [0, 3], END, 5, beam_size=2)
+    assert result.lengths.numpy().tolist() == [[1, 2], [5, 5]]
+
+
+@pytest.mark.parametrize("kind", [ka.greedy_search, ka.beam_search])
+def test_a_cache_that_fills_under_xla_gives_nan_for_that_row(kind):
+    layer, table = ka.MultiHeadAttention(1, 4), tf.constant(normal(VOCABULARY, VOCABULARY))
+    layer.build(*[(None, None, VOCABULARY)] * 2)
+
+    @tf.function(jit_compile=True)
+    def run(index):
+        def cached(ids, cache, _):
+            logits, cache = layer.step(tf.gather(table, ids), cache)
+            return logits - tf.one_hot(END, VOCABULARY) * 99, cache
+
+        return kind(cached, layer.init_cache(2, 5)._replace(index=index), [0, 1], END, 4)
+
+    result, roomy = run(tf.constant([3, 0])), run(tf.constant([0, 0]))
+    assert np.isnan(result.scores[0]).all()
+    assert_close([x[1] for x in result], [x[1] for x in roomy])
+
+
+@every_mode
+@pytest.mark.parametrize(("kind", "beams"), [(ka.greedy_search, ()), (ka.beam_search, (4,))])
+def test_an_empty_batch(kind, beams, mode):
+    def run(start):
+        return search(kind, start, tf.gather(SOURCES, start))
+
+    result = MODES[mode](run)(tf.zeros((0,), tf.int32))
+    assert [x.shape for x in result] == [(0, *beams, LIMIT), (0, *beams), (0, *beams)]

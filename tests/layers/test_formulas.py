@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_attention as ka
 from tests import reference
@@ -117,3 +118,12 @@ def test_pooling_and_its_gradients():
     assert_close(layer(x, mask=mask, return_attention_scores=True), formula(arrays), 1e-10)
     _, *gradients = with_gradients(lambda x: layer(x, mask=mask), [x], layer.trainable_weights)
     assert_gradients_match_differences(gradients, lambda xs: formula(xs)[0], arrays)
+
+
+@pytest.mark.parametrize("position", [1_000_003, 2**24 + 1, 2**31 - 20])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rotary_positions_are_as_exact_far_away(position, compiled):
+    layer = built("multi_head_options", sliding_window=None, rotary_base=10_000.0)
+    call = tf.function(layer, jit_compile=True) if compiled else layer
+    actual = call(*sequences(), query_offset=position, return_attention_scores=True)
+    assert_close(actual, reference.attention(layer, *sequences("float64"), offset=position))

@@ -52,7 +52,11 @@ def model_of(layer):
     """Its batch and lengths are unknown, and vectors of zeros are padding."""
     inputs = [keras.Input((None, WIDTH), dtype=layer.variable_dtype) for _ in range(2)]
     masking = layers.Masking(dtype=layer.variable_dtype)
-    return randomize(keras.Model(inputs, apply(layer, *map(masking, inputs))))
+    query, value = map(masking, inputs)
+    # Older Keras loads no model with an unused input.
+    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout):
+        value = layers.Concatenate(axis=1, dtype=layer.variable_dtype)([query, value])
+    return randomize(keras.Model(inputs, apply(layer, query, value)))
 
 
 def batch(size=3, queries=5, keys=7):
@@ -156,6 +160,22 @@ def test_initializers_regularizers_and_constraints_reach_every_weight():
         apply(layer, *batch())
         assert sum(layer.losses) == layer.count_params()
         assert all(isinstance(w.constraint, keras.constraints.NonNeg) for w in layer.weights)
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if not name.startswith(("dot", "drop"))])
+@pytest.mark.parametrize("when", ["at first", "later"])
+def test_a_frozen_layer_stays_frozen_until_it_is_thawed(name, when, tmp_path):
+    layer = LAYERS[name]()
+    if when == "at first":
+        layer = type(layer).from_config({**layer.get_config(), "trainable": False})
+    model = model_of(layer)
+    if when == "later":
+        layer.trainable = False
+    model.save(tmp_path / "model.keras")
+    for version in (model, keras.saving.load_model(tmp_path / "model.keras")):
+        assert version.trainable_weights == []
+        version.layers[-1].trainable = True
+        assert len(version.trainable_weights) == len(version.weights) > 0
 
 
 # Saving. One model holds every layer, so that few new processes are needed.

@@ -1,5 +1,7 @@
 """`MultiHeadAttention` against Keras's own."""
 
+import inspect
+
 import keras
 import pytest
 
@@ -28,6 +30,11 @@ def model_of(kind, options):
     ],
 )
 def test_it_takes_keras_s_weights_and_gives_its_numbers(options, tmp_path):
+    if (
+        not options.keys()
+        <= inspect.signature(keras.layers.MultiHeadAttention.__init__).parameters.keys()
+    ):
+        pytest.skip("This version of Keras lacks the option.")
     theirs = randomize(model_of(keras.layers.MultiHeadAttention, options))
     by_list, by_file = (model_of(ka.MultiHeadAttention, options) for _ in range(2))
     by_list.set_weights(theirs.get_weights())

@@ -216,3 +216,63 @@ def test_the_recipe_that_keeps_a_mask_past_a_gru_in_a_sequential_model(bidirecti
     embedding = layers.Embedding(9, 5, mask_zero=True, embeddings_initializer="he_normal")
     model = keras.Sequential([embedding, encoder, layers.Masking(), ka.AttentionPooling()])
     assert_close(model(np.array([[3, 4, 0, 0]])), model(np.array([[3, 4]])))
+
+
+@pytest.mark.parametrize("implementation", ["plain", "tiled"])
+@pytest.mark.parametrize("window", [2**31 - 1, 2**31, 2**40])
+@pytest.mark.parametrize("offset", [None, 2**30, np.array([-3, 0, 2**30])])
+def test_the_widest_window_is_no_window(window, offset, implementation):
+    layer = ka.ScaledDotProductAttention(sliding_window=window, implementation=implementation)
+    for causal in (False, True):
+        arguments = {"query_offset": offset, "use_causal_mask": causal}
+        assert_close(layer(*sequences(), **arguments), built("dot")(*sequences(), **arguments))
+
+
+@pytest.mark.parametrize("name", ["dot", "dot_tiled"])
+def test_the_last_position_and_past_it(name):
+    layer, last = built(name), 2**31 - QUERIES
+    assert_close(layer(*sequences(), use_causal_mask=True, query_offset=last), layer(*sequences()))
+    for offset in (last + 1, 2**40, np.array([0, 0, 2**32])):
+        with pytest.raises(ValueError, match="`query_offset` must"):
+            layer(*sequences(), use_causal_mask=True, query_offset=offset)
+
+
+def test_an_additive_integer_mask_is_refused_wherever_it_is_given():
+    layer, x, decoder = built("multi_head"), tf.constant(normal(BATCH, KEYS, WIDTH)), rnn()
+    ids, symbol = 7 * padding([7, 2, 4], KEYS), keras.Input((KEYS, WIDTH), BATCH)
+    for call in (
+        lambda mask: layer(x, x, query_mask=mask),
+        lambda mask: layer(x, x, value_mask=mask),
+        lambda mask: layer(x, x, x + 1, key_mask=mask),
+        lambda mask: layer(x, x, attention_mask=mask[:, None]),
+        lambda mask: layer.attend(x, layer.prepare(x, mask=mask)),
+        lambda mask: layer.step(x, layer.init_cache(BATCH, KEYS), mask)[0],
+        lambda mask, pool=ka.AttentionPooling(): pool(x, mask=mask),  # noqa: B008
+        lambda mask: decoder(x, x, inputs_mask=mask),
+        lambda mask: decoder(x, x, memory_mask=mask),
+    ):
+        assert_close(call(ids), call(ids > 0))  # ids themselves are a mask
+        additive = np.where(ids > 0, 0, -10_000)
+        with pytest.raises(ValueError, match="attention_bias"):
+            call(additive)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="attention_bias"):
+            tf.function(call, autograph=False)(tf.constant(additive))
+    with pytest.raises(ValueError, match="attention_bias"):
+        layer(symbol, symbol, value_mask=additive)
+
+
+@pytest.mark.parametrize("name", [*QUERY_KEY_LAYERS, "pooling", "rnn"])
+@pytest.mark.parametrize("shape", [(2, 3, 0), (0, 3, 4), (2, 0, 4)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gradients_with_an_axis_of_size_zero(name, shape, dtype):
+    batch, queries, keys = shape
+    inputs = [normal(batch, n, WIDTH, dtype=dtype) for n in (queries, keys)]
+    if name == "pooling":
+        layer, inputs = ka.AttentionPooling(dtype=dtype), inputs[1:]
+    elif name == "rnn":
+        inputs[0] = normal(batch, 3, WIDTH, dtype=dtype)
+        parts = layers.GRUCell(4, dtype=dtype), ka.BahdanauAttention(5, dtype=dtype)
+        layer = ka.AttentionRNN(*parts, dtype=dtype)
+    else:
+        layer = built(name, dtype=dtype)
+    assert all(np.isfinite(x).all() for x in with_gradients(layer, inputs))

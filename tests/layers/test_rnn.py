@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_attention as ka
+from keras_attention._layers import rnn as rnn_module
 from tests import reference
 from tests.helpers import (
     BATCH,
@@ -141,3 +142,32 @@ def test_an_encoder_s_states_start_a_functional_decoder():
     model = keras.Model([x, memory], rnn(x, memory, initial_state=states))
     assert [y.shape for y in model.outputs] == [(None, None, 15), (None, 4), (None, 4), (None, 11)]
     assert [y.shape[-1] for y in model(list(sequences()))] == [15, 4, 4, 11]
+
+
+def two_decoders(nested=False, **kwargs):
+    x, attention = keras.Input((None, WIDTH)), ka.BahdanauAttention(6)
+    rnns = [ka.AttentionRNN(layers.GRUCell(4), attention, **kwargs) for _ in range(2)]
+    outputs = [keras.Model(x, rnn(x, x))(x) if nested else rnn(x, x) for rnn in rnns]
+    return randomize(keras.Model(x, layers.Add()(outputs)))
+
+
+@pytest.mark.parametrize("how", ["flat", "nested", "as 0.1.0 saved it"])
+def test_a_shared_attention_loads_as_one_layer(how, tmp_path, monkeypatch):
+    if "0.1.0" in how:
+        monkeypatch.setattr(rnn_module, "serialize_part", keras.saving.serialize_keras_object)
+    model, (x, _) = two_decoders(nested=how == "nested"), sequences()
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.weights) == len(model.weights) == 10
+    assert_close(loaded(x), model(x), 0)
+
+
+def test_twins_of_one_name_load_as_two_and_a_thawed_part_stays_thawed(tmp_path):
+    x = keras.Input((None, WIDTH))
+    parts = [(layers.GRUCell(4, name="a"), ka.LuongAttention(name="b")) for _ in range(2)]
+    rnns = [ka.AttentionRNN(*pair, trainable=False) for pair in parts]
+    model = keras.Model(x, [rnn(x, x) for rnn in rnns])
+    rnns[1].attention.trainable = True
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert [w.trainable for w in loaded.weights] == [False] * 7 + [True]

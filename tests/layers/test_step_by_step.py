@@ -1,5 +1,6 @@
 """One-step queries, `prepare` and `attend`, and the key-value cache."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -138,4 +139,42 @@ def test_step_by_step_methods_need_a_built_layer():
     layer = ka.MultiHeadAttention(2, 4)
     for call in (lambda: layer.prepare(normal(2, 3, 4)), lambda: layer.init_cache(2, 3)):
         with pytest.raises(ValueError, match="needs a built layer"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"num_key_value_heads": 4},
+        {"num_key_value_heads": 1},
+        {"value_dim": 5},
+        {"dtype": "float64"},
+    ],
+)
+def test_another_layer_s_cache_or_memory_is_refused(other):
+    layer, other = built("multi_head_options"), built("multi_head_options", **other)
+    rnn, x = ka.AttentionRNN(layers.GRUCell(WIDTH), layer), normal(BATCH, KEYS, WIDTH)
+    _, *states = rnn(x, x), *rnn.get_initial_state(BATCH)
+    for call in (
+        lambda: layer.step(x, other.init_cache(BATCH, 9)),
+        lambda: layer.attend(x, other.prepare(x)),
+        lambda: built("bahdanau").attend(x, built("luong").prepare(x)),
+        lambda: rnn.step(x[:, 0], states, other.prepare(x), query_offset=0),
+    ):
+        with pytest.raises(ValueError, match="must come from this layer's"):
+            call()
+
+
+def test_step_by_step_methods_refuse_symbolic_inputs():
+    layer, x, symbol = built("multi_head"), normal(BATCH, KEYS, WIDTH), keras.Input((None, WIDTH))
+    rnn = ka.AttentionRNN(layers.GRUCell(WIDTH), layer)
+    rnn(x, x)
+    for call in (
+        lambda: layer.step(symbol, layer.init_cache(BATCH, 9)),
+        lambda: layer.prepare(symbol),
+        lambda: layer.score(symbol, symbol),
+        lambda: layer.attend(symbol, layer.prepare(x)),
+        lambda: rnn.step(symbol[:, 0], rnn.get_initial_state(BATCH), layer.prepare(x)),
+    ):
+        with pytest.raises(ValueError, match="symbolic"):
             call()

@@ -1,5 +1,7 @@
 """LiteRT, with built-in operations alone, and ONNX: in their own interpreters."""
 
+import contextlib
+
 import keras
 import numpy as np
 import onnxruntime
@@ -8,7 +10,16 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_attention as ka
-from tests.helpers import ROOT, assert_close, randomize, run_page
+from tests.helpers import (
+    QUERY_KEY_LAYERS,
+    ROOT,
+    WIDTH,
+    assert_close,
+    normal,
+    padding,
+    randomize,
+    run_page,
+)
 from tests.released import models
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the converters' own
@@ -82,6 +93,27 @@ def test_the_choice_of_the_tiled_path_at_run_time(convert, tmp_path):
     assert_agree(model, convert(model, tmp_path), (3, 5, 7), (3, 301, 599))
 
 
-def test_the_recipes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs/runtimes.md")
+@pytest.fixture(scope="module")
+def recipes(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("recipes")):
+        return run_page(ROOT / "docs/runtimes.md")
+
+
+@pytest.mark.parametrize(
+    "name", ["multi_head", "multi_head_options", "dot_tiled", "bahdanau", "bahdanau_tiled"]
+)
+def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_path):
+    data, x = normal(30, 1, 12, WIDTH), keras.Input((12, WIDTH), 1, name="x")
+    layer = QUERY_KEY_LAYERS[name]()
+
+    def error(**masks):
+        model = keras.Model(x, layer(x, x, **masks))
+        model.export(tmp_path, verbose=False)
+        small = recipes["quantize"](str(tmp_path), lambda: ([batch] for batch in data))
+        run = Interpreter(model_content=small).get_signature_runner("serving_default")
+        pairs = [(run(x=batch)["output_0"], model(batch)) for batch in data[:5]]
+        return np.mean([np.abs(a - b).mean() / np.abs(b).mean() for a, b in pairs])
+
+    bias = np.where(np.arange(12) == 3, -np.inf, 0).astype("float32")[None, None, None]
+    masked = error(use_causal_mask=True, value_mask=padding([9], 12), attention_bias=bias)
+    assert masked < min(0.06, 1.5 * error())

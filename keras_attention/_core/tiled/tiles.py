@@ -73,12 +73,13 @@ class TiledProblem:
         begin, end = 0, self.grid.counts[KEYS]
         positions = self.whole.masks.query_positions
         if positions is not None:
-            height, width = self.grid.sizes[QUERIES], self.grid.sizes[KEYS]
-            offsets = positions[:, :, :1] + row[QUERIES] * height
-            first, _ = self.whole.band.limits(tf.reduce_min(offsets))
-            _, last = self.whole.band.limits(tf.reduce_max(offsets) + height - 1)
-            begin = begin if first is None else tf.maximum(first, 0) // width
-            end = end if last is None else tf.minimum(last // width + 1, end)
+            (_, height, width), queries = self.grid.sizes, self.grid.lengths[QUERIES]
+            steps = tf.minimum(row[QUERIES] * height + tf.stack([0, height - 1]), queries - 1)
+            here = positions[:, :, :1] + steps
+            first, _ = self.whole.band.limits(tf.reduce_min(here))
+            _, last = self.whole.band.limits(tf.reduce_max(here))
+            begin = begin if first is None else first // width
+            end = end if last is None else tf.minimum(last // width, end - 1) + 1
         return fold(begin, end, lambda j, x: body((*row[:KEYS], j), x), start)
 
 

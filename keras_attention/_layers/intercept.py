@@ -1,0 +1,47 @@
+"""Stands in for a method of another package's class, for one thread and for one block."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any
+
+Method = tuple[type, str]
+
+STAND_INS: ContextVar[Mapping[Method, Any]] = ContextVar("stand-ins", default=MappingProxyType({}))
+USERS: Counter[Method] = Counter()
+LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def intercepting(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Turns a call of `owner`'s method into `stand_in(method, self, *args, **kwargs)`.
+
+    Other threads' calls pass through, and the last block to end puts the method back.
+    """
+    key = owner, name
+    with LOCK:
+        if not USERS[key]:
+            setattr(owner, name, switch(key, vars(owner)[name]))
+        USERS[key] += 1
+    token = STAND_INS.set({**STAND_INS.get(), key: stand_in})
+    try:
+        yield
+    finally:
+        STAND_INS.reset(token)
+        with LOCK:
+            USERS[key] -= 1
+            if not USERS[key]:
+                setattr(owner, name, vars(owner)[name].__wrapped__)
+
+
+def switch(key: Method, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        stand_in = STAND_INS.get().get(key)
+        return stand_in(method, *args, **kwargs) if stand_in else method(*args, **kwargs)
+
+    return either

@@ -1,0 +1,141 @@
+"""A SentencePiece model: learning one, and holding one as a TensorFlow resource."""
+
+import hashlib
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import empty_pb2, message, unknown_fields
+
+from keras_attention._core import checks
+from keras_attention._extras import import_extra
+
+PAD_ID, UNKNOWN_ID, START_ID, END_ID = range(4)
+RESERVED = 4 + 256  # those, and one piece for each byte
+
+# SentencePiece would read U+2581, its sign for a space, back as a space, and would drop a leading
+# space. Both are escaped with a noncharacter, itself escaped first. Saved ids depend on this.
+ESCAPES = (("\ufdd0", "\ufdd00"), ("\u2581", "\ufdd01"), ("^ ", "\ufdd02"))
+# The learner skips a line with U+2585, gives no piece to a NUL or a tab, and ends the process on a
+# word of 65,536 characters. It sees spaces for the first three, and after each long run.
+UNLEARNABLE = re.compile("[\u2585\0\t\ud800-\udfff]")
+LONG_RUN = re.compile("(?<![^ ])[^ ]{10000,}")
+
+
+def strings_in(sentences: Any) -> Iterator[str]:
+    """The strings of an iterable, an array, a tensor or a dataset, at any depth of batching."""
+    if isinstance(sentences, tf.RaggedTensor):
+        sentences = sentences.flat_values
+    if tf.is_tensor(sentences) or hasattr(sentences, "__array__"):
+        sentences = np.ravel(sentences)
+    if isinstance(sentences, tf.data.Dataset):
+        if sentences.cardinality() == tf.data.INFINITE_CARDINALITY:
+            checks.refuse("sentences", "end: leave out `repeat`, or add `take`", sentences)
+        if tf.nest.is_nested(sentences.element_spec):  # (inputs, targets), as for `fit`
+            sentences = sentences.map(lambda *batch: batch[0])
+    if not hasattr(sentences, "__iter__") or isinstance(sentences, dict):
+        checks.refuse("sentences", "hold strings alone", sentences)
+    for x in sentences:
+        if isinstance(x, str | bytes):
+            yield x.decode(errors="replace") if isinstance(x, bytes) else x
+        else:
+            yield from strings_in(x)
+
+
+def learn(sentences: Any, vocabulary_size: int) -> bytes:
+    sentencepiece = import_extra("sentencepiece", "text")
+    vocabulary_size = checks.integer("vocabulary_size", vocabulary_size, RESERVED + 2)
+    if isinstance(sentences, str | bytes):
+        checks.refuse("sentences", "be an iterable of strings, not one string", sentences[:40])
+    lines = list(strings_in(sentences))
+    if not any(line.strip() for line in lines):
+        checks.refuse("sentences", "hold some text", lines[:3])
+    lines = without_rare_characters([*map(learnable, lines)], vocabulary_size - RESERVED - 1)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=vocabulary_size,
+        hard_vocab_limit=False,
+        # The defaults of these four change or drop characters.
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        byte_fallback=True,
+        character_coverage=1.0,
+        max_sentence_length=2**30,
+        pad_id=PAD_ID,
+        unk_id=UNKNOWN_ID,
+        bos_id=START_ID,
+        eos_id=END_ID,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def learnable(line: str) -> str:
+    for plain, escaped in ESCAPES:
+        line = re.sub(plain, escaped, line)
+    return LONG_RUN.sub(
+        lambda run: re.sub("(?s)(.{10000})", r"\1 ", run[0]), UNLEARNABLE.sub(" ", line)
+    )
+
+
+def without_rare_characters(lines: list[str], room: int) -> list[str]:
+    """Blanks all but the `room` commonest characters: SentencePiece fails on more than fit."""
+    characters = set().union(*lines) - {" "}
+    if len(characters) <= room:
+        return lines
+    counts = Counter(character for line in lines for character in line if character != " ")
+    blanks = {ord(character): " " for character, _ in counts.most_common()[room:]}
+    return [line.translate(blanks) for line in lines]
+
+
+def is_whole(model: bytes) -> bool:
+    """A model that is cut between two fields parses, and then tokenizes by other rules."""
+    try:
+        fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(model))
+    except message.DecodeError:
+        return False
+    return any(field.field_number == 3 for field in fields)  # the normalizer, which comes last
+
+
+class Vocabulary(tf.saved_model.experimental.TrackableResource):
+    """The model in TensorFlow's memory, under a name that only the same model has.
+
+    tensorflow-text's own resource has no name. A SavedModel's loader would take two for one, and
+    under TensorFlow 2.19 setting the random seed would destroy it.
+    """
+
+    def __init__(self, model: bytes) -> None:
+        super().__init__()
+        self.model = model
+        self.resource_handle  # noqa: B018  (creates it)
+
+    def _create_resource(self) -> Any:
+        module = import_extra("tensorflow_text.python.ops.sentencepiece_tokenizer", "text")
+        name = f"vocabulary_{hashlib.sha256(self.model).hexdigest()}"
+        return module.gen_sentencepiece_tokenizer.sentencepiece_op(self.model, shared_name=name)
+
+
+def load(model: bytes) -> Any:
+    """tensorflow-text's tokenizer for `model`, which must be as `learn` makes them."""
+    if not isinstance(model, bytes):
+        rule = "be a serialized SentencePiece model; make one with `Tokenizer.learn`"
+        checks.refuse("model", rule, type(model))
+    tensorflow_text = import_extra("tensorflow_text", "text")
+    damaged = "`model` is not a whole SentencePiece model: it is cut off or damaged"
+    if not is_whole(model):
+        raise ValueError(f"{damaged}.")
+    try:
+        tokenizer = tensorflow_text.SentencepieceTokenizer(model)
+        tokenizer._model_resource = Vocabulary(model)
+        special = tokenizer.id_to_string(tf.range(4)).numpy().tolist()
+    except tf.errors.OpError as error:
+        raise ValueError(f"{damaged} ({error.message}).") from None
+    if special != [b"<pad>", b"<unk>", b"<s>", b"</s>"]:
+        checks.refuse("model", "begin with <pad>, <unk>, <s> and </s>, as from `learn`", special)
+    return tokenizer
