@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+COLAB := .venv-colab
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test runtimes lint bench parity installs record
+.PHONY: demo test runtimes colab lint bench parity installs record
 
 demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
@@ -14,6 +15,10 @@ test: $(READY)
 runtimes: $(READY)
 	$(BIN)/python -m pip install --quiet -e ".[runtimes]"
 	$(PYTEST) tests/runtimes/test_*.py
+
+colab: $(COLAB)/.ready
+	$(COLAB)/bin/python -m pytest -n 2 --dist worksteal tests/installs/test_colab.py tests/layers \
+		tests/decoding $(wildcard tests/test_*.py) tests/examples/test_start.py
 
 installs: $(READY)
 	$(PYTEST) tests/installs/test_installs.py
@@ -38,4 +43,11 @@ $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	touch $@
+
+# Colab's packages come first, and ours after them, as a user's would. pyenv reads PYENV_VERSION.
+$(COLAB)/.ready: pyproject.toml tests/installs/colab.txt
+	test -x $(COLAB)/bin/python || PYENV_VERSION=3.13 python3.13 -m venv $(COLAB) || $(PYTHON) -m venv $(COLAB)
+	$(COLAB)/bin/python -m pip install --quiet -r tests/installs/colab.txt
+	$(COLAB)/bin/python -m pip install --quiet -e ".[examples]" pytest pytest-xdist
 	touch $@

@@ -14,9 +14,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 
 def floors(*extras):
+    """The oldest version of each package. An extra's floor replaces the layers' own."""
     groups = [PROJECT["project"]["optional-dependencies"][extra] for extra in extras]
     wanted = [x for group in (PROJECT["project"]["dependencies"], *groups) for x in group]
-    return [x.replace(">=", "==") for x in wanted if ">=" in x]
+    return [*map("==".join, dict(x.split(">=") for x in wanted if ">=" in x).items())]
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def run_the_readme_s_model(python):
 
 
 def run_a_copy_of_the_examples(python, folder):
-    shutil.copytree(ROOT / "examples", folder / "examples")
+    shutil.copytree(ROOT / "examples", folder / "examples", dirs_exist_ok=True)
     python("examples/copy_task.py", "--model=dot", "--length=4", "--steps=20")
     python("examples/translate.py", "--minutes=0.1", "--beam-size=1", "--out=run")
     python("examples/translate.py", "--load=run", "--plot=picture.png", "the man sleeps")
@@ -53,6 +54,12 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     python(*pip, "install", wheel, *floors())
     run_the_readme_s_model(python)
+    python(*pip, "install", "pytest", *floors("text", "plot"))
+    shutil.copytree(ROOT / "tests", tmp_path / "tests")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    parts = ["layers", "core", "decoding", "test_text.py", "test_inspection.py", "test_plotting.py"]
+    python("-m", "pytest", "-q", *(f"tests/{part}" for part in parts))
     python(*pip, "install", f"{wheel}[examples]", *floors("text", "plot", "examples"))
     run_a_copy_of_the_examples(python, tmp_path)
 
