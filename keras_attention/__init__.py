@@ -6,11 +6,12 @@ from keras_attention._decoding.beam import beam_search
 from keras_attention._decoding.common import SearchResult
 from keras_attention._decoding.greedy import greedy_search
 from keras_attention._layers.bahdanau import BahdanauAttention
-from keras_attention._layers.base import AttentionBase, PreparedMemory
+from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.cache import KeyValueCache
 from keras_attention._layers.dot_product import ScaledDotProductAttention
 from keras_attention._layers.hashed_dropout import HashedDropout
 from keras_attention._layers.luong import LuongAttention
+from keras_attention._layers.memory import PreparedMemory
 from keras_attention._layers.multi_head import MultiHeadAttention
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.rnn import AttentionRNN

@@ -6,13 +6,20 @@ import keras_attention as ka
 from tests.helpers import run_python
 
 
+def test_the_layers_need_no_extra():
+    """Keras imports matplotlib where there is one, so only blocking it shows who needs it."""
+    code = "import keras_attention as ka; ka.BahdanauAttention(2).build((1, 3), (1, 4, 3))"
+    run_python(code=code, blocked=["tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu"])
+
+
 def test_importing_brings_in_no_extra_that_keras_does_not():
     code = """
 import keras
-before = set(sys.modules)
+for name in [name for name in sys.modules if name.startswith("matplotlib")]:
+    del sys.modules[name]
 import keras_attention
-new = {name.split(".")[0] for name in set(sys.modules) - before}
-assert not new & {"tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu"}, new
+new = sys.modules.keys() & {"tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu"}
+assert not new, new
 """
     run_python(code=code)
 

@@ -6,11 +6,12 @@ generator is slow on a CPU.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from keras import ops
 
-from keras_attention._core.tensors import Tensor
+from keras_attention._core.problem import BY_PAIR, Part, tensor
+from keras_attention._core.tensors import Tensor, dtype_of
 
 
 def scramble(x: Tensor) -> Tensor:
@@ -24,10 +25,11 @@ def fold_in(seed: Tensor, data: Tensor) -> Tensor:
     return scramble(scramble(seed) + ops.cast(data, "int32"))
 
 
-class Dropout(NamedTuple):
+@dataclass(frozen=True)
+class Dropout(Part):
     rate: float
-    rows: Tensor  # (..., 1)
-    columns: Tensor  # (1, ..., n)
+    rows: Tensor = tensor(BY_PAIR)  # (..., 1)
+    columns: Tensor = tensor(BY_PAIR)  # (1, ..., n)
 
     @classmethod
     def draw(cls, rate: float, seed: Tensor, shape: tuple[Tensor, ...]) -> "Dropout":
@@ -40,6 +42,9 @@ class Dropout(NamedTuple):
             ops.reshape(rows, (*leading, 1)),
             ops.reshape(columns, (*(1 for _ in leading), last)),
         )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * self.factors(dtype_of(x))
 
     def factors(self, dtype: str) -> Tensor:
         """0 where dropped, and 1 / (1 - rate) elsewhere."""

@@ -16,3 +16,17 @@ def regroup(x: Tensor, heads: int) -> Tensor:
 def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     """x @ shared, where `shared` may have fewer heads than x, without repeating it."""
     return regroup(ops.matmul(regroup(x, shared.shape[1]), shared), x.shape[1])
+
+
+def turn(x: Tensor) -> Tensor:
+    """Transposes each head's matrix."""
+    return ops.transpose(x, (0, 1, 3, 2))
+
+
+def one_head(x: Tensor) -> Tensor:
+    """(batch, length, width) to (batch, 1, length, width)."""
+    return ops.expand_dims(x, 1)
+
+
+def swap_heads_and_length(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, 2, 1, 3))

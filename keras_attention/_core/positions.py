@@ -28,11 +28,11 @@ def angles_at(positions: Tensor, frequencies: np.ndarray, dtype: str) -> Tensor:
     return whole * ops.convert_to_tensor(tick, dtype) + positions * remainder
 
 
-def rotate(x: Tensor, offset: Tensor | None, base: float) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
     """Turns features i and i + d/2 of (batch, heads, length, d) by position / base^(2i/d)."""
     wide = widen(x)
     dtype, half = dtype_of(wide), x.shape[-1] // 2
-    angles = angles_at(positions(ops.shape(x)[2], offset), base ** (-np.arange(half) / half), dtype)
+    angles = angles_at(positions, base ** (-np.arange(half) / half), dtype)
     cos, sin = ops.cos(angles), ops.sin(angles)
     first, second = ops.split(wide, 2, axis=-1)
     turned = [first * cos - second * sin, second * cos + first * sin]

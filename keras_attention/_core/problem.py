@@ -1,36 +1,127 @@
-"""One attention computation, in the form that the plain and the tiled path both take."""
+"""What a kernel is given: tensors, a score and modifiers, which say how they are cut into tiles.
 
-from collections.abc import Iterable
-from typing import NamedTuple
+A tile of a problem is a smaller problem, so each rule is written once, for the whole matrix.
+"""
 
-from keras_attention._core.dropout import Dropout
-from keras_attention._core.masks import Band, Masks
-from keras_attention._core.scores import pair_scores
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Protocol, Self
+
+from keras_attention._core.masks import all_of
 from keras_attention._core.tensors import Tensor
-from keras_attention._core.weights import weigh_and_mix
+
+BATCH, QUERIES, KEYS = range(3)
+
+# For each axis of a rank-4 tensor, which of those three it runs along, if any.
+Layout = tuple[int | None, ...]
+BY_QUERY: Layout = (BATCH, None, QUERIES, None)
+BY_KEY: Layout = (BATCH, None, KEYS, None)
+BY_PAIR: Layout = (BATCH, None, QUERIES, KEYS)  # any axis may be 1
+WHOLE: Layout = ()  # of any rank, and the same in every tile
 
 
-class Problem(NamedTuple):
-    query: Tensor  # (batch, heads, queries, width), scaled if the score is a dot product
-    key: Tensor  # (batch, key heads, keys, width)
-    value: Tensor  # (batch, key heads, keys, value width)
-    vector: Tensor | None  # (width,), scaled: makes the score additive
-    masks: Masks
-    band: Band
-    soft_cap: float | None
-    dropout: Dropout | None
+def tensor(layout: Layout) -> Any:
+    """Declares a field that holds a tensor, a tuple of them, or None."""
+    return dataclasses.field(metadata={"layout": layout})
 
-    def sources(self) -> dict[str, Tensor]:
-        """The tensors that have a gradient."""
-        names = ("query", "key", "value", "vector")
-        tensors = {name: getattr(self, name) for name in names} | {"bias": self.masks.bias}
-        return {name: x for name, x in tensors.items() if x is not None}
 
-    def with_sources(self, tensors: Iterable[Tensor]) -> "Problem":
-        given = dict(zip(self.sources(), tensors, strict=True))
-        return self._replace(masks=self.masks._replace(bias=given.pop("bias", None)), **given)
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Tensors, settings and further parts. Every floating-point tensor gets its gradient."""
 
-    def solve_plainly(self) -> tuple[Tensor, Tensor]:
-        """The mix and the weights, from the whole matrix of scores."""
-        scores = pair_scores(self.query, self.key, self.vector)
-        return weigh_and_mix(scores, self.value, self.masks, self.band, self.soft_cap, self.dropout)
+    calls_a_layer: ClassVar[bool] = False  # whose code may do something else next time
+
+    def map(self, function: Callable[[Tensor, Layout], Any]) -> Self:
+        def visit(x: Any, layout: Layout | None) -> Any:
+            if isinstance(x, tuple):
+                return tuple(visit(member, layout) for member in x)
+            if isinstance(x, Part):
+                return x.map(function)
+            return x if x is None or layout is None else function(x, layout)
+
+        fields = dataclasses.fields(self)
+        return type(self)(*(visit(getattr(self, x.name), x.metadata.get("layout")) for x in fields))
+
+    def tensors(self) -> list[tuple[Tensor, Layout]]:
+        found: list[tuple[Tensor, Layout]] = []
+        self.map(lambda x, layout: found.append((x, layout)))
+        return found
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Self:
+        remaining = iter(tensors)
+        return self.map(lambda *_: next(remaining))
+
+
+@dataclasses.dataclass(frozen=True)
+class Score(Part):
+    # A tile's usual rows and columns, and how many numbers to fill it up to with more examples.
+    TILE: ClassVar[tuple[int, int, int]]
+
+    def __call__(self, query: Tensor, key: Tensor) -> Tensor:
+        """(batch, heads, queries, keys)."""
+        raise NotImplementedError
+
+    def scaled(self, query: Tensor, factor: Tensor) -> tuple["Score", Tensor]:
+        """A score and a query that give `factor` times these scores, as cheaply as can be."""
+        raise NotImplementedError
+
+    def numbers_per_pair(self, width: int) -> int:
+        return 1
+
+    def most_plain_pairs(self, width: int) -> int:
+        """Where `auto` starts to tile, as `python -m benchmarks.crossover` measures it."""
+        return 256**2
+
+    def pullback(self, query: Tensor, key_heads: int) -> Callable[..., list[Tensor]] | None:
+        """A quicker way than automatic differentiation, if there is one.
+
+        It takes keys and their scores' gradient to the gradients of `query` and of the
+        transposed keys.
+        """
+        return None
+
+
+class Survey(Protocol):
+    """Answers for all tiles at once, as booleans that broadcast to (batches, rows, columns)."""
+
+    def any(self, mask: Tensor) -> Tensor:
+        """Whether a tile holds a True."""
+
+    def overlap(self, low: Tensor | None, high: Tensor, keys: Tensor) -> Tensor:
+        """False where a tile's integer `keys` are all below, or above, its queries' ranges."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Modifier(Part):
+    """Changes logits, hides pairs, or both."""
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The new logits, and True where a query may read a key, or None if it may everywhere."""
+        raise NotImplementedError
+
+    def reach(self, tiles: Survey) -> Tensor | None:
+        """False for the tiles that it hides whole, or None if it cannot tell of any."""
+        return None
+
+    @property
+    def hides_beyond_reach(self) -> bool:
+        """Whether a tile within its `reach` may prove empty, so that it pays to look first."""
+        return False
+
+
+def modify(logits: Tensor, modifiers: Iterable[Modifier]) -> tuple[Tensor, Tensor | None]:
+    allowed = None
+    for modifier in modifiers:
+        logits, own = modifier(logits)
+        allowed = all_of(allowed, own)
+    return logits, allowed
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(Part):
+    query: Tensor = tensor(BY_QUERY)  # (batch, heads, queries, width)
+    key: Tensor = tensor(BY_KEY)  # (batch, key heads, keys, width)
+    value: Tensor = tensor(BY_KEY)  # (batch, key heads, keys, value width)
+    score: Score = dataclasses.field(default_factory=Score)
+    modifiers: tuple[Modifier, ...] = ()
+    dropout: Any = None  # a part that is called on weights

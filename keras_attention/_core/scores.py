@@ -1,33 +1,92 @@
-"""The two built-in scores, on (batch, heads, length, width) tensors."""
+"""The scores, of (batch, heads, queries, width) against (batch, heads, keys, width)."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from keras import ops
 
-from keras_attention._core.heads import grouped_matmul
+from keras_attention._core.checks import refuse_shape
+from keras_attention._core.heads import grouped_matmul, regroup, turn
+from keras_attention._core.problem import WHOLE, Score, tensor
+from keras_attention._core.substitution import substituted
 from keras_attention._core.tensorflow_ops import is_traced, on_tensorflow
-from keras_attention._core.tensors import Tensor
+from keras_attention._core.tensors import Tensor, dtype_of, same_shape
 
 MOST_HIDDEN_ELEMENTS = 2**24
 
 
-def dot_scores(query: Tensor, key: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class DotProduct(Score):
     """q·k."""
-    return grouped_matmul(query, ops.transpose(key, (0, 1, 3, 2)))
+
+    TILE = (256, 256, 2**18)
+
+    def __call__(self, query: Tensor, key: Tensor) -> Tensor:
+        return grouped_matmul(query, turn(key))
+
+    def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
+        return self, query * factor
+
+    def pullback(self, query: Tensor, key_heads: int) -> Callable[..., list[Tensor]]:
+        turned = turn(regroup(query, key_heads))  # once for all keys
+
+        def gradients(key: Tensor, of_scores: Tensor) -> list[Tensor]:
+            return [grouped_matmul(of_scores, key), turned @ regroup(of_scores, key_heads)]
+
+        return gradients
 
 
-def additive_scores(query: Tensor, key: Tensor, vector: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Additive(Score):
     """vᵀ tanh(q + k)."""
-    if on_tensorflow() and not is_traced() and query.shape[2] > 1:
-        # The tanh is `units` times larger than the scores. In parts, a map that fits can be made.
-        half = query.shape[2] // 2
-        if math.prod(query.shape) * key.shape[2] > MOST_HIDDEN_ELEMENTS:
-            parts = query[:, :, :half], query[:, :, half:]
-            return ops.concatenate([additive_scores(x, key, vector) for x in parts], axis=2)
-    hidden = ops.tanh(ops.expand_dims(query, 3) + ops.expand_dims(key, 2))
-    return ops.sum(hidden * vector, axis=-1)
+
+    TILE = (64, 64, 2**19)
+    vector: Tensor = tensor(WHOLE)
+
+    def __call__(self, query: Tensor, key: Tensor) -> Tensor:
+        if on_tensorflow() and not is_traced() and query.shape[2] > 1:
+            # The tanh is `units` times larger than the scores. In parts, a map that fits is made.
+            half = query.shape[2] // 2
+            if math.prod(query.shape) * key.shape[2] > MOST_HIDDEN_ELEMENTS:
+                parts = query[:, :, :half], query[:, :, half:]
+                return ops.concatenate([self(part, key) for part in parts], axis=2)
+        hidden = ops.tanh(ops.expand_dims(query, 3) + ops.expand_dims(key, 2))
+        return ops.sum(hidden * self.vector, axis=-1)
+
+    def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
+        return Additive(self.vector * factor), query
+
+    def numbers_per_pair(self, width: int) -> int:
+        return width
+
+    def most_plain_pairs(self, width: int) -> int:
+        return 12**2 * 256 // width
 
 
-def pair_scores(query: Tensor, key: Tensor, vector: Tensor | None) -> Tensor:
-    """The additive score if there is a `vector`, else the dot product."""
-    return dot_scores(query, key) if vector is None else additive_scores(query, key, vector)
+@dataclass(frozen=True)
+class OwnScore(Score):
+    """A layer's `score` method, which has no heads axis."""
+
+    TILE = (128, 128, 2**19)
+    calls_a_layer = True
+    weights: tuple[Tensor, ...] = tensor(WHOLE)
+    factor: Tensor | None = tensor(WHOLE)
+    layer: Any = None
+
+    def __call__(self, query: Tensor, key: Tensor) -> Tensor:
+        with substituted(self.layer, self.weights):
+            scores = self.layer.score(ops.squeeze(query, 1), ops.squeeze(key, 1))
+        expected = (query.shape[0], query.shape[2], key.shape[2])
+        if not same_shape(tuple(scores.shape), expected):
+            rule = f"have shape (batch, queries, keys), here {expected}"
+            refuse_shape("score(query, key)", rule, scores.shape)
+        scores = ops.cast(ops.expand_dims(scores, 1), dtype_of(query))
+        return scores if self.factor is None else scores * self.factor
+
+    def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
+        return replace(self, factor=ops.convert_to_tensor(factor, dtype_of(query))), query
+
+    def numbers_per_pair(self, width: int) -> int:
+        return width  # as if it formed every pair of vectors

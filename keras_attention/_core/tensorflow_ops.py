@@ -1,13 +1,14 @@
 """What `keras.ops` lacks: ragged tensors, graph modes, replicas, run-time errors and a scan."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import ops, tree
 
-from keras_attention._core.tensors import Nest, Shape, Tensor
+from keras_attention._core.portable import Rows, with_shape
+from keras_attention._core.tensors import Nest, Tensor
 
 
 def on_tensorflow() -> bool:
@@ -45,12 +46,6 @@ def to_ragged(x: Tensor, like: Tensor) -> Tensor:
     )
 
 
-def with_shape(x: Tensor, shape: Any) -> Tensor:
-    """Restores a static shape that inference lost. `ensure_shape` adds an op that LiteRT lacks."""
-    x.set_shape(shape)
-    return x
-
-
 def require(condition: Tensor, message: str, then: Tensor) -> Tensor:
     """Returns `then`, or raises if `condition` is false. Compiled by XLA or JAX, it cannot."""
     if is_traced():
@@ -63,39 +58,6 @@ def require(condition: Tensor, message: str, then: Tensor) -> Tensor:
     if not holds:
         raise ValueError(message)
     return then
-
-
-class Rows(NamedTuple):
-    """Storage that a loop fills, one row a step.
-
-    Not a `TensorArray`, which takes no shape at run time: LiteRT needs one. ONNX needs that
-    nothing reads a row inside the loop.
-    """
-
-    count: Tensor
-    shape: tuple[Tensor, ...]  # of one row
-    dtype: Any
-
-    def reserve(self) -> Tensor:
-        return tf.raw_ops.TensorListReserve(num_elements=self.count, **self._layout())
-
-    @staticmethod
-    def write(handle: Tensor, index: Tensor, row: Tensor) -> Tensor:
-        return tf.raw_ops.TensorListSetItem(input_handle=handle, index=index, item=row)
-
-    def stack(self, handle: Tensor) -> Tensor:
-        count = self.count if isinstance(self.count, int) else -1
-        stacked = tf.raw_ops.TensorListStack(
-            input_handle=handle, num_elements=count, **self._layout()
-        )
-        return with_shape(stacked, known((self.count, *self.shape)))
-
-    def _layout(self) -> dict[str, Any]:
-        return {"element_shape": tf.stack(self.shape), "element_dtype": self.dtype}
-
-
-def known(shape: tuple[Tensor, ...]) -> Shape:
-    return tuple(n if isinstance(n, int) else None for n in shape)
 
 
 def scan(

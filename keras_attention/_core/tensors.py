@@ -58,13 +58,3 @@ def same_shape(a: Shape | None, b: Shape | None) -> bool:
     if a is None or b is None:
         return a is b
     return len(a) == len(b) and not any(map(sizes_differ, a, b))
-
-
-def project(x: Tensor, kernel: Tensor) -> Tensor:
-    """x (..., width) @ kernel (width, units), in x's dtype, by one two-dimensional product.
-
-    `ops.matmul` would use a tensordot, whose gradient XLA cannot compile inside a loop.
-    """
-    *leading, width = ops.shape(x)
-    product = ops.matmul(ops.reshape(x, (-1, width)), ops.cast(kernel, dtype_of(x)))
-    return ops.reshape(product, (*leading, kernel.shape[1]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from keras import ops, tree
 
 from keras_attention._core import checks
-from keras_attention._core.masks import is_minus_infinity
+from keras_attention._core.portable import is_minus_infinity
 from keras_attention._core.tensors import Nest, Tensor, dtype_of, same_shape, widen
 
 Step: TypeAlias = Callable[[Tensor, Nest, Nest], tuple[Tensor, Nest]]

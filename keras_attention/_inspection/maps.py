@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import keras
@@ -11,13 +11,15 @@ import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import is_traced
+from keras_attention._core.tensorflow_ops import is_ragged, is_traced
+from keras_attention._core.tensors import wide_dtype
 from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.intercept import intercepting
+from keras_attention._layers.inputs import shape_of
 from keras_attention._layers.keras_private import sublayers
 from keras_attention._layers.pooling import AttentionPooling
-from keras_attention._layers.recording import LISTENER, Keep
 from keras_attention._layers.rnn import AttentionRNN
+from keras_attention._layers.scopes import intercepting
+from keras_attention._layers.tap import Call, tapping
 
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
 
@@ -54,17 +56,18 @@ def attention_maps(
     if hasattr(inputs, "element_spec") or isinstance(inputs, keras.utils.PyDataset):
         checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
     collector = Collector(model, layers, checks.integer("max_bytes", max_bytes))
-    token = LISTENER.set(collector.consider)
     try:
         # The scope discards what the call assigns, such as a stateful RNN's states.
-        with intercepting(TF_FUNCTION, "__call__", run_as_python), keras.StatelessScope():
+        with (
+            tapping(collector.read),
+            intercepting(TF_FUNCTION, "__call__", run_as_python),
+            keras.StatelessScope(),
+        ):
             model(inputs, training=False)
     except Exception:
         if collector.refusal:  # without the paragraph that each enclosing layer has added
             raise ValueError(collector.refusal) from None
         raise
-    finally:
-        LISTENER.reset(token)
     return collector.result()
 
 
@@ -92,8 +95,21 @@ def covers(choice: str, key: str) -> bool:
     return key == choice or key.startswith((f"{choice}/", f"{choice}:"))
 
 
+def bytes_of_weights(call: Call) -> int:
+    def shape(x: Any) -> Any:
+        x = x[2] if isinstance(x, tuple) else x  # the mask of a cache, or of a prepared memory
+        return tuple(x.bounding_shape()) if is_ragged(x) else shape_of(x)
+
+    layer, given = call.layer, call.arguments
+    layer = layer.attention if isinstance(layer, AttentionRNN) else layer
+    query = shape(next(iter(given.values())))
+    memory = [shape(given[x]) for x in ("value", "memory", "prepared", "cache") if x in given]
+    weights: Any = layer.compute_weights_shape(query, *memory) if memory else query[:-1]
+    return math.prod(map(int, weights)) * np.dtype(wide_dtype(layer.compute_dtype)).itemsize
+
+
 class Collector:
-    """Names the calls that the layers announce, and keeps the weights of the chosen ones."""
+    """Names the calls that the tap hears, and keeps the weights of the chosen ones."""
 
     def __init__(self, model: Any, layers: Choice, max_bytes: int) -> None:
         self.paths, self.max_bytes = paths_below(model), max_bytes
@@ -129,26 +145,28 @@ class Collector:
             checks.refuse("layers", f"pick from {self.known}", layers)
         return [str(paths.get(x, x)) for x in given]
 
-    def consider(self, layer: Any, shape: Callable[[], Any]) -> Keep | None:
-        path = self.paths.get(layer, layer.name)
+    def read(self, call: Call) -> Any:
+        path = self.paths.get(call.layer, call.layer.name)
         key = f"{path}:{self.calls[path]}" if self.calls[path] else path
         self.calls[path] += 1
         if self.choices is not None and not any(covers(x, key) for x in self.choices):
-            return None
+            return call.run()
         if is_traced():
             self.refuse(
                 f"'{key}' runs inside a traced function, as under `vectorized_map`, where its "
                 "weights have no values. Call it on its own inputs with "
                 "`return_attention_scores=True`, or leave it out with `layers=[...]`."
             )
-        self.bytes += math.prod(map(int, shape())) * np.dtype(layer._score_dtype).itemsize
+        self.bytes += bytes_of_weights(call)
         if self.bytes > self.max_bytes:
             self.refuse(
                 f"The maps up to '{key}' would take {self.bytes:,} bytes, and `max_bytes` is "
                 f"{self.max_bytes:,}. Pick fewer layers, as in `layers=[{key!r}]`, give fewer or "
                 f"shorter inputs, or raise `max_bytes`. The layers are {self.known}."
             )
-        return lambda weights: self.maps.update({key: ops.convert_to_numpy(weights)})
+        result, weights = call.run_with_weights()
+        self.maps[key] = ops.convert_to_numpy(weights)
+        return result
 
     def refuse(self, message: str) -> NoReturn:
         self.refusal = message

@@ -5,14 +5,21 @@ from typing import Any
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.tensors import Tensor, project, widen
-from keras_attention._layers.built_in import BuiltInAttention
+from keras_attention._core.attention import attention
+from keras_attention._core.heads import one_head
+from keras_attention._core.portable import project
+from keras_attention._core.scores import Additive
+from keras_attention._core.tensors import Shape, Tensor, widen
+from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.layer import WeightOptions, register
+from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 
 
 @register
-class BahdanauAttention(BuiltInAttention):
-    """Scores by vᵀ tanh(qW + kU + b) (Bahdanau, Cho and Bengio, 2014).
+class BahdanauAttention(AttentionBase):
+    """Additive attention (Bahdanau, Cho and Bengio, 2014, appendix A.1.2).
+
+        output = softmax(vᵀ tanh(query·W + key·U + b)) · value
 
     Its weights are W (query width, units), U (key width, units), b (units,) and v (units,).
     `AttentionRNN` puts it inside a recurrent decoder, as the paper does.
@@ -57,32 +64,36 @@ class BahdanauAttention(BuiltInAttention):
         self.use_bias = checks.flag("use_bias", use_bias)
         self._options = WeightOptions(locals())
 
-    def _build_weights(self, query_width: int, value_width: int, key_width: int) -> None:
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
         add = self._options.add
         self.query_kernel = add(self, "query_kernel", (query_width, self.units))
         self.key_kernel = add(self, "key_kernel", (key_width, self.units))
         self.bias = add(self, "bias", (self.units,)) if self.use_bias else None
         self.score_vector = add(self, "score_vector", (self.units,))
+        super().build(query_shape, value_shape, key_shape)
 
-    def _terms(self, key_width: int) -> int:
-        return self.units
+    def score(self, query: Tensor, key: Tensor) -> Tensor:
+        """The scores before scaling: (batch, queries, keys)."""
+        query, key = map(widen, self._score_inputs(query, key))
+        query, key = project(query, self.query_kernel), project(key, self.key_kernel, self.bias)
+        return Additive(widen(self.score_vector))(one_head(query), one_head(key))[:, 0]
 
-    def _memory_layout(self) -> tuple[int | None, ...]:
-        return 1, self.units, self._widths[1]
+    def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        return one_head(project(widen(key), self.key_kernel, self.bias)), one_head(value)
 
-    def _project_query(self, query: Tensor, offset: Tensor | None) -> Tensor:
-        projected = project(widen(query), self.query_kernel)
-        return ops.expand_dims(projected, 1)
+    def _attend(
+        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
+    ) -> tuple[Tensor, Tensor]:
+        query = one_head(project(widen(query), self.query_kernel))
+        score = Additive(widen(self.score_vector))  # vᵀ tanh(query + key)
+        mix, weights = attention(query, memory.key, memory.value, score=score, **rules)
+        return ops.squeeze(mix, 1), weights
 
-    def _project_key(self, key: Tensor, offset: Tensor | None) -> Tensor:
-        projected = project(widen(key), self.key_kernel)
-        if self.use_bias:
-            projected = projected + ops.cast(self.bias, self._score_dtype)
-        return ops.expand_dims(projected, 1)
-
-    def _score_vector(self) -> Tensor:
-        return ops.cast(self.score_vector, self._score_dtype)
+    @property
+    def _layout(self) -> MemoryLayout:
+        return MemoryLayout(1, self.units, self._widths[1])
 
     def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("units", "use_bias", "implementation")}
+        own = {"units": self.units, "use_bias": self.use_bias}
         return {**super().get_config(), **own, **self._options.get_config()}

@@ -1,56 +1,31 @@
 """`AttentionBase`: the call, the masks and the step-by-step methods of every query-key layer."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import Dropout
-from keras_attention._core.masks import Band, Masks, all_of, clear_padding, per_key, per_query
+from keras_attention._core.attention import IMPLEMENTATIONS, attention
+from keras_attention._core.heads import one_head, turn
+from keras_attention._core.masks import all_of, clear_padding
+from keras_attention._core.modifiers import Band, Bias, Mask, SoftCap
+from keras_attention._core.portable import per_key, per_query
 from keras_attention._core.positions import positions
-from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
-from keras_attention._core.tensors import Shape, Tensor, dtype_of, same_shape, sizes_differ, widen
-from keras_attention._core.weights import weigh_and_mix
-from keras_attention._layers import inputs, recording
+from keras_attention._core.problem import Modifier
+from keras_attention._core.scores import OwnScore
+from keras_attention._core.substitution import Live
+from keras_attention._core.tensorflow_ops import is_ragged
+from keras_attention._core.tensors import Shape, Tensor
+from keras_attention._layers import inputs
 from keras_attention._layers.keras_private import set_keras_mask, sublayers
 from keras_attention._layers.layer import Layer
+from keras_attention._layers.memory import MemoryLayout, PreparedMemory
+from keras_attention._layers.probes import check_score_can_be_tiled
+from keras_attention._layers.request import Request
 from keras_attention._layers.scale import LearnedScale, check_scale
-
-
-class PreparedMemory(NamedTuple):
-    """What `prepare` returns: a memory that has been projected once, for many queries.
-
-    Example:
-        >>> layer, memory = ka.BahdanauAttention(16), np.ones((2, 7, 8))
-        >>> layer.build((None, 3), memory.shape)
-        >>> prepared = layer.prepare(memory)
-        >>> tuple(prepared.mask.shape), tuple(layer.attend(np.ones((2, 3)), prepared).shape)
-        ((2, 7), (2, 8))
-    """
-
-    key: Tensor  # (batch, heads, keys, width)
-    value: Tensor  # (batch, heads, keys, width)
-    mask: Tensor  # (batch, keys)
-
-    @classmethod
-    def read(cls, prepared: Any) -> "PreparedMemory":
-        """Takes any tuple of the three, since a SavedModel gives back a class of its own."""
-        if not isinstance(prepared, tuple) or len(prepared) != len(cls._fields):
-            checks.refuse("prepared", "be the result of `prepare`", type(prepared))
-        return cls(*prepared)
-
-
-class Request(NamedTuple):
-    """The arguments of a call that concern its queries."""
-
-    query_mask: Tensor | None = None
-    attention_mask: Tensor | None = None
-    attention_bias: Tensor | None = None
-    query_offset: Tensor | None = None
-    use_causal_mask: bool = False
-    return_attention_scores: bool = False
+from keras_attention._layers.tap import tappable
 
 
 class AttentionBase(Layer):
@@ -65,6 +40,8 @@ class AttentionBase(Layer):
         dropout: The share of weights that is dropped in training.
         soft_cap: If c, a scaled score s becomes c·tanh(s/c).
         sliding_window: If w, a query reads keys at most w - 1 positions from its own.
+        implementation: `"plain"`, or, if each score depends on its own query and key alone,
+            `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
     Example:
@@ -84,6 +61,7 @@ class AttentionBase(Layer):
         dropout: float = 0.0,
         soft_cap: float | None = None,
         sliding_window: int | None = None,
+        implementation: str = "plain",
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -92,8 +70,19 @@ class AttentionBase(Layer):
         self.dropout = checks.rate("dropout", dropout)
         self.soft_cap = checks.optional_positive("soft_cap", soft_cap)
         self.sliding_window = checks.optional_integer("sliding_window", sliding_window)
+        self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
         self._set_seed(seed, draws=self.dropout > 0)
-        self._widths: tuple[int | None, ...] = (None, None, None)
+        self._widths: tuple[Any, ...] = (None, None, None)
+        mechanism: Any = next(cls for cls in type(self).__mro__ if "_attend" in vars(cls))
+        self._has_own_score = mechanism is AttentionBase
+        # Decided now, as a subclass may have another use for the public attribute.
+        self._may_tile = implementation != "plain" or not self._has_own_score
+        if not self._has_own_score and type(self).score is not mechanism.score:
+            raise TypeError(
+                f"{type(self).__name__} overrides `score`, which {mechanism.__name__} computes "
+                "from keys that it has projected beforehand. Subclass `AttentionBase` for a score "
+                "of your own."
+            )
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
         """Scores (batch, queries, width) against (batch, keys, width): (batch, queries, keys).
@@ -105,13 +94,29 @@ class AttentionBase(Layer):
             "tensor of shape (batch, queries, keys)."
         )
 
+    # A mechanism is these two halves. Between its projections, tensors have a heads axis.
+
+    def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """What can be computed without a query. `offset` is the first key's position, or None."""
+        return one_head(key), one_head(value)
+
+    def _attend(
+        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the weights of queries at the positions `at`."""
+        score = OwnScore(Live(self.weights), None, self)
+        mix, weights = attention(one_head(query), memory.key, memory.value, score=score, **rules)
+        return ops.squeeze(mix, 1), weights
+
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        key_shape = value_shape if key_shape is None else key_shape
-        self._check_shapes(query_shape, value_shape, key_shape)
-        self._widths = widths = (query_shape[-1], value_shape[-1], key_shape[-1])
-        self._build_weights(*widths)
+        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
+        if self._has_own_score and any(not layer.built for layer in sublayers(self)):
+            # A user's `score` may call layers of its own, which must have weights before loading.
+            self.score(*(ops.ones((1, 1, n), self._score_dtype) for n in (query_width, key_width)))
+        if self._has_own_score and self._may_tile:
+            check_score_can_be_tiled(self, query_width, key_width)
         if self.scale == "learned":
-            start = self._terms(key_shape[-1]) ** -0.5
+            start = self._layout.key_width**-0.5
             self.learned_scale = LearnedScale(start, dtype=self.dtype_policy, name="learned_scale")
             self.learned_scale.build()
         self._freeze_parts()
@@ -125,6 +130,7 @@ class AttentionBase(Layer):
             )
         return super().__call__(*args, **kwargs)
 
+    @tappable
     def call(
         self,
         query: Tensor,
@@ -140,17 +146,34 @@ class AttentionBase(Layer):
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
     ) -> Any:
-        request = Request(
-            query_mask,
-            attention_mask,
-            attention_bias,
-            query_offset,
-            use_causal_mask,
-            return_attention_scores,
-        )
-        self._check_call(query, value, key, value_mask, key_mask, request)
-        memory = self._read_memory(value, key, value_mask, key_mask)
-        return self._answer(query, memory, request, training)
+        """For each query, a weighted average of the values.
+
+        A mask is True where a position may be read. A query that is padding, or that may read
+        nothing, gets weights of zero.
+
+        Args:
+            query: (batch, queries, width), or (batch, width) for one step.
+            value: (batch, keys, width).
+            key: (batch, keys, width); `value` by default.
+            query_mask: (batch, queries). Keras fills in this and the next two from the inputs'.
+            value_mask: (batch, keys).
+            key_mask: (batch, keys).
+            attention_mask: (batch, queries, keys) or (batch, heads, queries, keys), where any
+                axis may be 1.
+            return_attention_scores: Whether the weights, before dropout, follow the output.
+            training: Turns dropout on.
+            use_causal_mask: Whether a query reads only keys up to its own position.
+            attention_bias: Added to the scaled scores, and shaped as `attention_mask` is. A bias
+                of -inf hides a key.
+            query_offset: The first query's position: an integer, or one for each example.
+
+        Returns:
+            The output, of the query's rank, and if asked for the weights: (batch, queries, keys),
+            with heads after batch if the layer has any.
+        """
+        request = Request.among(locals())
+        self._check_call(request, value, key, value_mask, key_mask)
+        return self._read(request, self._remember(value, key, value_mask, key_mask))
 
     def prepare(
         self, value: Tensor, key: Tensor | None = None, mask: Tensor | None = None
@@ -160,14 +183,13 @@ class AttentionBase(Layer):
         value_shape = inputs.shape_of(value)
         self._check_memory(value_shape, value_shape if key is None else inputs.shape_of(key))
         inputs.check_padding_mask("mask", mask, value_shape)
-        memory = self._read_memory(
-            value, key, inputs.mask_of(value, mask), inputs.mask_of(key, mask)
-        )
+        memory = self._remember(value, key, inputs.mask_of(value, mask), inputs.mask_of(key, mask))
         if memory.mask is not None:
             return memory
         batch, _, keys, _ = ops.shape(memory.key)
         return memory._replace(mask=ops.ones((batch, keys), "bool"))
 
+    @tappable
     def attend(
         self,
         query: Tensor,
@@ -183,108 +205,73 @@ class AttentionBase(Layer):
     ) -> Any:
         """Equals a full call on the memory that `prepare` was given."""
         self._require_built("attend", query, prepared, query_mask, attention_mask, attention_bias)
-        prepared = self._read_prepared(prepared)
-        request = Request(
-            query_mask=inputs.mask_of(query, query_mask),
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
-            query_offset=query_offset,
-            use_causal_mask=use_causal_mask,
-            return_attention_scores=return_attention_scores,
-        )
-        self._check_request(inputs.shape_of(query), tuple(prepared.mask.shape), request)
-        return self._answer(query, prepared, request, training)
+        request = Request.among({**locals(), "query_mask": inputs.mask_of(query, query_mask)})
+        memory = PreparedMemory.read(prepared)
+        self._layout.check("prepared", "prepare", memory, self.compute_dtype)
+        self._check_request(request, tuple(memory.mask.shape))
+        return self._read(request, memory)
+
+    def get_initial_state(self, prepared: PreparedMemory) -> tuple[Tensor, ...]:
+        """What a decoder carries from one `attend_step` to the next: here, nothing."""
+        return ()
+
+    def attend_step(
+        self, query: Tensor, prepared: PreparedMemory, state: tuple[Tensor, ...], **options: Any
+    ) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
+        """One step of a decoder: returns `(output, weights, state)`.
+
+        `query` is (batch, width), and `options` are those of `attend`. The weights may be None,
+        unless `return_attention_scores` is true.
+        """
+        result = self.attend(query, prepared, **options)
+        output, weights = result if options.get("return_attention_scores") else (result, None)
+        return output, weights, state
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
         return (*query_shape[:-1], value_shape[-1])
 
+    def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
+        """The shape of what `return_attention_scores=True` adds."""
+        heads = (self._heads,) if self._heads else ()
+        return (query_shape[0], *heads, *query_shape[1:-1], value_shape[1])
+
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(self.call).bind(*args, **kwargs).arguments
-        query, value = given["query"], given["value"]
-        request = Request(**{name: given[name] for name in Request._fields if name in given})
-        self._check_call(
-            query, value, given.get("key"), given.get("value_mask"), given.get("key_mask"), request
+        given = dict(zip(inspect.signature(self.call).parameters, args, strict=False), **kwargs)
+        request, value = Request.among(given), given["value"]
+        self._check_call(request, value, *map(given.get, ("key", "value_mask", "key_mask")))
+        shapes = tuple(request.query.shape), tuple(value.shape)
+        output = keras.KerasTensor(
+            self.compute_output_shape(*shapes), self.compute_dtype, ragged=is_ragged(request.query)
         )
-        shape = self.compute_output_shape(tuple(query.shape), tuple(value.shape))
-        output = keras.KerasTensor(shape, self.compute_dtype, ragged=is_ragged(query))
         set_keras_mask(output, request.query_mask)
         if not request.return_attention_scores:
             return output
-        shape = self._weights_shape(tuple(query.shape), value.shape[1])
-        return output, keras.KerasTensor(shape, self._score_dtype)
+        return output, keras.KerasTensor(self.compute_weights_shape(*shapes), self._score_dtype)
 
     def get_config(self) -> dict[str, Any]:
         config = {"scale": self.scale, "dropout": self.dropout, "seed": self.seed}
-        # Not every subclass takes these two, and one that does not must not be handed them.
-        optional = {"soft_cap": self.soft_cap, "sliding_window": self.sliding_window}
+        # Not every subclass takes these, and one that does not must not be handed them.
+        optional = {
+            "soft_cap": self.soft_cap,
+            "sliding_window": self.sliding_window,
+            "implementation": self.implementation if self._may_tile else None,
+        }
         config.update({name: value for name, value in optional.items() if value is not None})
         return {**super().get_config(), **config}
 
-    # What a built-in mechanism overrides. Between the projections, tensors have a heads axis.
+    # What stands around every mechanism.
 
-    def _build_weights(self, query_width: Any, value_width: Any, key_width: Any) -> None:
-        if any(not layer.built for layer in sublayers(self)):
-            # A user's `score` may call layers of its own, which must have weights before loading.
-            self.score(*(ops.ones((1, 1, n), self._score_dtype) for n in (query_width, key_width)))
+    @property
+    def _layout(self) -> MemoryLayout:
+        return MemoryLayout(1, self._widths[2], self._widths[1])
 
-    def _terms(self, key_width: Any) -> int:
-        """How many terms a score sums."""
-        return int(key_width)
-
+    @property
     def _uses_positions(self) -> bool:
         return self.sliding_window is not None
 
-    def _project_query(self, query: Tensor, offset: Tensor | None) -> Tensor:
-        return ops.expand_dims(query, 1)
-
-    def _project_key(self, key: Tensor, offset: Tensor | None) -> Tensor:
-        return ops.expand_dims(key, 1)
-
-    def _project_value(self, value: Tensor) -> Tensor:
-        return ops.expand_dims(value, 1)
-
-    def _project_output(self, mix: Tensor) -> Tensor:
-        return ops.squeeze(mix, 1)
-
-    def _mix(
-        self,
-        query: Tensor,
-        memory: PreparedMemory,
-        masks: Masks,
-        band: Band,
-        dropout: Dropout | None,
-        with_weights: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        query, key = ops.squeeze(widen(query), 1), ops.squeeze(widen(memory.key), 1)
-        scores = self.score(query, key)
-        expected = (*query.shape[:2], key.shape[1])
-        if len(scores.shape) != 3 or any(map(sizes_differ, scores.shape, expected)):
-            rule = f"have shape (batch, queries, keys), here {expected}"
-            checks.refuse_shape("score(query, key)", rule, scores.shape)
-        scores = ops.cast(ops.expand_dims(scores, 1), self._score_dtype)
-        scores = self._scaled(scores, key.shape[-1])
-        return weigh_and_mix(scores, memory.value, masks, band, self.soft_cap, dropout)
-
-    # The steps that all mechanisms share.
-
-    def _scaled(self, x: Tensor, terms: int) -> Tensor:
-        if self.scale == "learned":
-            if not hasattr(self, "learned_scale"):
-                raise ValueError(
-                    f'`scale="learned"` needs {type(self).__name__}.build to end with '
-                    "`super().build(query_shape, value_shape, key_shape)`."
-                )
-            return x * self.learned_scale.factor()
-        if isinstance(self.scale, bool):
-            return x * terms**-0.5 if self.scale else x
-        return x * self.scale
-
-    def _dropout_seed(self, training: bool | None) -> Tensor | None:
-        return self._next_seed() if self.dropout and training else None
-
-    def _read_memory(
+    def _remember(
         self,
         value: Tensor,
         key: Tensor | None,
@@ -298,92 +285,67 @@ class AttentionBase(Layer):
         mask = all_of(value_mask, key_mask)
         value = clear_padding(value, mask)
         key = value if shared else clear_padding(key, mask)
-        return PreparedMemory(self._project_key(key, offset), self._project_value(value), mask)
+        return PreparedMemory(*self._keys_and_values(key, value, offset), mask)
 
-    def _answer(
-        self, query: Tensor, memory: PreparedMemory, request: Request, training: bool | None
-    ) -> Any:
-        """`_attend` for a public method: with a new seed, and in sight of `inspection`."""
-        seed = self._dropout_seed(training)
-        keep = recording.offer(self, lambda: self._map_shape(query, memory))
-        if keep is None:
-            return self._attend(query, memory, request, seed)
-        asking = request._replace(return_attention_scores=True)
-        output, weights = self._attend(query, memory, asking, seed)
-        keep(weights)
-        return (output, weights) if request.return_attention_scores else output
+    def _read(self, request: Request, memory: PreparedMemory) -> Any:
+        query, mask = inputs.read_sequence(request.query, request.query_mask, self.compute_dtype)
+        (batch, queries, _), keys = ops.shape(query), ops.shape(memory.key)[2]
+        shape = (batch, self._heads or 1, queries, keys)
+        modifiers: list[Modifier] = [
+            Mask(spread(x))
+            for spread, x in ((per_key, memory.mask), (per_query, mask))
+            if x is not None
+        ]
+        at = None
+        if request.use_causal_mask or self._uses_positions:
+            at = positions(queries, inputs.read_offset(request.query_offset, queries))
+        if request.use_causal_mask or self.sliding_window:
+            keys_at = turn(positions(keys))
+            modifiers.append(Band.of(at, keys_at, request.use_causal_mask, self.sliding_window))
+        if request.attention_mask is not None:
+            modifiers.append(Mask(inputs.read_pairwise(request.attention_mask, "bool", shape)))
+        if self.soft_cap:
+            modifiers.append(SoftCap(self.soft_cap))
+        if request.attention_bias is not None:
+            bias = inputs.read_pairwise(request.attention_bias, self._score_dtype, shape)
+            modifiers.append(Bias(bias))
 
-    def _attend(
-        self, given: Tensor, memory: PreparedMemory, request: Request, seed: Tensor | None
-    ) -> Any:
-        query, query_mask = inputs.read_sequence(given, request.query_mask, self.compute_dtype)
-        offset = inputs.read_offset(request.query_offset, ops.shape(query)[1])
-        query = self._project_query(clear_padding(query, query_mask), offset)
-        batch, heads, queries, _ = ops.shape(query)
-        keys = ops.shape(memory.key)[2]
-        shape = (batch, heads, queries, keys)
-
-        band = Band.of(request.use_causal_mask, self.sliding_window)
-        masks = Masks(
-            query=per_query(query_mask),
-            key=per_key(memory.mask),
-            pairs=inputs.read_pairwise(request.attention_mask, "bool", shape),
-            bias=inputs.read_pairwise(request.attention_bias, self._score_dtype, shape),
+        may_tile = self._may_tile and not request.return_attention_scores
+        output, weights = self._attend(
+            clear_padding(query, mask),
+            memory,
+            at,
+            scale=self._scale_factor(memory.key.shape[-1]),
+            modifiers=modifiers,
+            dropout=self._draw_dropout(self.dropout, request.training, shape),
+            implementation=self.implementation if may_tile else "plain",
         )
-        if band != Band():
-            masks = masks._replace(
-                query_positions=positions(queries, offset),
-                key_positions=ops.swapaxes(positions(keys), 2, 3),
+        return request.result(output, weights, mask, has_heads=bool(self._heads))
+
+    def _scale_factor(self, terms: int) -> Tensor | None:
+        if self.scale != "learned":
+            return terms**-0.5 if self.scale is True else self.scale or None
+        if not hasattr(self, "learned_scale"):
+            raise ValueError(
+                f'`scale="learned"` needs {type(self).__name__}.build to end with '
+                "`super().build(query_shape, value_shape, key_shape)`."
             )
-        dropout = None if seed is None else Dropout.draw(self.dropout, seed, shape)
-        with_weights = request.return_attention_scores
-        mix, weights = self._mix(query, memory, masks, band, dropout, with_weights)
+        return self.learned_scale.factor()
 
-        output = self._project_output(mix)
-        one_step = len(inputs.shape_of(given)) == 2
-        if one_step:
-            output = ops.squeeze(output, 1)
-        if is_ragged(given):
-            output = to_ragged(output, like=given)
-        elif query_mask is not None:
-            set_keras_mask(output, ops.squeeze(query_mask, 1) if one_step else query_mask)
-        if not with_weights:
-            return output
-        weights = ops.squeeze(weights, 2) if one_step else weights
-        return output, weights if self._heads else ops.squeeze(weights, 1)
-
-    def _weights_shape(self, query_shape: Shape, keys: int | None) -> Shape:
-        heads = (self._heads,) if self._heads else ()
-        return (query_shape[0], *heads, *query_shape[1:-1], keys)
-
-    def _map_shape(self, query: Tensor, memory: PreparedMemory) -> Shape:
-        shape = tuple(query.bounding_shape()) if is_ragged(query) else inputs.shape_of(query)
-        return self._weights_shape(shape, memory.key.shape[2])
+    def _score_inputs(self, query: Tensor, key: Tensor) -> list[Tensor]:
+        """For a mechanism's public `score`."""
+        self._require_built("score", query, key)
+        return [ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key)]
 
     # Checks.
 
-    def _memory_layout(self) -> tuple[int | None, ...]:
-        """The heads of projected keys and values, and the width of each."""
-        return 1, self._widths[2], self._widths[1]
-
-    def _read_prepared(self, prepared: Any) -> PreparedMemory:
-        prepared = PreparedMemory.read(prepared)
-        self._check_own("prepared", "prepare", *prepared)
-        return prepared
-
-    def _check_own(self, name: str, maker: str, key: Tensor, value: Tensor, mask: Tensor) -> None:
-        heads, *widths = self._memory_layout()
-        shapes = [tuple(x.shape) for x in (key, value, mask)]
-        batch, keys = (*shapes[2], None, None)[:2]
-        expected = [*((batch, heads, keys, width) for width in widths), (batch, keys)]
-        if dtype_of(value) != self.compute_dtype or not all(map(same_shape, shapes, expected)):
-            rule = f"come from this layer's `{maker}`: {self.compute_dtype}, of shapes {expected}"
-            checks.refuse(name, rule, (dtype_of(value), shapes))
-
-    def _check_shapes(self, query: Shape, value: Shape, key: Shape) -> None:
+    def _read_widths(self, query: Shape, value: Shape, key: Shape | None) -> tuple[Any, ...]:
+        key = value if key is None else key
         inputs.check_sequence("query", query, or_one_step=True)
         self._check_memory(value, key)
         inputs.check_batch("query", query, "value", value)
+        self._widths = widths = (query[-1], value[-1], key[-1])
+        return widths
 
     def _check_memory(self, value: Shape, key: Shape) -> None:
         inputs.check_memory(value, key)
@@ -391,35 +353,14 @@ class AttentionBase(Layer):
         inputs.check_width("key", key, self._widths[2])
 
     def _check_call(
-        self,
-        query: Tensor,
-        value: Tensor,
-        key: Tensor | None,
-        value_mask: Tensor | None,
-        key_mask: Tensor | None,
-        request: Request,
+        self, request: Request, value: Tensor, key: Tensor, value_mask: Tensor, key_mask: Tensor
     ) -> None:
         value_shape = tuple(value.shape)
         key_shape = value_shape if key is None else tuple(key.shape)
         self._check_memory(value_shape, key_shape)
         inputs.check_padding_mask("value_mask", value_mask, value_shape)
         inputs.check_padding_mask("key_mask", key_mask, key_shape)
-        self._check_request(tuple(query.shape), value_shape, request)
+        self._check_request(request, value_shape)
 
-    def _check_request(self, query: Shape, memory: Shape, request: Request) -> None:
-        inputs.check_sequence("query", query, or_one_step=True)
-        inputs.check_width("query", query, self._widths[0])
-        inputs.check_batch("query", query, "value", memory)
-        inputs.check_padding_mask("query_mask", request.query_mask, query)
-        one_step = len(query) == 2
-        scores = (query[0], self._heads or 1, 1 if one_step else query[1], memory[1])
-        inputs.check_pairwise("attention_mask", request.attention_mask, scores, bool(self._heads))
-        inputs.check_pairwise("attention_bias", request.attention_bias, scores, bool(self._heads))
-        inputs.check_offset(request.query_offset, query[0])
-        positional = request.use_causal_mask or self._uses_positions()
-        if one_step and positional and request.query_offset is None:
-            rule = (
-                "give the position of a one-step query that uses a causal mask, a sliding window "
-                "or rotary positions"
-            )
-            checks.refuse("query_offset", rule, None)
+    def _check_request(self, request: Request, memory: Shape) -> None:
+        request.check(memory, self._widths[0], self._heads, self._uses_positions)

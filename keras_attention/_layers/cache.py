@@ -7,7 +7,7 @@ from keras import ops
 from keras_attention._core.positions import positions
 from keras_attention._core.tensorflow_ops import require
 from keras_attention._core.tensors import Tensor
-from keras_attention._layers.base import PreparedMemory
+from keras_attention._layers.memory import PreparedMemory
 
 
 class KeyValueCache(NamedTuple):

@@ -25,6 +25,13 @@ def output_size(cell: Any) -> int:
     return getattr(cell, "output_size", None) or top_state_size(cell)
 
 
+def widths(cell: Any) -> list[Nest]:
+    """Of its states, in their layout."""
+    if isinstance(cell, keras.layers.StackedRNNCells):
+        return [widths(inner) for inner in cell.cells]
+    return list(tree.flatten(cell.state_size))
+
+
 def top_state(cell: Any, states: Nest) -> Tensor:
     """The top cell's first state, h."""
     return tree.flatten(states)[-len(tree.flatten(members(cell)[-1].state_size))]

@@ -2,15 +2,23 @@
 
 from typing import Any
 
+from keras import ops
+
+from keras_attention._core.attention import attention
 from keras_attention._core.checks import refuse_shape
-from keras_attention._core.tensors import Shape
-from keras_attention._layers.built_in import BuiltInAttention
+from keras_attention._core.heads import one_head
+from keras_attention._core.scores import DotProduct
+from keras_attention._core.tensors import Shape, Tensor, widen
+from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.layer import register
+from keras_attention._layers.memory import PreparedMemory
 
 
 @register
-class ScaledDotProductAttention(BuiltInAttention):
-    """softmax(q·k / √d) v (Vaswani et al., 2017), with no projections.
+class ScaledDotProductAttention(AttentionBase):
+    """Attention with no projections (Vaswani et al., 2017, section 3.2.1).
+
+        output = softmax(query·keyᵀ / √width) · value
 
     Args:
         scale: `True` divides scores by the square root of the key width, `False` leaves them, a
@@ -50,15 +58,28 @@ class ScaledDotProductAttention(BuiltInAttention):
             **kwargs,
         )
 
-    def _check_shapes(self, query: Shape, value: Shape, key: Shape) -> None:
-        super()._check_shapes(query, value, key)
-        if query[-1] != key[-1]:
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
+        if query_width != key_width:
             rule = (
-                f"have the width of the keys, {key[-1]}, for a dot product; project one of them "
+                f"have the width of the keys, {key_width}, for a dot product; project one of them "
                 "with `Dense`, or use `LuongAttention`"
             )
-            refuse_shape("query", rule, query)
+            refuse_shape("query", rule, query_shape)
+        super().build(query_shape, value_shape, key_shape)
+
+    def score(self, query: Tensor, key: Tensor) -> Tensor:
+        """The scores before scaling: (batch, queries, keys)."""
+        query, key = map(widen, self._score_inputs(query, key))
+        return ops.matmul(query, ops.swapaxes(key, -1, -2))
+
+    def _attend(
+        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
+    ) -> tuple[Tensor, Tensor]:
+        query = one_head(query)
+        mix, weights = attention(query, memory.key, memory.value, score=DotProduct(), **rules)
+        return ops.squeeze(mix, 1), weights
 
     def get_config(self) -> dict[str, Any]:
-        names = ("soft_cap", "sliding_window", "implementation")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        own = {"soft_cap": self.soft_cap, "sliding_window": self.sliding_window}
+        return {**super().get_config(), **own}

@@ -5,7 +5,6 @@ from typing import Any
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import Dropout
 from keras_attention._core.tensors import Shape, Tensor
 from keras_attention._layers.layer import Layer, register
 
@@ -33,10 +32,8 @@ class HashedDropout(Layer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         inputs = ops.cast(inputs, self.compute_dtype)
-        if not (self.rate and training):
-            return inputs
-        dropout = Dropout.draw(self.rate, self._next_seed(), ops.shape(inputs))
-        return inputs * dropout.factors(self.compute_dtype)
+        dropout = self._draw_dropout(self.rate, training, ops.shape(inputs))
+        return inputs if dropout is None else dropout(inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

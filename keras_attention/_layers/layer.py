@@ -8,11 +8,11 @@ import keras
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import fold_in
-from keras_attention._core.tensorflow_ops import replica_id
+from keras_attention._core.dropout import Dropout
 from keras_attention._core.tensors import Tensor, wide_dtype
 from keras_attention._layers.inputs import check_concrete
 from keras_attention._layers.keras_private import sublayers
+from keras_attention._layers.seeds import next_seed
 
 FAMILIES = {
     "initializer": keras.initializers,
@@ -64,12 +64,12 @@ class Layer(keras.layers.Layer):
         self.seed = None if seed is None else checks.integer("seed", seed, minimum=0)
         self.seed_generator: Any = keras.random.SeedGenerator(self.seed) if draws else None
 
-    def _next_seed(self) -> Tensor:
-        """Advances the layer's generator, and returns an int32 scalar."""
-        state = ops.cast(self.seed_generator.next(), "int32")
-        seed, replica = fold_in(state[0], state[1]), replica_id()
-        # Replicas mirror the generator, and would all drop the same positions.
-        return seed if replica is None else fold_in(seed, replica)
+    def _draw_dropout(
+        self, rate: float, training: bool | None, shape: tuple[Tensor, ...]
+    ) -> Dropout | None:
+        if not rate or not training:
+            return None
+        return Dropout.draw(rate, next_seed(self.seed_generator), shape)
 
 
 class WeightOptions:
@@ -90,18 +90,25 @@ class WeightOptions:
             for (kind, option), value in self._options.items()
         }
 
-    def add(self, layer: Layer, name: str, shape: tuple[int, ...], input_axes: int = 1) -> Any:
-        """Adds a weight to `layer`: a bias if so named, else a kernel from its first axes."""
-        kind = "bias" if name == "bias" else "kernel"
+    def of(self, kind: str) -> dict[str, Any]:
+        """The options of one "kernel" or "bias"."""
         options = {option: self._options[kind, option] for option in FAMILIES}
-        initializer = options["initializer"]
-        if isinstance(initializer, keras.initializers.Initializer):
+        if isinstance(options["initializer"], keras.initializers.Initializer):
             # One instance repeats its draws, which would start queries and keys alike.
-            initializer = options["initializer"] = initializer.clone()
-        if isinstance(initializer, keras.initializers.VarianceScaling):
-            # It would take a rank-3 kernel for a convolution's, and get its fans wrong.
-            matrix = (math.prod(shape[:input_axes]), math.prod(shape[input_axes:]))
-            options["initializer"] = lambda shape, dtype: ops.reshape(
-                initializer(matrix, dtype=dtype), shape
-            )
+            options["initializer"] = options["initializer"].clone()
+        return options
+
+    def add(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Any:
+        """Adds a weight to `layer`: a bias if so named, else a kernel."""
+        options = self.of("bias" if name == "bias" else "kernel")
+        options["initializer"] = as_matrix(options["initializer"], shape)
         return layer.add_weight(shape=shape, name=name, **options)
+
+
+def as_matrix(initializer: Any, shape: tuple[int, ...], input_axes: int = 1) -> Any:
+    """`VarianceScaling` would take a rank-3 kernel for a convolution's, and get its fans wrong."""
+    knows_its_axes = getattr(initializer, "input_axes", None) is not None
+    if knows_its_axes or not isinstance(initializer, keras.initializers.VarianceScaling):
+        return initializer
+    matrix = (math.prod(shape[:input_axes]), math.prod(shape[input_axes:]))
+    return lambda shape, dtype: ops.reshape(initializer(matrix, dtype=dtype), shape)

@@ -4,14 +4,21 @@ from typing import Any
 
 from keras import ops
 
-from keras_attention._core.tensors import Tensor, project, widen
-from keras_attention._layers.built_in import BuiltInAttention
+from keras_attention._core.attention import attention
+from keras_attention._core.heads import one_head
+from keras_attention._core.portable import project
+from keras_attention._core.scores import DotProduct
+from keras_attention._core.tensors import Shape, Tensor, widen
+from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.layer import WeightOptions, register
+from keras_attention._layers.memory import PreparedMemory
 
 
 @register
-class LuongAttention(BuiltInAttention):
-    """Scores by qW·k, the "general" score of Luong, Pham and Manning (2015).
+class LuongAttention(AttentionBase):
+    """Attention with the "general" score of Luong, Pham and Manning (2015, section 3.1).
+
+        output = softmax(query·W·keyᵀ) · value
 
     Its one weight is W (query width, key width). The paper's "dot" score is
     `ScaledDotProductAttention(scale=False)`.
@@ -20,6 +27,7 @@ class LuongAttention(BuiltInAttention):
         scale: `True` divides scores by the square root of the key width, `False` leaves them, a
             positive number multiplies them, and `"learned"` trains the factor.
         dropout: The share of weights that is dropped in training.
+        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
     Example:
@@ -32,21 +40,37 @@ class LuongAttention(BuiltInAttention):
         *,
         scale: bool | float | str = False,
         dropout: float = 0.0,
+        implementation: str = "plain",
         kernel_initializer: Any = "glorot_uniform",
         kernel_regularizer: Any = None,
         kernel_constraint: Any = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(scale=scale, dropout=dropout, implementation="plain", seed=seed, **kwargs)
+        super().__init__(
+            scale=scale, dropout=dropout, implementation=implementation, seed=seed, **kwargs
+        )
         self._options = WeightOptions(locals())
 
-    def _build_weights(self, query_width: int, value_width: int, key_width: int) -> None:
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
         self.kernel = self._options.add(self, "kernel", (query_width, key_width))
+        super().build(query_shape, value_shape, key_shape)
 
-    def _project_query(self, query: Tensor, offset: Tensor | None) -> Tensor:
-        projected = project(widen(query), self.kernel)
-        return ops.expand_dims(projected, 1)
+    def score(self, query: Tensor, key: Tensor) -> Tensor:
+        """The scores before scaling: (batch, queries, keys)."""
+        query, key = map(widen, self._score_inputs(query, key))
+        return ops.matmul(project(query, self.kernel), ops.swapaxes(key, 1, 2))
+
+    def _attend(
+        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
+    ) -> tuple[Tensor, Tensor]:
+        query = one_head(project(widen(query), self.kernel))
+        mix, weights = attention(query, memory.key, memory.value, score=DotProduct(), **rules)
+        return ops.squeeze(mix, 1), weights
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._options.get_config()}
+        config = {**super().get_config(), **self._options.get_config()}
+        if self.implementation == "plain":  # which a subclass need not take
+            del config["implementation"]
+        return config

@@ -7,21 +7,29 @@ from typing import Any
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.positions import rotate
+from keras_attention._core.attention import attention
+from keras_attention._core.heads import swap_heads_and_length
+from keras_attention._core.positions import positions, rotate
+from keras_attention._core.scores import DotProduct
 from keras_attention._core.tensorflow_ops import is_ragged
-from keras_attention._core.tensors import Shape, Tensor, constant
+from keras_attention._core.tensors import Shape, Tensor, constant, widen
 from keras_attention._layers import inputs
-from keras_attention._layers.base import PreparedMemory, Request
-from keras_attention._layers.built_in import BuiltInAttention
+from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.cache import KeyValueCache, append
 from keras_attention._layers.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._layers.layer import WeightOptions, register
+from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 from keras_attention._layers.projection import HeadNorm, Projection
+from keras_attention._layers.request import Request
+from keras_attention._layers.tap import tappable
 
 
 @register
-class MultiHeadAttention(BuiltInAttention):
-    """Scaled dot-product attention in each of several learned projections (Vaswani et al., 2017).
+class MultiHeadAttention(AttentionBase):
+    """Attention in each of several learned projections (Vaswani et al., 2017, section 3.2.2).
+
+        headᵢ = softmax((query·Qᵢ)(key·Kᵢ)ᵀ / √key_dim) · (value·Vᵢ)
+        output = Σ headᵢ·Oᵢ
 
     It has the weights of `keras.layers.MultiHeadAttention`, and loads that layer's weight files.
 
@@ -106,13 +114,13 @@ class MultiHeadAttention(BuiltInAttention):
             self._output_axes = tuple(checks.integer("output_shape", size) for size in sizes)
         self._options = WeightOptions(locals())
 
-    def _build_weights(self, query_width: int, value_width: int, key_width: int) -> None:
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        query_width, value_width, key_width = self._read_widths(query_shape, value_shape, key_shape)
+
         def projection(name: str, source: tuple[int, ...], target: tuple[int, ...]) -> Projection:
-            layer = Projection(
+            return Projection(
                 source, target, self.use_bias, self._options, dtype=self.dtype_policy, name=name
             )
-            layer.build()
-            return layer
 
         # These attribute names, in this order, are the layout of Keras's weight files.
         heads, shared = self.num_heads, self.num_key_value_heads
@@ -127,6 +135,32 @@ class MultiHeadAttention(BuiltInAttention):
             self.key_norm = HeadNorm(dtype=self.dtype_policy, name="key_norm")
             for norm in (self.query_norm, self.key_norm):
                 norm.build((self.key_dim,))
+        super().build(query_shape, value_shape, key_shape)
+
+    def score(self, query: Tensor, key: Tensor) -> Tensor:
+        """The scores before scaling: (batch, heads, queries, keys)."""
+        query, key = self._score_inputs(query, key)
+        query = self._heads_of("query", query, positions(ops.shape(query)[1]))
+        key = self._heads_of("key", key, positions(ops.shape(key)[1]))
+        return DotProduct()(widen(query), widen(key))
+
+    def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        key = self._heads_of("key", key, positions(ops.shape(key)[1], offset))
+        return key, swap_heads_and_length(self.value_dense(value))
+
+    def _attend(
+        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
+    ) -> tuple[Tensor, Tensor]:
+        query = self._heads_of("query", query, at)
+        mix, weights = attention(query, memory.key, memory.value, score=DotProduct(), **rules)
+        return self.output_dense(swap_heads_and_length(mix)), weights
+
+    def _heads_of(self, role: str, x: Tensor, at: Tensor) -> Tensor:
+        """Queries or keys, projected to (batch, heads, length, key_dim)."""
+        x = swap_heads_and_length(getattr(self, f"{role}_dense")(x))
+        if self.qk_norm:
+            x = getattr(self, f"{role}_norm")(x)
+        return x if self.rotary_base is None else rotate(x, at, self.rotary_base)
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor) -> KeyValueCache:
         """An empty cache for `step`, with room for `max_length` positions in each row."""
@@ -141,6 +175,7 @@ class MultiHeadAttention(BuiltInAttention):
             index=ops.zeros((batch_size,), "int32"),
         )
 
+    @tappable
     def step(
         self,
         x: Tensor,
@@ -162,7 +197,7 @@ class MultiHeadAttention(BuiltInAttention):
         if not isinstance(cache, tuple) or len(cache) != len(KeyValueCache._fields):
             checks.refuse("cache", "be the result of `init_cache` or `step`", type(cache))
         cache, shape = KeyValueCache(*cache), inputs.shape_of(x)
-        self._check_own("cache", "init_cache", *cache[:3])
+        self._layout.check("cache", "init_cache", cache, self.compute_dtype)
         mask = inputs.mask_of(x, mask)
         if is_ragged(x):
             checks.refuse("x", "be dense: pad prompts on the left, and give `mask`", type(x))
@@ -172,48 +207,32 @@ class MultiHeadAttention(BuiltInAttention):
         for width in self._widths:
             inputs.check_width("x", shape, width)
         request = Request(
+            x,
             query_mask=mask,
+            training=training,
             attention_bias=attention_bias,
             query_offset=cache.index,
             use_causal_mask=True,
             return_attention_scores=return_attention_scores,
         )
-        self._check_request(shape, tuple(cache.mask.shape), request)
+        self._check_request(request, tuple(cache.mask.shape))
 
-        cache, fits = append(cache, self._read_memory(x, None, mask, None, offset=cache.index))
+        cache, fits = append(cache, self._remember(x, None, mask, None, offset=cache.index))
         memory = PreparedMemory(cache.key, cache.value, cache.mask)
-        result = self._answer(x, memory, request, training)
+        result = self._read(request, memory)
         output, *weights = result if return_attention_scores else (result,)
         fits = ops.reshape(fits, (-1, *(1 for _ in output.shape[1:])))
         checked = ops.where(fits, output, constant(math.nan, output))
         set_keras_mask(checked, get_keras_mask(output))
         return checked, cache, *weights
 
-    def _terms(self, key_width: int) -> int:
-        return self.key_dim
+    @property
+    def _layout(self) -> MemoryLayout:
+        return MemoryLayout(self.num_key_value_heads, self.key_dim, self.value_dim)
 
-    def _memory_layout(self) -> tuple[int | None, ...]:
-        return self.num_key_value_heads, self.key_dim, self.value_dim
-
+    @property
     def _uses_positions(self) -> bool:
-        return super()._uses_positions() or self.rotary_base is not None
-
-    def _project_query(self, query: Tensor, offset: Tensor | None) -> Tensor:
-        query = swap_heads_and_length(self.query_dense.call(query))
-        return self._rotated(self.query_norm.call(query) if self.qk_norm else query, offset)
-
-    def _project_key(self, key: Tensor, offset: Tensor | None) -> Tensor:
-        key = swap_heads_and_length(self.key_dense.call(key))
-        return self._rotated(self.key_norm.call(key) if self.qk_norm else key, offset)
-
-    def _project_value(self, value: Tensor) -> Tensor:
-        return swap_heads_and_length(self.value_dense.call(value))
-
-    def _project_output(self, mix: Tensor) -> Tensor:
-        return self.output_dense.call(swap_heads_and_length(mix))
-
-    def _rotated(self, x: Tensor, offset: Tensor | None) -> Tensor:
-        return x if self.rotary_base is None else rotate(x, offset, self.rotary_base)
+        return super()._uses_positions or self.rotary_base is not None
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
@@ -223,7 +242,7 @@ class MultiHeadAttention(BuiltInAttention):
     def get_config(self) -> dict[str, Any]:
         names = (
             *("num_heads", "key_dim", "value_dim", "use_bias", "num_key_value_heads"),
-            *("rotary_base", "qk_norm", "soft_cap", "sliding_window", "implementation"),
+            *("rotary_base", "qk_norm", "soft_cap", "sliding_window"),
         )
         return {
             **super().get_config(),
@@ -231,7 +250,3 @@ class MultiHeadAttention(BuiltInAttention):
             "output_shape": tuple(self._output_axes) or None,
             **self._options.get_config(),
         }
-
-
-def swap_heads_and_length(x: Tensor) -> Tensor:
-    return ops.transpose(x, (0, 2, 1, 3))

@@ -6,18 +6,23 @@ import keras
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import Dropout
-from keras_attention._core.masks import Band, Masks, clear_padding, per_key
-from keras_attention._core.tensors import Shape, Tensor, project, widen
-from keras_attention._core.weights import weigh_and_mix
+from keras_attention._core.attention import attention
+from keras_attention._core.heads import one_head
+from keras_attention._core.masks import clear_padding
+from keras_attention._core.modifiers import Mask
+from keras_attention._core.portable import per_key, project
+from keras_attention._core.scores import Additive
+from keras_attention._core.tensors import Shape, Tensor, widen
 from keras_attention._layers import inputs as arguments
-from keras_attention._layers import recording
 from keras_attention._layers.layer import Layer, WeightOptions, register
+from keras_attention._layers.tap import tappable
 
 
 @register
 class AttentionPooling(Layer):
-    """A weighted average over steps, scored by vᵀ tanh(kU + b) (Yang et al., 2016).
+    """A weighted average over steps (Yang et al., 2016, section 2.2).
+
+        output = softmax(vᵀ tanh(inputs·U + b)) · inputs
 
     It takes (batch, steps, width) to (batch, width). Its weights are U (width, units), b (units,)
     and v (units,).
@@ -62,6 +67,7 @@ class AttentionPooling(Layer):
         self.bias = self._options.add(self, "bias", (units,))
         self.score_vector = self._options.add(self, "score_vector", (units,))
 
+    @tappable
     def call(
         self,
         inputs: Tensor,
@@ -69,22 +75,19 @@ class AttentionPooling(Layer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
+        """Pools `inputs`, where `mask` is True. The weights are (batch, steps)."""
         self._check_call(inputs, mask)
         x, mask = arguments.read_sequence(inputs, mask, self.compute_dtype)
-        keep = recording.offer(self, lambda: x.shape[:2])
-        x = ops.expand_dims(clear_padding(x, mask), 1)
-        kernel, bias, vector = (
-            ops.cast(w, self._score_dtype) for w in (self.kernel, self.bias, self.score_vector)
+        x = one_head(clear_padding(x, mask))
+        batch, _, steps, _ = ops.shape(x)
+        mix, weights = attention(
+            ops.reshape(widen(self.bias), (1, 1, 1, -1)),  # b is the one query
+            project(widen(x), self.kernel),
+            x,
+            score=Additive(widen(self.score_vector)),
+            modifiers=[] if mask is None else [Mask(per_key(mask))],
+            dropout=self._draw_dropout(self.dropout, training, (batch, 1, 1, steps)),
         )
-        scores = ops.sum(ops.tanh(project(widen(x), kernel) + bias) * vector, axis=-1)
-        scores = ops.expand_dims(scores, 2)  # (batch, one head, one query, steps)
-        masks = Masks(key=per_key(mask))
-        dropout = None
-        if self.dropout and training:
-            dropout = Dropout.draw(self.dropout, self._next_seed(), ops.shape(scores))
-        mix, weights = weigh_and_mix(scores, x, masks, Band(), None, dropout)
-        if keep:
-            keep(weights[:, 0, 0])
         return (mix[:, 0, 0], weights[:, 0, 0]) if return_attention_scores else mix[:, 0, 0]
 
     def _check_call(self, inputs: Tensor, mask: Tensor | None) -> None:

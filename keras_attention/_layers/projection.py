@@ -1,18 +1,20 @@
 """The sublayers of `MultiHeadAttention`."""
 
-import math
 from typing import Any
 
+import keras
 from keras import ops
 
+from keras_attention._core.portable import project
 from keras_attention._core.tensors import Tensor, widen
-from keras_attention._layers.layer import Layer, WeightOptions
+from keras_attention._layers.layer import Layer, WeightOptions, as_matrix
 
 
-class Projection(Layer):
-    """(batch, length, *source) to (batch, length, *target), by one two-dimensional product.
+class Projection(keras.layers.EinsumDense):
+    """Keras's layer from (batch, length, *source) to (batch, length, *target), built.
 
-    Its weights have the shapes and order of those in `keras.layers.MultiHeadAttention`.
+    It computes by one two-dimensional product, which is quicker than the einsum, and which XLA's
+    loops and the converters can take.
     """
 
     def __init__(
@@ -23,23 +25,24 @@ class Projection(Layer):
         options: WeightOptions,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self._source, self._target = source, target
-        self._use_bias, self._options = use_bias, options
+        letters = "cdefghijklmnopqrstuvwxyz"
+        given, made = letters[: len(source)], letters[len(source) :][: len(target)]
+        for kind in ("kernel", "bias"):
+            kwargs |= {f"{kind}_{name}": option for name, option in options.of(kind).items()}
+        equation = f"ab{given},{given}{made}->ab{made}"
+        super().__init__(equation, (None, *target), bias_axes=made if use_bias else None, **kwargs)
+        self.supports_masking = True
+        self._source_axes = len(source)
+        self.build((None, None, *source))
 
-    def build(self, input_shape: Any = None) -> None:
-        shape = (*self._source, *self._target)
-        self.kernel = self._options.add(self, "kernel", shape, input_axes=len(self._source))
-        self.bias = self._options.add(self, "bias", tuple(self._target)) if self._use_bias else None
+    def add_weight(self, *, name: str, shape: Any, initializer: Any, **kwargs: Any) -> Any:
+        if name in ("kernel", "bias"):
+            axes = self._source_axes if name == "kernel" else 1
+            initializer = as_matrix(initializer, tuple(shape), axes)
+        return super().add_weight(name=name, shape=shape, initializer=initializer, **kwargs)
 
-    def call(self, x: Tensor) -> Tensor:
-        batch, length = ops.shape(x)[:2]
-        width = math.prod(self._source)
-        kernel = ops.reshape(ops.cast(self.kernel, self.compute_dtype), (width, -1))
-        y = ops.matmul(ops.reshape(x, (batch * length, width)), kernel)
-        if self._use_bias:
-            y = ops.add(y, ops.reshape(ops.cast(self.bias, self.compute_dtype), (-1,)))
-        return ops.reshape(y, (batch, length, *self._target))
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        return project(inputs, self.kernel, self.bias, self._source_axes)
 
 
 class HeadNorm(Layer):

@@ -1,20 +1,23 @@
 """A recurrent decoder with attention inside its recurrence."""
 
+import functools
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import fold_in
-from keras_attention._core.masks import clear_padding
-from keras_attention._core.tensorflow_ops import is_ragged, scan, to_ragged
-from keras_attention._core.tensors import Nest, Shape, Tensor, sizes_differ
-from keras_attention._layers import cells, recording
+from keras_attention._core.masks import all_of, clear_padding
+from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
+from keras_attention._core.tensors import Nest, Shape, Tensor, dtype_of, same_shape, wide_dtype
+from keras_attention._layers import cells
 from keras_attention._layers import inputs as arguments
-from keras_attention._layers.base import AttentionBase, PreparedMemory, Request
+from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.keras_private import deserialize_part, serialize_part, set_keras_mask
 from keras_attention._layers.layer import Layer, register
+from keras_attention._layers.memory import PreparedMemory
+from keras_attention._layers.recurrence import by_step, recur
+from keras_attention._layers.tap import tappable, untapped
 
 
 @register
@@ -30,7 +33,7 @@ class AttentionRNN(Layer):
         attention: Any query-key layer.
         input_feeding: Use the order of Luong et al. (2015): the cell reads
             `[input, previous context]`, its new output is the query, and the context is one more
-            state, the last.
+            state, after the cell's.
         return_state: Whether the last states follow the output.
         seed: Taken as by every layer here. `cell` and `attention` draw from their own seeds.
 
@@ -41,6 +44,9 @@ class AttentionRNN(Layer):
         >>> tuple(output.shape), tuple(weights.shape)
         ((2, 5, 24), (2, 5, 7))
     """
+
+    _input_width: int
+    _context_width: int
 
     def __init__(
         self,
@@ -68,30 +74,44 @@ class AttentionRNN(Layer):
         self._set_seed(seed, draws=False)
         self._freeze_parts()
 
-    def build(self, inputs_shape: Any, memory_shape: Any) -> None:
+    def build(self, inputs_shape: Any, memory_shape: Any, key_shape: Any = None) -> None:
         self._check_shapes(inputs_shape, memory_shape)
         width = (cells.output_size if self.input_feeding else cells.top_state_size)(self.cell)
-        query_shape = (inputs_shape[0], width)
-        context_shape = self.attention.compute_output_shape(query_shape, memory_shape)
+        shapes = [(inputs_shape[0], width), tuple(memory_shape)]
+        context_shape = self.attention.compute_output_shape(*shapes)
         if len(context_shape) != 2:
             rule = "give one vector for each query, so its `output_shape` can have one axis only"
             checks.refuse_shape("attention", rule, context_shape)
-        self._input_width: int = inputs_shape[-1]
-        self._context_width: Any = context_shape[-1]
+        self._input_width, self._memory_width = inputs_shape[-1], memory_shape[-1]
+        self._query_width, self._context_width = width, context_shape[-1]
         if not self.attention.built:
-            self.attention.build(query_shape, tuple(memory_shape))
+            self.attention.build(*shapes, *([] if key_shape is None else [tuple(key_shape)]))
         if not self.cell.built:
             self.cell.build((inputs_shape[0], self._input_width + self._context_width))
+        if regularizer := self.attention.activity_regularizer:
+            # Keras applies one in `__call__` alone, and the steps do not go through that.
+            self._activity = keras.layers.Identity(
+                activity_regularizer=regularizer, dtype=self.attention.dtype_policy
+            )
 
-    def get_initial_state(self, batch_size: Tensor) -> list[Nest]:
-        """The cell's initial states and, with input feeding, a context of zeros."""
-        arguments.check_concrete("get_initial_state", batch_size)
+    def get_initial_state(
+        self, batch_size: Tensor, prepared: PreparedMemory | None = None
+    ) -> list[Nest]:
+        """The cell's states; with input feeding, a context of zeros; then the attention's state.
+
+        An attention that has a state needs `prepared`, which is `rnn.attention.prepare(memory)`.
+        """
+        arguments.check_concrete("get_initial_state", batch_size, prepared)
         states = cells.initial_states(self.cell, batch_size)
         if self.input_feeding:
             self._require_built("get_initial_state")
             states.append(ops.zeros((batch_size, self._context_width)))
-        return self._cast_states(states)
+        states = tree.map_structure(lambda x: ops.convert_to_tensor(x, self.compute_dtype), states)
+        if not self._attention_has_state:
+            return states
+        return [*states, *self.attention.get_initial_state(PreparedMemory.read(prepared))]
 
+    @tappable
     def call(
         self,
         inputs: Tensor,
@@ -101,51 +121,60 @@ class AttentionRNN(Layer):
         memory_mask: Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
+        key: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
     ) -> Any:
-        self._check_call(inputs, memory, initial_state, inputs_mask, memory_mask)
+        """Decodes (batch, steps, width) `inputs`, reading a (batch, keys, width) `memory`.
+
+        `initial_state` has the layout of `get_initial_state`, and may end after the cell's states.
+        `key`, `attention_mask` and `attention_bias` are the attention's, with a query for each
+        step. The result is the output, then the last states if `return_state`, then the weights
+        if `return_attention_scores`.
+        """
+        self._check_call(locals())
         x, mask = arguments.read_sequence(inputs, inputs_mask, self.compute_dtype)
-        x = clear_padding(x, mask)
-        prepared = self.attention.prepare(memory, mask=memory_mask)
-        states = self._read_states(initial_state, ops.shape(x)[0])
-        seed = self.attention._dropout_seed(training)
-        keep = recording.offer(self, lambda: self.attention._map_shape(x, prepared))
-        with_weights = return_attention_scores or keep is not None
+        masks = (arguments.read_mask(mask) for mask in (memory_mask, key_mask) if mask is not None)
+        prepared = self.attention.prepare(memory, key, mask=all_of(*masks))
+        batch, steps, _ = ops.shape(x)
+        states = self._read_states("initial_state", initial_state, batch, prepared)
 
-        def one_step(t: Tensor, states: Nest, step_inputs: list[Tensor]) -> tuple[Nest, list[Any]]:
-            request = Request(
-                query_mask=None if mask is None else step_inputs[1],
-                query_offset=t,
-                return_attention_scores=with_weights,
-            )
-            step_seed = None if seed is None else fold_in(seed, t)
-            output, states, weights = self._step(
-                step_inputs[0], states, prepared, request, step_seed, training
-            )
-            return states, [output, *weights]
-
-        shape = (ops.shape(x)[0], cells.output_size(self.cell) + self._context_width)
-        weights_shape = self.attention._weights_shape(shape, ops.shape(prepared.key)[2])
-        specs = [(shape, self.compute_dtype), (weights_shape, self.attention._score_dtype)]
+        shape = (batch, cells.output_size(self.cell) + self._context_width)
+        weights_shape = self.attention.compute_weights_shape(shape, ops.shape(prepared.mask))
+        score_dtype = wide_dtype(self.attention.compute_dtype)
+        specs = [(shape, self.compute_dtype), (weights_shape, score_dtype)]
+        sequences = {
+            "x": clear_padding(x, mask),
+            "query_mask": mask,
+            "attention_mask": by_step(attention_mask, "bool", steps),
+            "attention_bias": by_step(attention_bias, score_dtype, steps),
+        }
+        step = functools.partial(
+            self._step,
+            prepared=prepared,
+            training=training,
+            return_attention_scores=return_attention_scores,
+        )
+        generator = self.attention.seed_generator if training else None
         with cells.fresh_dropout_masks(self.cell):
             if training:
                 # Makes the cell draw its masks now: inside a graph's loop they could not be kept.
-                blank = ops.zeros((ops.shape(x)[0], self._input_width + self._context_width))
-                cells.advance(self.cell, blank, self._cell_states(states), training)
-            sequences = [x] if mask is None else [x, mask]
-            states, (output, *weights) = scan(
-                one_step, states, sequences, specs[: 1 + with_weights]
+                blank = ops.zeros((batch, self._input_width + self._context_width))
+                cells.advance(self.cell, blank, states[: len(cells.widths(self.cell))], training)
+            states, (output, *weights) = recur(
+                self, step, states, sequences, specs[: 1 + return_attention_scores], generator
             )
 
+        if hasattr(self, "_activity"):
+            self._activity(output[..., -self._context_width :])
         if is_ragged(inputs):
             output = to_ragged(output, like=inputs)
         else:
             set_keras_mask(output, mask)
-        if self.attention._heads:
-            weights = [ops.swapaxes(w, 1, 2) for w in weights]
-        if keep:
-            keep(*weights)
-        return self._result(output, states, weights if return_attention_scores else [])
+        return self._result(output, states, [ops.moveaxis(w, 1, -2) for w in weights])
 
+    @tappable
     def step(
         self,
         x: Tensor,
@@ -155,11 +184,13 @@ class AttentionRNN(Layer):
         query_offset: Tensor | None = None,
         training: bool | None = None,
         return_attention_scores: bool = False,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
     ) -> tuple[Any, ...]:
         """One step on a (batch, width) input: returns `(output, states)`, then weights if asked.
 
         `prepared` is `rnn.attention.prepare(memory, mask=memory_mask)`. `query_offset` is this
-        step's number, which attention with a window or rotary positions needs.
+        step's number, which attention that uses positions needs.
         """
         self._require_built("step", x, states, prepared)
         shape, mask = arguments.shape_of(x), arguments.mask_of(x, None)
@@ -167,76 +198,73 @@ class AttentionRNN(Layer):
             checks.refuse_shape("x", "be one step, of shape (batch, width)", shape)
         arguments.check_width("x", shape, self._input_width)
         self._check_states("states", states, shape[0])
-        prepared = self.attention._read_prepared(prepared)
-        keep = recording.offer(self, lambda: self.attention._map_shape(x, prepared))
-        request = Request(
-            query_mask=mask,
-            query_offset=query_offset,
-            return_attention_scores=return_attention_scores or keep is not None,
-        )
-        self.attention._check_request(
-            (shape[0], self.attention._widths[0] or 1), tuple(prepared.mask.shape), request
-        )
         x = clear_padding(ops.convert_to_tensor(x, self.compute_dtype), mask)
-        states = self._read_states(states, ops.shape(x)[0])
-        seed = self.attention._dropout_seed(training)
         with cells.fresh_dropout_masks(self.cell):
-            output, states, weights = self._step(x, states, prepared, request, seed, training)
+            states, (output, *weights) = self._step(
+                self._read_states("states", states, ops.shape(x)[0], prepared),
+                x,
+                prepared,
+                query_mask=mask,
+                query_offset=query_offset,
+                training=training,
+                return_attention_scores=return_attention_scores,
+                attention_mask=attention_mask,
+                attention_bias=attention_bias,
+            )
         set_keras_mask(output, mask)
-        if keep:
-            keep(*weights)
-        return output, states, *(weights if return_attention_scores else [])
+        return output, states, *weights
 
     def _step(
-        self,
-        x: Tensor,
-        states: list[Nest],
-        memory: PreparedMemory,
-        request: Request,
-        seed: Tensor | None,
-        training: bool | None,
-    ) -> tuple[Tensor, list[Nest], list[Tensor]]:
-        def read(query: Tensor) -> tuple[Tensor, list[Tensor]]:
-            result = self.attention._attend(query, memory, request, seed)
-            context, *weights = result if request.return_attention_scores else (result,)
-            return context, weights
+        self, states: list[Nest], x: Tensor, prepared: PreparedMemory, **options: Any
+    ) -> tuple[list[Nest], list[Tensor]]:
+        """The new states; the output and, if asked for, the weights."""
+        training, mask = options["training"], options.get("query_mask")
+        count = len(cells.widths(self.cell))
+        own, looked = states[:count], tuple(states[count + self.input_feeding :])
+
+        def read(query: Tensor) -> Any:
+            with untapped(self.attention):
+                return self.attention.attend_step(query, prepared, looked, **options)
 
         def join(*parts: Tensor) -> Tensor:
             return ops.concatenate([ops.cast(part, self.compute_dtype) for part in parts], axis=-1)
 
+        def unless_padded(now: Tensor, old: Tensor) -> Tensor:
+            now = ops.cast(now, dtype_of(old))
+            if mask is None:
+                return now
+            return ops.where(ops.reshape(mask, (-1, *(1 for _ in old.shape[1:]))), now, old)
+
         if self.input_feeding:
-            output, new = cells.advance(self.cell, join(x, states[-1]), states[:-1], training)
-            context, weights = read(output)
+            output, new = cells.advance(self.cell, join(x, states[count]), own, training)
+            context, weights, looked = read(output)
             new = [*new, context]
         else:
-            context, weights = read(cells.top_state(self.cell, states))
-            output, new = cells.advance(self.cell, join(x, context), states, training)
-        new, mask = self._cast_states(new), request.query_mask
-        if mask is not None:
-            real = ops.expand_dims(mask, -1)
-            new = tree.map_structure(lambda now, old: ops.where(real, now, old), new, states)
-        return clear_padding(join(output, context), mask), new, weights
+            context, weights, looked = read(cells.top_state(self.cell, own))
+            output, new = cells.advance(self.cell, join(x, context), own, training)
+        outputs = [clear_padding(join(output, context), mask), weights]
+        new = tree.map_structure(unless_padded, [*new, *looked], states)
+        return new, outputs[: 1 + options["return_attention_scores"]]
 
-    def _cell_states(self, states: list[Nest]) -> list[Nest]:
-        return states[:-1] if self.input_feeding else states
-
-    def _cast_states(self, states: list[Nest]) -> Any:
-        return tree.map_structure(lambda x: ops.convert_to_tensor(x, self.compute_dtype), states)
-
-    def _read_states(self, given: Nest, batch_size: Tensor) -> Any:
-        """`given` in the layout of `get_initial_state`, which also supplies what is left out."""
-        defaults = self.get_initial_state(batch_size)
-        flat = [] if given is None else tree.flatten(given)
-        flat += tree.flatten(defaults)[len(flat) :]
-        return self._cast_states(tree.pack_sequence_as(defaults, flat))
+    @property
+    def _attention_has_state(self) -> bool:
+        return type(self.attention).get_initial_state is not AttentionBase.get_initial_state
 
     def _state_widths(self) -> list[Nest]:
-        def widths(cell: Any) -> list[Nest]:
-            if isinstance(cell, keras.layers.StackedRNNCells):
-                return [widths(inner) for inner in cell.cells]
-            return list(tree.flatten(cell.state_size))
+        """Of the states before the attention's."""
+        return cells.widths(self.cell) + [self._context_width] * self.input_feeding
 
-        return widths(self.cell) + [self._context_width] * self.input_feeding
+    def _read_states(self, name: str, given: Nest, batch: Tensor, prepared: PreparedMemory) -> Any:
+        """`given` in the layout of `get_initial_state`, which also supplies what is left out."""
+        layout = self.get_initial_state(batch, prepared)
+        flat, defaults = [] if given is None else tree.flatten(given), tree.flatten(layout)
+        check_shapes(name, flat, [tuple(x.shape) for x in defaults[: len(flat)]])
+        # Copies, since a mask that Keras left on a state would be taken for the query's.
+        flat = [
+            ops.copy(ops.convert_to_tensor(x, dtype_of(like)))
+            for x, like in zip(flat, defaults, strict=False)
+        ]
+        return tree.pack_sequence_as(layout, flat + defaults[len(flat) :])
 
     def _result(self, output: Tensor, states: list[Nest], weights: list[Tensor]) -> Any:
         extras = (*(states if self.return_state else ()), *weights)
@@ -248,29 +276,34 @@ class AttentionRNN(Layer):
         arguments.check_batch("inputs", inputs_shape, "memory", memory_shape)
 
     def _check_states(self, name: str, states: Nest, batch: int | None) -> None:
-        shapes = [tuple(state.shape) for state in tree.flatten(states)]
+        given = tree.flatten(states)
         expected = [(batch, width) for width in tree.flatten(self._state_widths())]
-        if self.input_feeding and len(shapes) == len(expected) - 1:
+        if self.input_feeding and len(given) == len(expected) - 1:
             expected.pop()  # an encoder has no context to hand over
-        if len(shapes) != len(expected) or any(
-            len(shape) != 2 or any(map(sizes_differ, shape, wanted))
-            for shape, wanted in zip(shapes, expected, strict=True)
-        ):
-            checks.refuse(name, f"hold tensors of the shapes {expected}", shapes)
+        check_shapes(name, given[: len(expected) if self._attention_has_state else None], expected)
 
-    def _check_call(
-        self, inputs: Tensor, memory: Tensor, states: Nest, inputs_mask: Any, memory_mask: Any
-    ) -> None:
+    def _check_call(self, given: dict[str, Any]) -> Any:
+        """Checks the arguments of `call`, and returns the weights' spec."""
+        inputs, memory = given["inputs"], given["memory"]
         inputs_shape, memory_shape = tuple(inputs.shape), tuple(memory.shape)
         self._check_shapes(inputs_shape, memory_shape)
         arguments.check_width("inputs", inputs_shape, self._input_width)
-        arguments.check_width("memory", memory_shape, self.attention._widths[1])
-        arguments.check_padding_mask("inputs_mask", inputs_mask, inputs_shape)
-        arguments.check_padding_mask("memory_mask", memory_mask, memory_shape)
+        arguments.check_width("memory", memory_shape, self._memory_width)
+        arguments.check_padding_mask("inputs_mask", given.get("inputs_mask"), inputs_shape)
+        arguments.check_padding_mask("memory_mask", given.get("memory_mask"), memory_shape)
         if inputs_shape[1] == 0:
             checks.refuse_shape("inputs", "have at least one step", inputs_shape)
-        if states is not None:
-            self._check_states("initial_state", states, inputs_shape[0])
+        if given.get("initial_state") is not None:
+            self._check_states("initial_state", given["initial_state"], inputs_shape[0])
+        names = ("key", "key_mask", "attention_mask", "attention_bias")
+        _, weights = AttentionBase.compute_output_spec(
+            self.attention,
+            query=keras.KerasTensor((*inputs_shape[:2], self._query_width)),
+            value=memory,
+            return_attention_scores=True,
+            **{name: given.get(name) for name in names},
+        )
+        return weights
 
     def compute_output_spec(
         self,
@@ -281,8 +314,12 @@ class AttentionRNN(Layer):
         memory_mask: Tensor | None = None,
         return_attention_scores: bool = False,
         training: bool | None = None,
+        key: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
     ) -> Any:
-        self._check_call(inputs, memory, initial_state, inputs_mask, memory_mask)
+        weights = self._check_call(locals())
         batch, steps, _ = inputs.shape
         shape = (batch, steps, cells.output_size(self.cell) + self._context_width)
         output = keras.KerasTensor(shape, self.compute_dtype, ragged=is_ragged(inputs))
@@ -291,10 +328,8 @@ class AttentionRNN(Layer):
             lambda width: keras.KerasTensor((batch, width), self.compute_dtype),
             self._state_widths(),
         )
-        weights = keras.KerasTensor(
-            self.attention._weights_shape(tuple(inputs.shape), memory.shape[1]),
-            self.attention._score_dtype,
-        )
+        if self._attention_has_state:
+            states += FirstState(self.attention).compute_output_spec(memory, key)
         return self._result(output, states, [weights] if return_attention_scores else [])
 
     def get_config(self) -> dict[str, Any]:
@@ -316,3 +351,20 @@ class AttentionRNN(Layer):
         if len(thawed) == 1 and not rnn.trainable:
             thawed[0].trainable = True
         return rnn
+
+
+class FirstState(keras.Operation):
+    """Lets Keras work out the shapes of an attention's state."""
+
+    def __init__(self, attention: AttentionBase) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def call(self, memory: Tensor, key: Tensor | None) -> list[Tensor]:
+        return list(self.attention.get_initial_state(self.attention.prepare(memory, key)))
+
+
+def check_shapes(name: str, states: list[Tensor], expected: list[Any]) -> None:
+    shapes = [tuple(state.shape) for state in states]
+    if len(shapes) != len(expected) or not all(map(same_shape, shapes, expected)):
+        checks.refuse(name, f"hold tensors of the shapes {expected}", shapes)

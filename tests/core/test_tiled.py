@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from keras_attention._core.tiled import tiles
 from tests.helpers import assert_close, normal, randomize, run_python, with_gradients
 
 
@@ -16,6 +15,7 @@ def random_case(seed):
     """A layer's maker, its differentiable inputs and the call's other arguments."""
     rng = random.Random(seed)
     batch, queries, keys = rng.choice([1, 3, 5]), rng.randint(1, 14), rng.randint(1, 14)
+    queries = max(queries, 2)  # one query is never tiled
 
     def maybe(value, otherwise=None):
         return value if rng.random() < 0.5 else otherwise
@@ -77,19 +77,13 @@ def results(layer, inputs, arguments, compile_as=None):
     return tf.function(run, signature, jit_compile=mode == "xla", autograph=False)(inputs, arrays)
 
 
-@pytest.fixture
-def small_tiles(monkeypatch):
-    """So that small inputs span several tiles on every axis."""
-    monkeypatch.setattr(tiles, "DOT_TILE", (4, 3, 100))
-    monkeypatch.setattr(tiles, "ADDITIVE_TILE", (3, 4, 130))
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_the_paths_agree_on_outputs_and_every_gradient(seed, small_tiles):
     make, inputs, arguments = random_case(seed)
     compile_as = [("graph", True), ("graph", False), ("graph", False), ("xla", False)][seed % 4]
     tiled = results(make(implementation="tiled", dtype="float64"), inputs, arguments, compile_as)
     plain = results(make(implementation="plain", dtype="float64"), inputs, arguments)
+    assert len(small_tiles) == 1
     assert_close(tiled, plain, 1e-6)
 
 

@@ -6,7 +6,9 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
-from tests.helpers import WIDTH, assert_close, randomize, sequences, with_gradients
+from tests.helpers import WIDTH, Distance, assert_close, randomize, sequences, with_gradients
+
+SEEDS = keras.random.SeedGenerator(0)
 
 
 @keras.saving.register_keras_serializable(package="tests")
@@ -63,3 +65,44 @@ def test_mistakes_in_a_subclass_are_named():
         WrongShape()(*sequences())
     with pytest.raises(TypeError, match="Subclass `AttentionBase`"):
         OverridesBuiltIn()
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("kind", [Distance, WithSublayer])
+def test_a_score_of_one_s_own_takes_the_tiled_path_if_asked(kind, mode, small_tiles):
+    def results(**options):
+        layer = kind(scale="learned", dropout=0.2, seed=1, **options)
+        layer.build((None, None, WIDTH), (None, None, WIDTH))
+        randomize(layer)
+
+        def call(*inputs):
+            return layer(*inputs, use_causal_mask=True, training=True)
+
+        def run():
+            return with_gradients(call, sequences(), layer.trainable_weights)
+
+        return (run if mode == "eager" else tf.function(run, jit_compile=mode == "xla"))()
+
+    plain = results()
+    assert not small_tiles
+    assert_close(results(implementation="tiled"), plain, 1e-4)
+    assert small_tiles
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda scores: scores - ops.mean(scores, axis=-1, keepdims=True), "depends on other"),
+        (lambda scores: scores + ops.arange(scores.shape[2], dtype="float32"), "their places"),
+        (lambda scores: scores / ops.abs(scores), "vectors of zeros"),
+        (lambda scores: scores + keras.random.normal((), seed=SEEDS), "draws random numbers"),
+    ],
+)
+def test_a_score_that_tiles_would_change_is_refused(change, reason):
+    class Changed(ka.AttentionBase):
+        def score(self, query, key):
+            return change(ops.einsum("bqd,bkd->bqk", query, key))
+
+    Changed()(*sequences())
+    with pytest.raises(ValueError, match=reason):
+        Changed(implementation="auto")(*sequences())

@@ -97,7 +97,7 @@ def test_the_query_is_the_top_cell_s_h():
 
 @both_orders
 @pytest.mark.parametrize("attention", QUERY_KEY_LAYERS)
-def test_steps_equal_the_whole_sequence(attention, input_feeding):
+def test_steps_equal_the_whole_sequence(attention, input_feeding, small_tiles):
     cell = (
         [layers.SimpleRNNCell(3), layers.LSTMCell(WIDTH)]
         if input_feeding
@@ -116,6 +116,69 @@ def test_steps_equal_the_whole_sequence(attention, input_feeding):
         )
         assert_close((step_output, step_weights), (output[:, t], weights[..., t, :]))
     assert_close(states, last)
+
+    # A step has one query, which is never tiled. All of the decoder's queries at once can be.
+    h = np.asarray(output[..., :WIDTH])
+    queries = h if input_feeding else np.concatenate([0 * h[:, :1], h[:, :-1]], axis=1)
+    contexts = rnn.attention(queries, memory, query_mask=REAL_STEPS, value_mask=REAL_KEYS)
+    assert bool(small_tiles) == attention.endswith("_tiled")
+    assert_close(contexts * REAL_STEPS[..., None], output[..., WIDTH:])
+
+
+def in_mode(mode, function):
+    return function if mode == "eager" else tf.function(function, jit_compile=mode == "xla")
+
+
+every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+
+
+@every_mode
+def test_an_overridden_attend_and_its_losses_take_effect(mode):
+    class Doubled(ka.LuongAttention):
+        def attend(self, query, prepared, **options):
+            self.add_loss(keras.ops.sum(query**2))
+            return 2 * super().attend(query, prepared, **options)
+
+    rnn, (x, memory) = built_rnn(layers.GRUCell(4), Doubled(), input_feeding=True), sequences()
+    output, loss = in_mode(mode, lambda: (rnn(x, memory)[0], sum(rnn.losses)))()
+    assert_close(output[..., 4:], 2 * rnn.attention(output[..., :4], memory))
+    assert_close(loss, np.sum(output[..., :4] ** 2))
+
+
+@every_mode
+def test_the_attention_s_activity_is_regularized(mode):
+    attention, (x, memory) = ka.BahdanauAttention(6, activity_regularizer="l2"), sequences()
+    rnn = built_rnn(layers.GRUCell(4), attention, input_feeding=True)
+    output, loss = in_mode(mode, lambda: (rnn(x, memory)[0], sum(rnn.losses)))()
+    attention(output[..., :4], memory)
+    assert_close([loss], attention.losses)
+    assert loss > 0
+
+
+@every_mode
+@pytest.mark.parametrize("steps", [1, QUERIES])
+def test_separate_keys_a_mask_and_a_bias(mode, steps):
+    (x, memory), key = sequences(), normal(BATCH, KEYS, 13)
+    rnn = ka.AttentionRNN(layers.GRUCell(4), ka.MultiHeadAttention(2, 3), input_feeding=True)
+    given = {"key_mask": REAL_KEYS, "attention_mask": normal(BATCH, steps, KEYS) > -0.5}
+    bias = normal(1, 2, steps, KEYS)
+
+    def run(key, bias):
+        return rnn(x, memory, key=key, attention_bias=bias, **given)
+
+    expected = with_gradients(run, [key, bias])
+    assert_close(in_mode(mode, lambda *xs: with_gradients(run, xs))(key, bias), expected)
+    output = expected[0]
+    contexts = rnn.attention(output[..., :4], memory, key, attention_bias=bias, **given)
+    assert_close(output[..., 4:], contexts)
+    first, _ = rnn.step(
+        x[:, 0],
+        rnn.get_initial_state(BATCH),
+        rnn.attention.prepare(memory, key, mask=REAL_KEYS),
+        attention_mask=given["attention_mask"][:, :1],
+        attention_bias=bias[:, :, :1],
+    )
+    assert_close(first, output[:, 0])
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -26,13 +26,16 @@ LEFT_PADDED = padding([7, 3, 5], KEYS)[:, ::-1]
 
 
 @every_layer
-def test_one_step_equals_that_row_of_a_full_call(name):
+def test_one_step_equals_that_row_of_a_full_call(name, small_tiles):
     layer, (query, value) = built(name), sequences()
     common = {"use_causal_mask": True, "return_attention_scores": True, "value_mask": LEFT_PADDED}
     output, weights = layer(query, value, **common)
     assert_close(
         layer(query[:, 3], value, query_offset=3, **common), (output[:, 3], weights[..., 3, :])
     )
+    without_weights = layer(query, value, use_causal_mask=True, value_mask=LEFT_PADDED)
+    assert bool(small_tiles) == name.endswith("_tiled")
+    assert_close(without_weights, output)
 
 
 @every_layer

@@ -1,21 +1,16 @@
 """Cuts (batch, heads, queries, keys) into tiles of one size, as XLA's loops demand."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 from keras import ops
 
-from keras_attention._core.tensorflow_ops import known, with_shape
+from keras_attention._core.masks import all_of
+from keras_attention._core.portable import known, with_shape
+from keras_attention._core.problem import BY_PAIR, KEYS, Layout
 from keras_attention._core.tensors import Tensor
-
-BATCH, QUERIES, KEYS = range(3)
-
-# For each axis of a rank-4 tensor, the axis of the grid that it runs along, if any.
-Layout = tuple[int | None, ...]
-BY_QUERY: Layout = (BATCH, None, QUERIES, None)
-BY_KEY: Layout = (BATCH, None, KEYS, None)
-BY_PAIR: Layout = (BATCH, None, QUERIES, KEYS)
 
 Index = tuple[Tensor, Tensor, Tensor]
 
@@ -68,6 +63,8 @@ def zero_totals(stack: Tensor) -> tf.TensorArray:
 
 
 class Grid(NamedTuple):
+    """It is also the `Survey` that modifiers ask about their reach."""
+
     lengths: Index
     sizes: Index
 
@@ -76,15 +73,40 @@ class Grid(NamedTuple):
         pairs = zip(self.lengths, self.sizes, strict=True)
         return [at_least_one(divide_up(*pair)) for pair in pairs]
 
-    def cut(self, x: Tensor, layout: Layout) -> Tiles:
-        """Pads x with zeros to whole tiles. An axis of size 1 broadcasts, and is not cut."""
+    def edge(self, axis: int) -> Tensor | None:
+        """True for every query, or for every key. None if the last tile is known to be full."""
+        length = self.lengths[axis]
+        if isinstance(spare := length % self.sizes[axis], int) and spare == 0:
+            return None
+        return tf.ones((1, 1, 1, length) if axis == KEYS else (1, 1, length, 1), tf.bool)
+
+    def any(self, mask: Tensor) -> Tensor:
+        return self._each_tile(tf.reduce_any, mask, fill=False)
+
+    def overlap(self, low: Tensor | None, high: Tensor, keys: Tensor) -> Tensor:
+        def least(x: Tensor) -> Tensor:
+            return self._each_tile(tf.reduce_min, x, fill=x.dtype.max)
+
+        def most(x: Tensor) -> Tensor:
+            return self._each_tile(tf.reduce_max, x, fill=x.dtype.min)
+
+        return all_of(least(keys) <= most(high), None if low is None else most(keys) >= least(low))
+
+    def _each_tile(self, reduce: Callable[..., Tensor], x: Tensor, fill: int) -> Tensor:
+        stack, counts = self.cut(x, BY_PAIR, fill)
+        return tf.reshape(reduce(stack, (1, 2, 3, 4)), [counts.get(axis, 1) for axis in range(3)])
+
+    def cut(self, x: Tensor, layout: Layout, fill: int = 0) -> Tiles:
+        """Pads x to whole tiles. An axis of size 1 broadcasts, and is not cut."""
+        if not layout:
+            return Tiles(x[None], {})
         shape = ops.shape(x)
         # Padding would hide a size that is wrong at run time. This reshape fails on one.
         x = tf.reshape(x, [self._expected(*pair) for pair in zip(shape, layout, strict=True)])
         counts, tile = self._plan(shape, layout)
         padding = [(0, counts[a] * tile[a] - n if a in counts else 0) for a, n in enumerate(shape)]
         if not all(isinstance(after, int) and after == 0 for _, after in padding):
-            x = tf.pad(x, padding)
+            x = tf.pad(x, padding, constant_values=fill or 0)
         split, order = self._split(counts, tile)
         x = tf.transpose(tf.reshape(x, split), order)
         stack = tf.reshape(x, (math.prod(counts.values()), *tile))
@@ -95,6 +117,8 @@ class Grid(NamedTuple):
 
     def join(self, stack: Tensor, shape: tuple[Tensor, ...], layout: Layout) -> Tensor:
         """The inverse of `cut`, for a tensor of `shape`."""
+        if not layout:
+            return stack[0]
         counts, tile = self._plan(shape, layout)
         split, order = self._split(counts, tile)
         x = tf.reshape(stack, [split[axis] for axis in order])

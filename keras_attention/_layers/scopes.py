@@ -1,4 +1,4 @@
-"""Stands in for a method of another package's class, for one thread and for one block."""
+"""Settings and stand-ins that hold for one thread and for one block."""
 
 import contextlib
 import functools
@@ -17,6 +17,15 @@ LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
 def intercepting(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
     """Turns a call of `owner`'s method into `stand_in(method, self, *args, **kwargs)`.
 
@@ -27,11 +36,10 @@ def intercepting(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterat
         if not USERS[key]:
             setattr(owner, name, switch(key, vars(owner)[name]))
         USERS[key] += 1
-    token = STAND_INS.set({**STAND_INS.get(), key: stand_in})
     try:
-        yield
+        with holding(STAND_INS, {**STAND_INS.get(), key: stand_in}):
+            yield
     finally:
-        STAND_INS.reset(token)
         with LOCK:
             USERS[key] -= 1
             if not USERS[key]:

@@ -6,13 +6,11 @@ import tensorflow as tf
 from keras import ops
 
 from keras_attention._core.heads import grouped_matmul
-from keras_attention._core.problem import Problem
-from keras_attention._core.scores import pair_scores
-from keras_attention._core.tensorflow_ops import Rows
-from keras_attention._core.tensors import Nest, Tensor, constant, dtype_of
-from keras_attention._core.tiled.grid import BY_QUERY, Index
-from keras_attention._core.tiled.tiles import TiledProblem, hide_unreadable
-from keras_attention._core.weights import to_logits
+from keras_attention._core.kernels.tiled.grid import Index
+from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
+from keras_attention._core.portable import Rows
+from keras_attention._core.problem import BY_QUERY, Problem, modify
+from keras_attention._core.tensors import Nest, Tensor, constant
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,14 +27,12 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         def add_tile(index: Index, running: Nest) -> Nest:
             mix, peak, total = running
             tile = tiled.at(index)
-            scores = pair_scores(query, tile.key, tile.vector)
-            logits = hide_unreadable(to_logits(scores, tile.soft_cap, tile.masks.bias), tile, index)
+            logits = hide(*modify(tile.score(query, tile.key), tile.modifiers), index)
             new_peak = tf.maximum(peak, tf.reduce_max(logits, axis=-1, keepdims=True))
             shares, shrink = tf.exp(logits - new_peak), tf.exp(peak - new_peak)
             total = total * shrink + tf.reduce_sum(shares, axis=-1, keepdims=True)
-            if tile.dropout is not None:
-                shares *= tile.dropout.factors(dtype_of(shares))
-            return mix * shrink + grouped_matmul(shares, tile.value), new_peak, total
+            kept = shares if tile.dropout is None else tile.dropout(shares)
+            return mix * shrink + grouped_matmul(kept, tile.value), new_peak, total
 
         mix, peak, total = (tf.zeros(store.shape, dtype) for store in stores)
         # The peak starts finite, as -inf minus -inf is NaN.

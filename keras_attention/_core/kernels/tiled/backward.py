@@ -1,0 +1,93 @@
+"""The backward pass, which computes each tile again rather than store it (Dao et al., 2022).
+
+The gradients of keys and values are summed transposed: XLA's fast products take no transposed left
+operand, and this way only a row's queries need turning, once.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+from keras import ops
+
+from keras_attention._core.heads import grouped_matmul, regroup, turn
+from keras_attention._core.kernels.tiled.grid import Index, zero_totals
+from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
+from keras_attention._core.problem import BY_KEY, BY_QUERY, Problem, modify
+from keras_attention._core.tensors import Tensor, is_floating
+
+
+class Row(NamedTuple):
+    """What all the tiles of one row share."""
+
+    query: Tensor
+    upstream: Tensor
+    peak: Tensor
+    mean: Tensor
+    turned_upstream: Tensor
+    pullback: Callable[..., list[Tensor]] | None
+
+
+def sources(problem: Problem) -> list[Tensor]:
+    """The tensors that have a gradient. The first three are the query, the key and the value."""
+    return [x for x, _ in problem.tensors() if is_floating(x)]
+
+
+def backward(
+    problem: Problem, mix: Tensor, peak: Tensor, share: Tensor, upstream: Tensor
+) -> list[Tensor]:
+    tiled, key_heads = TiledProblem(problem), problem.key.shape[1]
+    stacks = [tiles for tiles in tiled.stacks if is_floating(tiles.stack)]
+    # A weight is exp(logit - peak) · share. Putting `share` here saves a pass over every tile.
+    upstream *= share
+    mean = tf.reduce_sum(upstream * mix, axis=-1, keepdims=True)
+    by_row = [tiled.query, *(tiled.grid.cut(x, BY_QUERY) for x in (upstream, peak, mean))]
+
+    def add_row(first: Index, totals: list[Tensor]) -> list[Tensor]:
+        query, upstream, peak, mean = (x.at(first) for x in by_row)
+        turned = turn(regroup(upstream, key_heads))
+        row = Row(query, upstream, peak, mean, turned, problem.score.pullback(query, key_heads))
+
+        def add_tile(index: Index, totals: list[Tensor]) -> list[Tensor]:
+            of_query, *others = tile_gradients(tiled.at(index), row, index)
+            parts = zip(stacks[1:], totals[1:], others, strict=True)
+            return [totals[0] + of_query, *(x.add_to(total, index, new) for x, total, new in parts)]
+
+        of_query, *others = tiled.along_row(first, add_tile, [tf.zeros_like(query), *totals[1:]])
+        return [tiled.query.add_to(totals[0], first, of_query), *others]
+
+    layouts = [layout for x, layout in problem.tensors() if is_floating(x)]
+
+    def oriented(stack: Tensor, i: int) -> Tensor:
+        return tf.linalg.matrix_transpose(stack) if layouts[i] == BY_KEY else stack
+
+    start = [zero_totals(oriented(tiles.stack, i)) for i, tiles in enumerate(stacks)]
+    totals = tiled.for_each_row(add_row, start)
+    return [
+        tiled.grid.join(oriented(totals[i].stack(), i), ops.shape(x), layouts[i])
+        for i, x in enumerate(sources(problem))
+    ]
+
+
+def tile_gradients(tile: Problem, row: Row, index: Index) -> list[Tensor]:
+    """One tile's part of the gradient of each source."""
+    others = sources(tile)[3:]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(others if row.pullback else [row.query, tile.key, *others])
+        scores = tile.score(row.query, tile.key)
+        tape.watch(scores)
+        logits, allowed = modify(scores, tile.modifiers)
+
+    shares = kept = tf.exp(hide(logits, allowed, index) - row.peak)
+    of_shares = grouped_matmul(row.upstream, turn(tile.value))
+    if tile.dropout is not None:
+        factors = tile.dropout.factors(shares.dtype.name)
+        kept, of_shares = shares * factors, of_shares * factors
+    of_value = row.turned_upstream @ regroup(kept, tile.key.shape[1])
+
+    of_logits = shares * (of_shares - row.mean)
+    wanted = [[scores] if row.pullback else [row.query, tile.key], others]
+    found = tape.gradient(logits, wanted, of_logits, unconnected_gradients="zero")
+    own, of_others = tf.nest.map_structure(tf.convert_to_tensor, found)
+    of_query, of_key = row.pullback(tile.key, *own) if row.pullback else (own[0], turn(own[1]))
+    return [of_query, of_key, of_value, *of_others]

@@ -1,0 +1,60 @@
+"""A loop over the steps of a decoder, through which seeds go in and losses come out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_attention._core.dropout import fold_in
+from keras_attention._core.tensorflow_ops import scan
+from keras_attention._core.tensors import Nest, Tensor
+from keras_attention._layers import inputs
+from keras_attention._layers.scopes import intercepting
+from keras_attention._layers.seeds import fixed_seed, next_seed
+
+
+def recur(
+    layer: Any,
+    step: Callable[..., tuple[Nest, list[Tensor]]],
+    state: Nest,
+    sequences: dict[str, Tensor | None],
+    output_specs: list[Any],
+    generator: Any,
+) -> tuple[Nest, list[Tensor]]:
+    """`scan` for `step(state, query_offset=t, **one step of each sequence)`.
+
+    A compiled loop can neither advance a seed `generator` nor let a loss out. So each step's seed
+    is made from one draw, and the steps' losses are summed and added to `layer`'s.
+    """
+    given = {name: x for name, x in sequences.items() if x is not None}
+    seed = None if generator is None else next_seed(generator)
+    losses: list[Tensor] = []
+
+    def collect(add_loss: Any, owner: Any, loss: Nest) -> None:
+        losses.extend(tree.flatten(loss))
+
+    def one_step(t: Tensor, carry: Nest, slices: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+        (state, total), earlier = carry, len(losses)
+        with fixed_seed(generator, None if seed is None else fold_in(seed, t)):
+            state, outputs = step(state, query_offset=t, **dict(zip(given, slices, strict=True)))
+        for loss in losses[earlier:]:
+            total += ops.cast(ops.sum(loss), "float32")
+        return (state, total), outputs
+
+    with intercepting(keras.layers.Layer, "add_loss", collect):
+        start = (state, ops.zeros((), "float32"))
+        (state, total), outputs = scan(one_step, start, list(given.values()), output_specs)
+    if losses:
+        layer.add_loss(total)
+    return state, outputs
+
+
+def by_step(x: Tensor | None, dtype: str, steps: Tensor) -> Tensor | None:
+    """`attention_mask` or `attention_bias` as (batch, steps, heads, 1, keys)."""
+    if x is None:
+        return None
+    x = inputs.read_pairwise(x, dtype, (None, None, steps, None))
+    batch, heads, _, keys = ops.shape(x)
+    x = ops.broadcast_to(x, (batch, heads, steps, keys))
+    return ops.expand_dims(ops.swapaxes(x, 1, 2), 3)

@@ -1,0 +1,61 @@
+"""The arguments of a call that concern its queries: their checks, and the result's form."""
+
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from keras_attention._core import checks
+from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
+from keras_attention._core.tensors import Shape, Tensor
+from keras_attention._layers import inputs
+from keras_attention._layers.keras_private import set_keras_mask
+
+
+class Request(NamedTuple):
+    query: Tensor
+    query_mask: Tensor | None = None
+    attention_mask: Tensor | None = None
+    attention_bias: Tensor | None = None
+    query_offset: Tensor | None = None
+    use_causal_mask: bool = False
+    return_attention_scores: bool = False
+    training: bool | None = None
+
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "Request":
+        return cls(**{name: arguments[name] for name in cls._fields if name in arguments})
+
+    @property
+    def one_step(self) -> bool:
+        return len(inputs.shape_of(self.query)) == 2
+
+    def check(self, memory: Shape, width: int | None, heads: int | None, positional: bool) -> None:
+        """Against the memory's batch size and length, and the layer's own sizes."""
+        query = inputs.shape_of(self.query)
+        inputs.check_sequence("query", query, or_one_step=True)
+        inputs.check_width("query", query, width)
+        inputs.check_batch("query", query, "value", memory)
+        inputs.check_padding_mask("query_mask", self.query_mask, query)
+        scores = (query[0], heads or 1, 1 if self.one_step else query[1], memory[1])
+        inputs.check_pairwise("attention_mask", self.attention_mask, scores, bool(heads))
+        inputs.check_pairwise("attention_bias", self.attention_bias, scores, bool(heads))
+        inputs.check_offset(self.query_offset, query[0])
+        if self.one_step and (positional or self.use_causal_mask) and self.query_offset is None:
+            rule = (
+                "give the position of a one-step query that uses a causal mask, a sliding window "
+                "or rotary positions"
+            )
+            checks.refuse("query_offset", rule, None)
+
+    def result(self, output: Tensor, weights: Tensor, mask: Tensor | None, has_heads: bool) -> Any:
+        """In the query's form (one step, ragged or masked), with the weights if asked for."""
+        if self.one_step:
+            output, mask = ops.squeeze(output, 1), None if mask is None else ops.squeeze(mask, 1)
+        if is_ragged(self.query):
+            output = to_ragged(output, like=self.query)
+        elif mask is not None:
+            set_keras_mask(output, mask)
+        if not self.return_attention_scores:
+            return output
+        weights = ops.squeeze(weights, 2) if self.one_step else weights
+        return output, weights if has_heads else ops.squeeze(weights, 1)

@@ -1,0 +1,59 @@
+"""The tap: a listener stands in for every attention call of this thread, for one block."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+from keras_attention._layers.scopes import holding
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Call(NamedTuple):
+    """A call that has not run yet. If asked for, the weights come last in its result."""
+
+    layer: Any
+    method: Callable[..., Any]
+    arguments: dict[str, Any]  # those that were given, by name, in the signature's order
+
+    def run(self, **changes: Any) -> Any:
+        return self.method(self.layer, **{**self.arguments, **changes})
+
+    def run_with_weights(self) -> tuple[Any, Any]:
+        """What the caller asked for, and the weights."""
+        *result, weights = full = self.run(return_attention_scores=True)
+        if self.arguments.get("return_attention_scores"):
+            return full, weights
+        return (result[0] if len(result) == 1 else tuple(result)), weights
+
+
+LISTENER: ContextVar[Callable[[Call], Any] | None] = ContextVar("listener", default=None)
+MUTED: ContextVar[tuple[Any, ...]] = ContextVar("muted", default=())
+
+
+def tapping(listener: Callable[[Call], Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, a call's result is `listener(call)`."""
+    return holding(LISTENER, listener)
+
+
+def untapped(layer: Any) -> contextlib.AbstractContextManager[None]:
+    """For calls of `layer` that are only parts of one that the listener has seen."""
+    return holding(MUTED, (*MUTED.get(), layer))
+
+
+def tappable(method: Method) -> Method:
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def tapped(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        listener = LISTENER.get()
+        if listener is None or layer in MUTED.get():
+            return method(layer, *args, **kwargs)
+        _, *arguments = signature.bind(layer, *args, **kwargs).arguments.items()
+        with untapped(layer):
+            return listener(Call(layer, method, dict(arguments)))
+
+    return cast(Method, tapped)
