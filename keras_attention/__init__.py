@@ -14,11 +14,14 @@ from keras_attention._layers.luong import LuongAttention
 from keras_attention._layers.memory import PreparedMemory
 from keras_attention._layers.multi_head import MultiHeadAttention
 from keras_attention._layers.pooling import AttentionPooling
+from keras_attention._layers.position_bias import ALiBi, PositionBias, RelativeBias
 from keras_attention._layers.rnn import AttentionRNN
+from keras_attention._layers.rotary import Rotary
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ALiBi",
     "AttentionBase",
     "AttentionPooling",
     "AttentionRNN",
@@ -27,7 +30,10 @@ __all__ = [
     "KeyValueCache",
     "LuongAttention",
     "MultiHeadAttention",
+    "PositionBias",
     "PreparedMemory",
+    "RelativeBias",
+    "Rotary",
     "ScaledDotProductAttention",
     "SearchResult",
     "beam_search",

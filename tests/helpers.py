@@ -39,11 +39,21 @@ ALL_OPTIONS = {
     "sliding_window": 4,
     "scale": "learned",
 }
+
+
+def positions(heads, dtype=None):
+    biases = [ka.ALiBi(heads, dtype=dtype), ka.RelativeBias(heads, 8, 5, dtype=dtype)]
+    return {"position_bias": biases, "rotary": ka.Rotary(50.0, width=4, interleaved=True)}
+
+
 QUERY_KEY_LAYERS = {
     "dot": lambda **kw: ka.ScaledDotProductAttention(**kw),
     "dot_tiled": lambda **kw: ka.ScaledDotProductAttention(implementation="tiled", **kw),
     "multi_head": lambda **kw: ka.MultiHeadAttention(2, 13, value_dim=17, **kw),
     "multi_head_options": lambda **kw: ka.MultiHeadAttention(4, 6, **{**ALL_OPTIONS, **kw}),
+    "multi_head_positions_tiled": lambda **kw: ka.MultiHeadAttention(
+        3, 6, **{**positions(3, kw.get("dtype")), "implementation": "tiled", **kw}
+    ),
     "bahdanau": lambda **kw: ka.BahdanauAttention(13, **kw),
     "bahdanau_tiled": lambda **kw: ka.BahdanauAttention(13, implementation="tiled", **kw),
     "luong": lambda **kw: ka.LuongAttention(**kw),
@@ -85,6 +95,12 @@ def with_gradients(function, inputs, weights=()):
         output = function(*inputs)
         loss = tf.reduce_sum(tf.sin(tf.cast(output, tf.float64) + 1))
     return [output, *map(tf.convert_to_tensor, tape.gradient(loss, [*inputs, *weights]))]
+
+
+def in_mode(mode, function, signature=None):
+    if mode == "eager":
+        return function
+    return tf.function(function, signature, jit_compile=mode == "xla", autograph=False)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -1,14 +1,46 @@
 """The papers' formulas in float64 NumPy, one query at a time. It shares no code with the layers."""
 
+from fractions import Fraction
+
 import numpy as np
 
 import keras_attention as ka
 
 
-def rotate(x, position, base):
-    half = len(x) // 2
-    turned = (x[:half] + 1j * x[half:]) * np.exp(1j * position * base ** (-np.arange(half) / half))
-    return np.concatenate([turned.real, turned.imag])
+def rotate(x, position, rotary):
+    """Without scaling, which `make parity` checks."""
+    half = (rotary.width or len(x)) // 2
+    pairs = np.arange(2 * half).reshape(half, 2).T if rotary.interleaved else np.arange(2 * half)
+    first, second = pairs.reshape(2, half)
+    angles = position * rotary.base ** (-np.arange(half) / half)
+    x, turned = x.copy(), (x[first] + 1j * x[second]) * np.exp(1j * angles)
+    x[first], x[second] = turned.real, turned.imag
+    return x
+
+
+def slopes(heads):
+    whole = 2 ** int(np.log2(heads))
+    series = [2 ** (-8 * (i + 1) / whole) for i in range(whole)]
+    return series if whole == heads else series + slopes(2 * whole)[::2][: heads - whole]
+
+
+def bucket(offset, bias):
+    """In whole numbers, so that nothing is rounded."""
+    count = bias.num_buckets // 2 if bias.bidirectional else bias.num_buckets
+    distance, exact = abs(int(offset)) if bias.bidirectional else max(-int(offset), 0), count // 2
+    ratio, most = Fraction(distance, exact), Fraction(bias.max_distance, exact)
+    passed = sum(ratio ** (count - exact) >= most**k for k in range(1, count - exact))
+    return min(distance, exact) + passed + count * (bias.bidirectional and offset > 0)
+
+
+def position_bias(layer, weights, head, i, j):
+    given, total = layer.position_bias, 0.0
+    for bias in given if isinstance(given, list) else [] if given is None else [given]:
+        if isinstance(bias, ka.ALiBi):
+            total -= slopes(bias.num_heads)[head] * abs(i - j)
+        else:
+            total += weights[-1 - (layer.scale == "learned")][bucket(j - i, bias), head]
+    return total
 
 
 def mechanism(layer, weights, key_width):
@@ -32,8 +64,8 @@ def mechanism(layer, weights, key_width):
         if layer.qk_norm:
             q = q / np.sqrt(np.mean(q**2) + 1e-6) * weights[8]
             k = k / np.sqrt(np.mean(k**2) + 1e-6) * weights[9]
-        if layer.rotary_base:
-            q, k = rotate(q, i, layer.rotary_base), rotate(k, j, layer.rotary_base)
+        if layer.rotary:
+            q, k = rotate(q, i, layer.rotary), rotate(k, j, layer.rotary)
         return q @ k
 
     return (
@@ -64,7 +96,9 @@ def attention(
         if allowed[b, h, i, j] and not too_far and not (causal and j > position):
             s = factor * score(query[b, i], key[b, j], h, position, j)
             s = layer.soft_cap * np.tanh(s / layer.soft_cap) if layer.soft_cap else s
-            shares[b, h, i, j] = np.exp(s + bias[b, h, i, j])
+            shares[b, h, i, j] = np.exp(
+                s + bias[b, h, i, j] + position_bias(layer, weights, h, position, j)
+            )
     totals = shares.sum(-1, keepdims=True)
     shares /= np.where(totals > 0, totals, 1)
     output = [

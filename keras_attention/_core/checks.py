@@ -38,12 +38,14 @@ def optional_integer(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value)
 
 
-def optional_positive(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
+def positive(name: str, value: Any, alternative: str = "") -> float:
     if not is_number(value) or value <= 0:
-        refuse(name, "be a positive number or None", value)
+        refuse(name, f"be a positive number{alternative}", value)
     return float(value)
+
+
+def optional_positive(name: str, value: Any) -> float | None:
+    return None if value is None else positive(name, value, " or None")
 
 
 def rate(name: str, value: Any) -> float:

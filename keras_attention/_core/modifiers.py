@@ -1,14 +1,16 @@
 """What changes logits or hides pairs. Every tensor broadcasts to (batch, heads, queries, keys)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from keras import ops
 
 from keras_attention._core.masks import all_of
 from keras_attention._core.portable import is_minus_infinity
 from keras_attention._core.positions import LAST_POSITION
-from keras_attention._core.problem import BY_PAIR, Modifier, Survey, tensor
-from keras_attention._core.tensors import Tensor
+from keras_attention._core.problem import BY_PAIR, WHOLE, Modifier, Survey, tensor
+from keras_attention._core.substitution import substituted
+from keras_attention._core.tensors import Tensor, dtype_of
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,24 @@ class Band(Modifier):
 
 
 @dataclass(frozen=True)
+class Segments(Modifier):
+    """`segment_ids`: a query reads only keys of its own id."""
+
+    queries: Tensor = tensor(BY_PAIR)
+    keys: Tensor = tensor(BY_PAIR)
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return logits, ops.equal(self.queries, self.keys)
+
+    def reach(self, tiles: Survey) -> Tensor:
+        return tiles.overlap(self.queries, self.queries, self.keys)
+
+    @property
+    def hides_beyond_reach(self) -> bool:
+        return True  # ids that are not in order can have ranges that overlap, and none in common
+
+
+@dataclass(frozen=True)
 class SoftCap(Modifier):
     cap: float
 
@@ -68,3 +88,26 @@ class Bias(Modifier):
 
     def reach(self, tiles: Survey) -> Tensor:
         return tiles.any(ops.logical_not(is_minus_infinity(self.bias)))
+
+
+@dataclass(frozen=True)
+class Positional(Modifier):
+    """A `PositionBias`, which is given only the positions at hand."""
+
+    calls_a_layer = True
+    queries: Tensor = tensor(BY_PAIR)
+    keys: Tensor = tensor(BY_PAIR)
+    weights: tuple[Tensor, ...] = tensor(WHOLE)
+    layer: Any = None
+    hides: bool = True
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        with substituted(self.layer, self.weights):
+            bias = ops.cast(self.layer.bias(self.queries, self.keys), dtype_of(logits))
+        while len(bias.shape) < 4:
+            bias = ops.expand_dims(bias, 0)
+        return Bias(bias)(logits) if self.hides else (logits + bias, None)
+
+    @property
+    def hides_beyond_reach(self) -> bool:
+        return self.hides

@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from keras_attention._core.tensors import Tensor, dtype_of, widen
+from keras_attention._core.tensors import Tensor, constant, dtype_of, widen
 
 LAST_POSITION = 2**31 - 1  # they are int32
 
@@ -28,12 +28,21 @@ def angles_at(positions: Tensor, frequencies: np.ndarray, dtype: str) -> Tensor:
     return whole * ops.convert_to_tensor(tick, dtype) + positions * remainder
 
 
-def rotate(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    """Turns features i and i + d/2 of (batch, heads, length, d) by position / base^(2i/d)."""
-    wide = widen(x)
-    dtype, half = dtype_of(wide), x.shape[-1] // 2
-    angles = angles_at(positions, base ** (-np.arange(half) / half), dtype)
-    cos, sin = ops.cos(angles), ops.sin(angles)
-    first, second = ops.split(wide, 2, axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return ops.cast(ops.concatenate(turned, axis=-1), dtype_of(x))
+def rotate(
+    x: Tensor, positions: Tensor, frequencies: np.ndarray, interleaved: bool, gain: float
+) -> Tensor:
+    """Turns a pair of the first features of (batch, heads, length, width) for each frequency."""
+    wide, pairs = widen(x), len(frequencies)
+    angles = angles_at(positions, frequencies, dtype_of(wide))
+    cos, sin = (f(angles) * constant(gain, angles) for f in (ops.cos, ops.sin))
+    if interleaved:
+        first, second = wide[..., 0 : 2 * pairs : 2], wide[..., 1 : 2 * pairs : 2]
+    elif 2 * pairs < x.shape[-1]:
+        first, second = wide[..., :pairs], wide[..., pairs : 2 * pairs]
+    else:
+        first, second = ops.split(wide, 2, axis=-1)  # whose gradient is cheaper
+    parts = [first * cos - second * sin, second * cos + first * sin]
+    if interleaved:
+        parts = [ops.reshape(ops.stack(parts, axis=-1), (*ops.shape(x)[:-1], 2 * pairs))]
+    rest = [wide[..., 2 * pairs :]] if 2 * pairs < x.shape[-1] else []
+    return ops.cast(ops.concatenate([*parts, *rest], axis=-1), dtype_of(x))

@@ -30,6 +30,7 @@ class BahdanauAttention(AttentionBase):
             positive number multiplies them, and `"learned"` trains the factor.
         use_bias: Whether there is a b.
         dropout: The share of weights that is dropped in training.
+        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
@@ -47,6 +48,7 @@ class BahdanauAttention(AttentionBase):
         scale: bool | float | str = False,
         use_bias: bool = True,
         dropout: float = 0.0,
+        position_bias: Any = None,
         implementation: str = "auto",
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
@@ -58,7 +60,12 @@ class BahdanauAttention(AttentionBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            scale=scale, dropout=dropout, implementation=implementation, seed=seed, **kwargs
+            scale=scale,
+            dropout=dropout,
+            position_bias=position_bias,
+            implementation=implementation,
+            seed=seed,
+            **kwargs,
         )
         self.units = checks.integer("units", units)
         self.use_bias = checks.flag("use_bias", use_bias)

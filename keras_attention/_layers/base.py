@@ -19,12 +19,14 @@ from keras_attention._core.substitution import Live
 from keras_attention._core.tensorflow_ops import is_ragged
 from keras_attention._core.tensors import Shape, Tensor
 from keras_attention._layers import inputs
+from keras_attention._layers.held_biases import HeldBiases
 from keras_attention._layers.keras_private import set_keras_mask, sublayers
 from keras_attention._layers.layer import Layer
 from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 from keras_attention._layers.probes import check_score_can_be_tiled
 from keras_attention._layers.request import Request
 from keras_attention._layers.scale import LearnedScale, check_scale
+from keras_attention._layers.segments import read_segments
 from keras_attention._layers.tap import tappable
 
 
@@ -40,6 +42,7 @@ class AttentionBase(Layer):
         dropout: The share of weights that is dropped in training.
         soft_cap: If c, a scaled score s becomes c·tanh(s/c).
         sliding_window: If w, a query reads keys at most w - 1 positions from its own.
+        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
         implementation: `"plain"`, or, if each score depends on its own query and key alone,
             `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
@@ -53,6 +56,7 @@ class AttentionBase(Layer):
     """
 
     _heads: int | None = None  # None if the weights have no heads axis
+    position_bias: Any = None
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class AttentionBase(Layer):
         dropout: float = 0.0,
         soft_cap: float | None = None,
         sliding_window: int | None = None,
+        position_bias: Any = None,
         implementation: str = "plain",
         seed: int | None = None,
         **kwargs: Any,
@@ -70,6 +75,9 @@ class AttentionBase(Layer):
         self.dropout = checks.rate("dropout", dropout)
         self.soft_cap = checks.optional_positive("soft_cap", soft_cap)
         self.sliding_window = checks.optional_integer("sliding_window", sliding_window)
+        self._held_biases = biases = HeldBiases(position_bias)
+        if biases.layers:
+            object.__setattr__(self, "position_bias", biases.as_given(biases.layers))
         self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
         self._set_seed(seed, draws=self.dropout > 0)
         self._widths: tuple[Any, ...] = (None, None, None)
@@ -115,11 +123,14 @@ class AttentionBase(Layer):
             self.score(*(ops.ones((1, 1, n), self._score_dtype) for n in (query_width, key_width)))
         if self._has_own_score and self._may_tile:
             check_score_can_be_tiled(self, query_width, key_width)
+        self._freeze_parts()
+        self._held_biases.attach(self, self._heads or 1)
         if self.scale == "learned":
             start = self._layout.key_width**-0.5
-            self.learned_scale = LearnedScale(start, dtype=self.dtype_policy, name="learned_scale")
+            self.learned_scale = LearnedScale(
+                start, trainable=self.trainable, dtype=self.dtype_policy, name="learned_scale"
+            )
             self.learned_scale.build()
-        self._freeze_parts()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "value" not in kwargs:
@@ -145,6 +156,7 @@ class AttentionBase(Layer):
         use_causal_mask: bool = False,
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
+        segment_ids: Any = None,
     ) -> Any:
         """For each query, a weighted average of the values.
 
@@ -166,6 +178,8 @@ class AttentionBase(Layer):
             attention_bias: Added to the scaled scores, and shaped as `attention_mask` is. A bias
                 of -inf hides a key.
             query_offset: The first query's position: an integer, or one for each example.
+            segment_ids: Integers, (batch, length), or a pair of those for queries and for keys. A
+                query reads only keys of its own id.
 
         Returns:
             The output, of the query's rank, and if asked for the weights: (batch, queries, keys),
@@ -202,9 +216,12 @@ class AttentionBase(Layer):
         use_causal_mask: bool = False,
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
+        segment_ids: Any = None,
     ) -> Any:
         """Equals a full call on the memory that `prepare` was given."""
-        self._require_built("attend", query, prepared, query_mask, attention_mask, attention_bias)
+        self._require_built(
+            "attend", query, prepared, query_mask, attention_mask, attention_bias, segment_ids
+        )
         request = Request.among({**locals(), "query_mask": inputs.mask_of(query, query_mask)})
         memory = PreparedMemory.read(prepared)
         self._layout.check("prepared", "prepare", memory, self.compute_dtype)
@@ -256,6 +273,7 @@ class AttentionBase(Layer):
         optional = {
             "soft_cap": self.soft_cap,
             "sliding_window": self.sliding_window,
+            "position_bias": self._held_biases.get_config(),
             "implementation": self.implementation if self._may_tile else None,
         }
         config.update({name: value for name, value in optional.items() if value is not None})
@@ -269,7 +287,7 @@ class AttentionBase(Layer):
 
     @property
     def _uses_positions(self) -> bool:
-        return self.sliding_window is not None
+        return self.sliding_window is not None or bool(self._held_biases.layers)
 
     def _remember(
         self,
@@ -287,21 +305,26 @@ class AttentionBase(Layer):
         key = value if shared else clear_padding(key, mask)
         return PreparedMemory(*self._keys_and_values(key, value, offset), mask)
 
-    def _read(self, request: Request, memory: PreparedMemory) -> Any:
+    def _read(self, request: Request, memory: PreparedMemory, keys_at: Tensor = None) -> Any:
+        """`keys_at` has the keys' positions, unless they count from 0."""
+        self._check_build_was_finished()
         query, mask = inputs.read_sequence(request.query, request.query_mask, self.compute_dtype)
         (batch, queries, _), keys = ops.shape(query), ops.shape(memory.key)[2]
         shape = (batch, self._heads or 1, queries, keys)
+        at = None
+        if request.use_causal_mask or self._uses_positions:
+            at = positions(queries, inputs.read_offset(request.query_offset, queries))
+            keys_at = turn(positions(keys)) if keys_at is None else keys_at
+
         modifiers: list[Modifier] = [
             Mask(spread(x))
             for spread, x in ((per_key, memory.mask), (per_query, mask))
             if x is not None
         ]
-        at = None
-        if request.use_causal_mask or self._uses_positions:
-            at = positions(queries, inputs.read_offset(request.query_offset, queries))
         if request.use_causal_mask or self.sliding_window:
-            keys_at = turn(positions(keys))
             modifiers.append(Band.of(at, keys_at, request.use_causal_mask, self.sliding_window))
+        if request.segment_ids is not None:
+            modifiers.append(read_segments(request.segment_ids, queries, keys))
         if request.attention_mask is not None:
             modifiers.append(Mask(inputs.read_pairwise(request.attention_mask, "bool", shape)))
         if self.soft_cap:
@@ -309,6 +332,7 @@ class AttentionBase(Layer):
         if request.attention_bias is not None:
             bias = inputs.read_pairwise(request.attention_bias, self._score_dtype, shape)
             modifiers.append(Bias(bias))
+        modifiers += self._held_biases.modifiers(at, keys_at)
 
         may_tile = self._may_tile and not request.return_attention_scores
         output, weights = self._attend(
@@ -325,11 +349,6 @@ class AttentionBase(Layer):
     def _scale_factor(self, terms: int) -> Tensor | None:
         if self.scale != "learned":
             return terms**-0.5 if self.scale is True else self.scale or None
-        if not hasattr(self, "learned_scale"):
-            raise ValueError(
-                f'`scale="learned"` needs {type(self).__name__}.build to end with '
-                "`super().build(query_shape, value_shape, key_shape)`."
-            )
         return self.learned_scale.factor()
 
     def _score_inputs(self, query: Tensor, key: Tensor) -> list[Tensor]:
@@ -338,6 +357,15 @@ class AttentionBase(Layer):
         return [ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key)]
 
     # Checks.
+
+    def _check_build_was_finished(self) -> None:
+        lacks_scale = self.scale == "learned" and not hasattr(self, "learned_scale")
+        if lacks_scale or not self._held_biases.is_attached:
+            option = 'scale="learned"' if lacks_scale else "position_bias"
+            raise ValueError(
+                f"`{option}` needs {type(self).__name__}.build to end with "
+                "`super().build(query_shape, value_shape, key_shape)`."
+            )
 
     def _read_widths(self, query: Shape, value: Shape, key: Shape | None) -> tuple[Any, ...]:
         key = value if key is None else key

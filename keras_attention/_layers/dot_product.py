@@ -26,6 +26,7 @@ class ScaledDotProductAttention(AttentionBase):
         dropout: The share of weights that is dropped in training.
         soft_cap: If c, a scaled score s becomes c·tanh(s/c).
         sliding_window: If w, a query reads keys at most w - 1 positions from its own.
+        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
@@ -44,6 +45,7 @@ class ScaledDotProductAttention(AttentionBase):
         dropout: float = 0.0,
         soft_cap: float | None = None,
         sliding_window: int | None = None,
+        position_bias: Any = None,
         implementation: str = "auto",
         seed: int | None = None,
         **kwargs: Any,
@@ -53,6 +55,7 @@ class ScaledDotProductAttention(AttentionBase):
             dropout=dropout,
             soft_cap=soft_cap,
             sliding_window=sliding_window,
+            position_bias=position_bias,
             implementation=implementation,
             seed=seed,
             **kwargs,

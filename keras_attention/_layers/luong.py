@@ -27,6 +27,7 @@ class LuongAttention(AttentionBase):
         scale: `True` divides scores by the square root of the key width, `False` leaves them, a
             positive number multiplies them, and `"learned"` trains the factor.
         dropout: The share of weights that is dropped in training.
+        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
@@ -40,6 +41,7 @@ class LuongAttention(AttentionBase):
         *,
         scale: bool | float | str = False,
         dropout: float = 0.0,
+        position_bias: Any = None,
         implementation: str = "plain",
         kernel_initializer: Any = "glorot_uniform",
         kernel_regularizer: Any = None,
@@ -48,7 +50,12 @@ class LuongAttention(AttentionBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            scale=scale, dropout=dropout, implementation=implementation, seed=seed, **kwargs
+            scale=scale,
+            dropout=dropout,
+            position_bias=position_bias,
+            implementation=implementation,
+            seed=seed,
+            **kwargs,
         )
         self._options = WeightOptions(locals())
 

@@ -4,23 +4,25 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.attention import attention
 from keras_attention._core.heads import swap_heads_and_length
-from keras_attention._core.positions import positions, rotate
+from keras_attention._core.positions import positions
 from keras_attention._core.scores import DotProduct
 from keras_attention._core.tensorflow_ops import is_ragged
 from keras_attention._core.tensors import Shape, Tensor, constant, widen
 from keras_attention._layers import inputs
 from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.cache import KeyValueCache, append
+from keras_attention._layers.cache import CacheView, KeyValueCache
 from keras_attention._layers.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._layers.layer import WeightOptions, register
 from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 from keras_attention._layers.projection import HeadNorm, Projection
 from keras_attention._layers.request import Request
+from keras_attention._layers.rotary import Rotary, read_rotary
 from keras_attention._layers.tap import tappable
 
 
@@ -43,10 +45,12 @@ class MultiHeadAttention(AttentionBase):
         scale: `True` divides scores by the square root of `key_dim`, `False` leaves them, a
             positive number multiplies them, and `"learned"` trains the factor.
         num_key_value_heads: Fewer key/value heads, each shared by consecutive query heads.
-        rotary_base: Turns on rotary positions, which pair feature i with i + `key_dim`/2.
+        rotary: A `Rotary`, for rotary positions.
+        rotary_base: Short for `rotary=Rotary(rotary_base)`.
         qk_norm: RMS-normalizes each head's queries and keys, before any rotation.
         soft_cap: If c, a scaled score s becomes c·tanh(s/c).
         sliding_window: If w, a query reads keys at most w - 1 positions from its own.
+        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
@@ -70,10 +74,12 @@ class MultiHeadAttention(AttentionBase):
         *,
         scale: bool | float | str = True,
         num_key_value_heads: int | None = None,
+        rotary: Rotary | None = None,
         rotary_base: float | None = None,
         qk_norm: bool = False,
         soft_cap: float | None = None,
         sliding_window: int | None = None,
+        position_bias: Any = None,
         implementation: str = "auto",
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
@@ -89,6 +95,7 @@ class MultiHeadAttention(AttentionBase):
             dropout=dropout,
             soft_cap=soft_cap,
             sliding_window=sliding_window,
+            position_bias=position_bias,
             implementation=implementation,
             seed=seed,
             **kwargs,
@@ -104,8 +111,7 @@ class MultiHeadAttention(AttentionBase):
             rule = f"divide `num_heads`, {num_heads}"
             checks.refuse("num_key_value_heads", rule, num_key_value_heads)
         self.rotary_base = checks.optional_positive("rotary_base", rotary_base)
-        if self.rotary_base and self.key_dim % 2:
-            checks.refuse("key_dim", "be even, as `rotary_base` turns pairs of features", key_dim)
+        self.rotary = self._turning = read_rotary(rotary, self.rotary_base, self.key_dim)
         self.qk_norm = checks.flag("qk_norm", qk_norm)
         # Private, as in Keras: `summary()` would take `output_shape` for the layer's whole output.
         self._output_axes: tuple[int, ...] = ()
@@ -160,7 +166,7 @@ class MultiHeadAttention(AttentionBase):
         x = swap_heads_and_length(getattr(self, f"{role}_dense")(x))
         if self.qk_norm:
             x = getattr(self, f"{role}_norm")(x)
-        return x if self.rotary_base is None else rotate(x, at, self.rotary_base)
+        return x if self._turning is None else self._turning(x, at)
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor) -> KeyValueCache:
         """An empty cache for `step`, with room for `max_length` positions in each row."""
@@ -185,15 +191,19 @@ class MultiHeadAttention(AttentionBase):
         *,
         training: bool | None = None,
         return_attention_scores: bool = False,
+        segment_ids: Any = None,
     ) -> tuple[Any, ...]:
         """Causal self-attention for the next positions: returns `(output, cache)`.
 
         `x` is (batch, steps, width), or (batch, width) for one step. The cache remembers `mask`,
         so prompts of different lengths share a batch when padded on the left. `attention_bias`
-        and the weights, which come last if asked for, have `max_length` keys. Running past
-        `max_length` raises; XLA cannot raise, so there the output is NaN.
+        and the weights, which come last if asked for, have one key for each of the cache's slots.
+        `segment_ids` has the ids of the whole sequence, at least up to these positions.
+
+        Running past `max_length` raises; XLA cannot raise, so there the output is NaN. A cache
+        that is at least as long as the `sliding_window` never fills.
         """
-        self._require_built("step", x, cache, mask, attention_bias)
+        self._require_built("step", x, cache, mask, attention_bias, segment_ids)
         if not isinstance(cache, tuple) or len(cache) != len(KeyValueCache._fields):
             checks.refuse("cache", "be the result of `init_cache` or `step`", type(cache))
         cache, shape = KeyValueCache(*cache), inputs.shape_of(x)
@@ -217,14 +227,17 @@ class MultiHeadAttention(AttentionBase):
         )
         self._check_request(request, tuple(cache.mask.shape))
 
-        cache, fits = append(cache, self._remember(x, None, mask, None, offset=cache.index))
-        memory = PreparedMemory(cache.key, cache.value, cache.mask)
-        result = self._read(request, memory)
+        new = self._remember(x, None, mask, None, offset=cache.index)
+        view = CacheView(cache, new, self.sliding_window)
+        request = request._replace(
+            attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
+        )
+        result = self._read(request, view.memory, view.positions)
         output, *weights = result if return_attention_scores else (result,)
-        fits = ops.reshape(fits, (-1, *(1 for _ in output.shape[1:])))
+        fits = ops.reshape(view.fits, (-1, *(1 for _ in output.shape[1:])))
         checked = ops.where(fits, output, constant(math.nan, output))
         set_keras_mask(checked, get_keras_mask(output))
-        return checked, cache, *weights
+        return checked, view.after, *map(view.by_slot, weights)
 
     @property
     def _layout(self) -> MemoryLayout:
@@ -232,7 +245,7 @@ class MultiHeadAttention(AttentionBase):
 
     @property
     def _uses_positions(self) -> bool:
-        return super()._uses_positions or self.rotary_base is not None
+        return super()._uses_positions or self._turning is not None
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
@@ -244,8 +257,11 @@ class MultiHeadAttention(AttentionBase):
             *("num_heads", "key_dim", "value_dim", "use_bias", "num_key_value_heads"),
             *("rotary_base", "qk_norm", "soft_cap", "sliding_window"),
         )
+        config = super().get_config()
+        if self._turning and not self.rotary_base:
+            config["rotary"] = keras.saving.serialize_keras_object(self._turning)
         return {
-            **super().get_config(),
+            **config,
             **{name: getattr(self, name) for name in names},
             "output_shape": tuple(self._output_axes) or None,
             **self._options.get_config(),

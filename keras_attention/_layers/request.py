@@ -9,6 +9,7 @@ from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
 from keras_attention._core.tensors import Shape, Tensor
 from keras_attention._layers import inputs
 from keras_attention._layers.keras_private import set_keras_mask
+from keras_attention._layers.segments import check_segments
 
 
 class Request(NamedTuple):
@@ -17,6 +18,7 @@ class Request(NamedTuple):
     attention_mask: Tensor | None = None
     attention_bias: Tensor | None = None
     query_offset: Tensor | None = None
+    segment_ids: Any = None
     use_causal_mask: bool = False
     return_attention_scores: bool = False
     training: bool | None = None
@@ -39,11 +41,13 @@ class Request(NamedTuple):
         scores = (query[0], heads or 1, 1 if self.one_step else query[1], memory[1])
         inputs.check_pairwise("attention_mask", self.attention_mask, scores, bool(heads))
         inputs.check_pairwise("attention_bias", self.attention_bias, scores, bool(heads))
+        if self.segment_ids is not None:
+            check_segments(self.segment_ids, scores[0], *scores[2:])
         inputs.check_offset(self.query_offset, query[0])
         if self.one_step and (positional or self.use_causal_mask) and self.query_offset is None:
             rule = (
-                "give the position of a one-step query that uses a causal mask, a sliding window "
-                "or rotary positions"
+                "give the position of a one-step query that uses a causal mask, a sliding window, "
+                "a position bias or rotary positions"
             )
             checks.refuse("query_offset", rule, None)
 

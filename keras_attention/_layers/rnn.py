@@ -45,8 +45,8 @@ class AttentionRNN(Layer):
         ((2, 5, 24), (2, 5, 7))
     """
 
-    _input_width: int
-    _context_width: int
+    _input_width: Any
+    _context_width: Any
 
     def __init__(
         self,

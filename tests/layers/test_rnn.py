@@ -15,6 +15,7 @@ from tests.helpers import (
     WIDTH,
     assert_close,
     assert_gradients_match_differences,
+    in_mode,
     normal,
     padding,
     randomize,
@@ -123,10 +124,6 @@ def test_steps_equal_the_whole_sequence(attention, input_feeding, small_tiles):
     contexts = rnn.attention(queries, memory, query_mask=REAL_STEPS, value_mask=REAL_KEYS)
     assert bool(small_tiles) == attention.endswith("_tiled")
     assert_close(contexts * REAL_STEPS[..., None], output[..., WIDTH:])
-
-
-def in_mode(mode, function):
-    return function if mode == "eager" else tf.function(function, jit_compile=mode == "xla")
 
 
 every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])

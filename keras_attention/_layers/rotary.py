@@ -1,0 +1,157 @@
+"""The settings of rotary positions, and the frequencies that they give."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_attention._core import checks
+from keras_attention._core.positions import rotate
+from keras_attention._core.tensors import Tensor
+from keras_attention._layers.layer import register
+
+DEFAULT_BASE = 10000.0
+TRAINED_LENGTH = "original_max_position_embeddings"
+# For each `rope_type`, the keys that it needs and those that it may have.
+SCALINGS = {
+    "default": ((), ()),
+    "linear": (("factor",), (TRAINED_LENGTH,)),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", TRAINED_LENGTH), ()),
+    "yarn": (
+        ("factor", TRAINED_LENGTH),
+        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+}
+IN_ANY_SCALING = ("rope_theta", "partial_rotary_factor")
+
+
+@register
+class Rotary:
+    """Rotary positions (Su et al., 2021), for the `rotary` argument of `MultiHeadAttention`.
+
+    Pair i of a head's queries and keys is turned by position / base^(2i / width).
+
+    Args:
+        base: Sets the slowest frequency.
+        width: How many of a head's first features are turned; all by default.
+        interleaved: Pairs feature 2i with 2i + 1, as GPT-J does, and not i with i + `width`/2.
+        scaling: Hugging Face's `rope_parameters`, of the `rope_type` `"linear"`, `"llama3"` or
+            `"yarn"`. Its `rope_theta` and `partial_rotary_factor` stand for `base` and `width`.
+
+    Example:
+        >>> rotary = ka.Rotary(width=4, scaling={"rope_type": "linear", "factor": 2.0})
+        >>> rotary.frequencies(key_dim=16).tolist()
+        [0.5, 0.005]
+        >>> layer = ka.MultiHeadAttention(2, 16, rotary=rotary)
+    """
+
+    def __init__(
+        self,
+        base: float = DEFAULT_BASE,
+        *,
+        width: int | None = None,
+        interleaved: bool = False,
+        scaling: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.base = checks.positive("base", base)
+        self.width = checks.optional_integer("width", width)
+        self.interleaved = checks.flag("interleaved", interleaved)
+        self._kind, self._settings = read_scaling(scaling)
+        self.scaling = None if scaling is None else dict(scaling)
+        if theta := self._settings.get("rope_theta"):
+            if self.base not in (theta, DEFAULT_BASE):
+                checks.refuse("base", f"be left out, as `scaling` has `rope_theta` {theta}", base)
+            self.base = float(theta)
+
+    def frequencies(self, key_dim: int) -> np.ndarray:
+        """Each pair's angle for one position, in a head of this width."""
+        width, settings = self._width_in(key_dim), self._settings
+        pairs = np.arange(width // 2)
+        plain = self.base ** (-2 * pairs / width)
+        slowed: Any = 1.0  # how far each pair follows `factor`: quick ones may keep their pace
+        if self._kind == "llama3":
+            turns = settings[TRAINED_LENGTH] * plain / (2 * np.pi)
+            slowed = 1 - ramp(turns, settings["low_freq_factor"], settings["high_freq_factor"])
+        if self._kind == "yarn":  # Peng et al., 2023
+            turns = np.array([settings.get("beta_fast", 32), settings.get("beta_slow", 1)])
+            low, high = np.log(settings[TRAINED_LENGTH] / (2 * np.pi * turns)) * width / 2
+            low, high = low / math.log(self.base), high / math.log(self.base)
+            if settings.get("truncate", True):
+                low, high = math.floor(low), math.ceil(high)
+            slowed = ramp(pairs, max(low, 0), min(high, width - 1))
+        return plain * (1 - slowed + slowed / settings.get("factor", 1))
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        """Turns (batch, heads, length, width) by int32 positions, (batch or 1, 1, length, 1)."""
+        return rotate(x, positions, self.frequencies(x.shape[-1]), self.interleaved, self._gain())
+
+    def _gain(self) -> float:
+        """YaRN also lengthens what it turns, to keep the weights sharp."""
+        settings = self._settings
+        if self._kind != "yarn":
+            return 1.0
+        growth = 0.1 * math.log(max(settings["factor"], 1))
+        above, below = 1, 0
+        if settings.get("mscale") and settings.get("mscale_all_dim"):
+            above, below = settings["mscale"], settings["mscale_all_dim"]
+        return float(settings.get("attention_factor", (1 + above * growth) / (1 + below * growth)))
+
+    def _width_in(self, key_dim: int) -> int:
+        share = self._settings.get("partial_rotary_factor")
+        width = int(key_dim * share) if share else self.width or key_dim
+        if self.width not in (None, width):
+            rule = f"be left out, as `partial_rotary_factor` gives {width}"
+            checks.refuse("width", rule, self.width)
+        if width % 2 or not 0 < width <= key_dim:
+            name = "key_dim" if width == key_dim else "width"
+            rule = "be even, as rotary positions turn pairs of features"
+            checks.refuse(name, rule + f", and at most {key_dim}" * (name == "width"), width)
+        return width
+
+    def get_config(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("base", "width", "interleaved", "scaling")}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Rotary":
+        return cls(**config)
+
+
+def read_rotary(rotary: Any, base: float | None, key_dim: int) -> Rotary | None:
+    """A layer's `rotary` and `rotary_base` arguments."""
+    if rotary is None and base is None:
+        return None
+    if rotary is not None and base is not None:
+        checks.refuse("rotary_base", "be left out, as `rotary` has a base", base)
+    if isinstance(rotary, dict) and "class_name" in rotary:
+        rotary = keras.saving.deserialize_keras_object(rotary)
+    rotary = rotary if base is None else Rotary(base)
+    if not isinstance(rotary, Rotary):
+        checks.refuse("rotary", "be a `Rotary`, such as `Rotary(10_000.0)`", rotary)
+    rotary.frequencies(key_dim)  # which checks the width
+    return rotary
+
+
+def ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    """0 up to `low`, and 1 from `high` on."""
+    return np.clip((x - low) / (high - low or 1e-3), 0, 1)
+
+
+def read_scaling(scaling: Any) -> tuple[str, dict[str, Any]]:
+    if scaling is None:
+        return "default", {}
+    if not isinstance(scaling, Mapping):
+        checks.refuse("scaling", 'be a dict, as {"rope_type": "linear", "factor": 2.0}', scaling)
+    settings = {name: x for name, x in scaling.items() if x is not None}
+    kind = settings.pop("rope_type", settings.pop("type", None))  # `type` is its older name
+    needed, optional = SCALINGS[checks.choice("rope_type", kind, tuple(SCALINGS))]
+    if not {*needed} <= settings.keys() <= {*needed, *optional, *IN_ANY_SCALING}:
+        rule = f"have the keys {needed} for {kind!r}, and beyond them only"
+        checks.refuse("scaling", f"{rule} {(*optional, *IN_ANY_SCALING)}", scaling)
+    for name, value in settings.items():
+        if name == "truncate":
+            checks.flag(name, value)
+        elif value != 0 or not name.startswith("mscale"):
+            checks.positive(name, value)
+    return kind, settings
