@@ -33,11 +33,12 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.attention
+	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.generation
 
 parity: $(READY)
 	$(BIN)/python -m pip install --quiet -e ".[parity]"
-	$(BIN)/python -m pytest -s tests/parity/test_pretrained.py
+	$(BIN)/python -m pytest -s tests/parity/test_*.py
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one: make PYTHON=python3.11 ...")'

@@ -16,11 +16,21 @@ class Case(NamedTuple):
     causal: bool = False
     additive: bool = False
     window: int | None = None
+    bias: str | None = None  # the name of a `PositionBias`
+    documents: int = 1  # packed into each row
+    padded_from: int | None = None  # the real length of every row but the first
 
     @property
     def layer(self) -> str:
         name = "additive" if self.additive else "multi-head"
-        return name + ", causal" * self.causal + (f", window {self.window}" if self.window else "")
+        features = {
+            "causal": self.causal,
+            f"window {self.window}": self.window,
+            f"`{self.bias}`": self.bias,
+            f"{self.documents} documents": self.documents > 1,
+            f"{self.batch - 1} rows padded from {self.padded_from}": self.padded_from,
+        }
+        return ", ".join([name, *(text for text, present in features.items() if present)])
 
     @property
     def size(self) -> str:
@@ -36,6 +46,8 @@ class Case(NamedTuple):
         shapes: list[tuple[int, ...]] = [(width, *heads), heads] * 3 + [(*heads, width), (width,)]
         if self.additive:
             shapes = [(width, width), (width, width), (width,), (width,)]
+        if self.bias == "RelativeBias":
+            shapes.append((32, self.heads))
         x = random.standard_normal((self.batch, self.length, width), np.float32)
         return x, [random.standard_normal(shape, np.float32) * width**-0.5 for shape in shapes]
 

@@ -87,20 +87,26 @@ def again(mode: str, best: Measurement) -> Measurement:
     )
 
 
-def measure(sides: list[str], case: Case, seconds: float) -> Results:
-    """Each side's quickest call, as other load on a machine only ever adds time.
+def in_turns(entries: dict[str, tuple[str, Case]], seconds: float) -> Results:
+    """The quickest call of each named (side, case), as other load on a machine only adds time.
 
-    The sides take turns for about `seconds`, so that a slow spell meets them all.
+    Each has a process, and they take turns for about `seconds`, so that a slow spell meets all.
     """
     results = {
-        (side, mode): measurement
-        for side in sides
-        for mode, measurement in in_process(side, load, side, case).items()
+        (name, mode): measurement
+        for name, entry in entries.items()
+        for mode, measurement in in_process(name, load, *entry).items()
     }
-    check_same(case, {" in ".join(key): result.sample for key, result in results.items()})
     one_round = sum(m.forward_ms + m.training_ms for m in results.values()) / 1e3
     for _ in range(min(round(seconds / one_round), MOST_ROUNDS)):
         results = {key: in_process(key[0], again, key[1], best) for key, best in results.items()}
+    return results
+
+
+def measure(sides: list[str], case: Case, seconds: float) -> Results:
+    """Several sides on one case, where they must agree."""
+    results = in_turns({side: (side, case) for side in sides}, seconds)
+    check_same(case, {" in ".join(key): result.sample for key, result in results.items()})
     return results
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from benchmarks.cases import HEAD_WIDTH, Case
 
 # (mode, forward pass, training step). A step returns the output, the input's gradient, and then
@@ -16,9 +18,23 @@ def ours(case: Case, implementation: str = "auto") -> Modes:
     layer: Any = ka.BahdanauAttention(case.width, implementation=implementation)
     if not case.additive:
         layer = ka.MultiHeadAttention(
-            case.heads, HEAD_WIDTH, sliding_window=case.window, implementation=implementation
+            case.heads,
+            HEAD_WIDTH,
+            sliding_window=case.window,
+            position_bias=case.bias and getattr(ka, case.bias)(case.heads),
+            implementation=implementation,
         )
-    return tensorflow_modes(case, [layer], lambda x: layer(x, x, use_causal_mask=case.causal))
+
+    def attend(x: Any) -> Any:
+        (batch, length, _), given = x.shape, {}
+        if case.documents > 1:
+            given["segment_ids"] = np.arange(length)[None] * case.documents // length
+        if case.padded_from:
+            real = (np.arange(length) < case.padded_from) | (np.arange(batch) == 0)[:, None]
+            given |= {"query_mask": real, "value_mask": real}
+        return layer(x, x, use_causal_mask=case.causal, **given)
+
+    return tensorflow_modes(case, [layer], attend)
 
 
 def stock_keras(case: Case) -> Modes:

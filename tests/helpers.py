@@ -52,7 +52,7 @@ QUERY_KEY_LAYERS = {
     "multi_head": lambda **kw: ka.MultiHeadAttention(2, 13, value_dim=17, **kw),
     "multi_head_options": lambda **kw: ka.MultiHeadAttention(4, 6, **{**ALL_OPTIONS, **kw}),
     "multi_head_positions_tiled": lambda **kw: ka.MultiHeadAttention(
-        3, 6, **{**positions(3, kw.get("dtype")), "implementation": "tiled", **kw}
+        2, 6, **{**positions(2, kw.get("dtype")), "implementation": "tiled", **kw}
     ),
     "bahdanau": lambda **kw: ka.BahdanauAttention(13, **kw),
     "bahdanau_tiled": lambda **kw: ka.BahdanauAttention(13, implementation="tiled", **kw),

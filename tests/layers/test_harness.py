@@ -166,7 +166,9 @@ def test_initializers_regularizers_and_constraints_reach_every_weight():
 @pytest.mark.parametrize("when", ["at first", "later"])
 def test_a_frozen_layer_stays_frozen_until_it_is_thawed(name, when, tmp_path):
     layer = LAYERS[name]()
-    if when == "at first":
+    if when == "at first" and "positions" in name:
+        layer = LAYERS[name](trainable=False)  # a saved bias has its own flag, as it may be shared
+    elif when == "at first":
         layer = type(layer).from_config({**layer.get_config(), "trainable": False})
     model = model_of(layer)
     if when == "later":

@@ -52,7 +52,7 @@ def test_it_equals_the_full_pass(mode, slots, small_tiles):
 
 def test_weights_and_a_bias_go_by_slot_and_gradients_flow():
     (layer, x), slots = layer_and_input(), 5
-    bias, slot_of = normal(1, 3, LENGTH, slots), np.arange(LENGTH) % slots
+    bias, slot_of = normal(1, 2, LENGTH, slots), np.arange(LENGTH) % slots
     weights = []
 
     def stepped(x):

@@ -16,13 +16,13 @@ from safetensors.numpy import load_file
 import keras_attention as ka
 from ka_examples.models import gpt2
 from tests.helpers import ROOT, run_python
+from tests.parity.helpers import both_paths, linear_weights, loaded, record, through_the_cache
 
 SENTENCES = [
     "Attention keeps every input, and lets each step take its own weighted average of them.",
     "The man sleeps.",
     "A long sentence does not fit into one short vector",
 ]
-both_paths = pytest.mark.parametrize("implementation", ["plain", "tiled"])
 
 
 def load(name, side="right", kind=transformers.AutoModel):
@@ -30,51 +30,6 @@ def load(name, side="right", kind=transformers.AutoModel):
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = kind.from_pretrained(name, attn_implementation="eager", dtype=torch.float32).eval()
     return model, tokenizer, tokenizer(SENTENCES, padding=True, return_tensors="pt")
-
-
-def record(model, modules, **inputs):
-    """Runs the model, and returns each module's first input and first output."""
-    seen = {}
-
-    def hook(module, args, kwargs, output):
-        output = output[0] if isinstance(output, tuple) else output
-        seen[module] = (args[0] if args else kwargs["hidden_states"]).numpy(), output.numpy()
-
-    for module in modules:
-        module.register_forward_hook(hook, with_kwargs=True)
-    with torch.no_grad():
-        model(**inputs)
-    return seen
-
-
-def linear_weights(*linears):
-    return [p.detach().numpy().T for linear in linears for p in linear.parameters()]
-
-
-def loaded(layer, width, values):
-    layer.build((None, None, width), (None, None, width))
-    layer.set_weights([x.reshape(w.shape) for x, w in zip(values, layer.weights, strict=True)])
-    return layer
-
-
-@pytest.fixture
-def check(request):
-    errors = []
-
-    def compare(ours, theirs, real):
-        errors.append(np.abs(ours.numpy() - theirs)[real].max() / np.abs(theirs[real]).max())
-        assert errors[-1] < 1e-4
-
-    yield compare
-    print(f" {request.node.name}: worst of {len(errors)} is {max(errors):.1e} of the output's size")
-
-
-def through_the_cache(layer, x, mask):
-    cache, outputs = layer.init_cache(len(x), x.shape[1]), []
-    for part in (slice(0, -3), slice(-3, -2), slice(-2, -1), slice(-1, None)):
-        output, cache = layer.step(x[:, part], cache, mask[:, part])
-        outputs.append(output)
-    return tf.concat(outputs, axis=1)
 
 
 @both_paths
@@ -125,20 +80,24 @@ def test_t5_without_scale_with_a_position_bias_and_cross_attention(implementatio
         model, [*encoder, *decoder, *cross, last_norm], **batch, decoder_input_ids=target.input_ids
     )
 
-    def ours(module):
+    def ours(module, bias=None):
         layer = ka.MultiHeadAttention(
-            8, 64, use_bias=False, scale=False, implementation=implementation
+            8, 64, use_bias=False, scale=False, position_bias=bias, implementation=implementation
         )
-        return loaded(layer, 512, linear_weights(module.q, module.k, module.v, module.o))
+        table = [] if bias is None else bias.get_weights()
+        return loaded(layer, 512, linear_weights(module.q, module.k, module.v, module.o) + table)
 
     for stack, mask in ((encoder, source_mask), (decoder, target_mask)):
-        bias = stack[0].compute_bias(mask.shape[1], mask.shape[1]).detach().numpy()
+        shared = ka.RelativeBias(8, bidirectional=stack is encoder)
+        shared.set_weights([stack[0].relative_attention_bias.weight.detach().numpy()])
+        at = np.arange(300, dtype="int32")  # past `max_distance`
+        theirs = stack[0].compute_bias(300, 300).detach()
+        np.testing.assert_array_equal(shared(at[None, None, :, None], at[None, None, None]), theirs)
         for module in stack:
-            x, expected = seen[module]
-            output = ours(module)(
-                x, x, value_mask=mask, attention_bias=bias, use_causal_mask=stack is decoder
-            )
-            check(output, expected, mask)
+            (x, expected), layer = seen[module], ours(module, shared)
+            check(layer(x, x, value_mask=mask, use_causal_mask=stack is decoder), expected, mask)
+            if stack is decoder:
+                check(through_the_cache(layer, x, mask), expected, mask)
     for module in cross:
         x, expected = seen[module]
         check(ours(module)(x, seen[last_norm][1], value_mask=source_mask), expected, target_mask)
