@@ -34,9 +34,11 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.patterns
+	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.generation
 
-parity: $(READY)
+parity: $(READY) $(COLAB)/.ready
+	$(COLAB)/bin/python -m pip install --quiet safetensors
 	$(BIN)/python -m pip install --quiet -e ".[parity]"
 	$(BIN)/python -m pytest -s tests/parity/test_*.py
 

@@ -1,6 +1,7 @@
 """What position biases cost, what packing and padding save, and a cache that rolls."""
 
 import time
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from benchmarks.attention import header, row
 from benchmarks.cases import HEAD_WIDTH, WINDOW, Case
 from benchmarks.measure import in_process, in_turns, resident_mb
 
-PAIRS = [
+PAIRS: list[tuple[Case, dict[str, Any]]] = [
     (Case(1, 4096, 256, causal=True), {"bias": "RelativeBias"}),
     (Case(1, 4096, 256, causal=True), {"bias": "ALiBi"}),
     (Case(1, 8192, 256, causal=True), {"documents": 16}),

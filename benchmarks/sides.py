@@ -48,6 +48,25 @@ def stock_keras(case: Case) -> Modes:
     return tensorflow_modes(case, [query, key, additive], lambda x: additive([query(x), x, key(x)]))
 
 
+def block(case: Case, converted: bool) -> Modes:
+    """A Transformer block of Keras's layers, before or after `convert`."""
+    import keras
+    from keras import layers
+
+    import keras_attention as ka
+
+    keras.utils.set_random_seed(0)
+    x = keras.Input((None, case.width))
+    normed = layers.LayerNormalization()(x)
+    attention = layers.MultiHeadAttention(case.heads, HEAD_WIDTH, name="attention")
+    y = x + attention(normed, normed, use_causal_mask=case.causal)
+    hidden = layers.Dense(4 * case.width, "tanh")(layers.LayerNormalization()(y))
+    model = keras.Model(x, y + layers.Dense(case.width)(hidden))
+    model = ka.convert(model) if converted else model
+    others = [layer for layer in model.layers if layer.name != "attention"]
+    return tensorflow_modes(case, [model.get_layer("attention"), *others], model)
+
+
 def tensorflow_modes(case: Case, layers: list[Any], attend: Callable[[Any], Any]) -> Modes:
     import tensorflow as tf
 
@@ -55,7 +74,7 @@ def tensorflow_modes(case: Case, layers: list[Any], attend: Callable[[Any], Any]
     x = tf.constant(array)
     attend(x[:1, :2])
     weights = [weight for layer in layers for weight in layer.weights]
-    for weight, value in zip(weights, values, strict=True):
+    for weight, value in zip(weights[: len(values)], values, strict=True):
         weight.assign(value)
 
     def step(x: Any) -> list[Any]:
@@ -102,6 +121,8 @@ SIDES: dict[str, Callable[[Case], Modes]] = {
     "ours": ours,
     "Keras": stock_keras,
     "PyTorch": pytorch,
+    "block": lambda case: block(case, converted=False),
+    "converted block": lambda case: block(case, converted=True),
     "plain": lambda case: ours(case, "plain"),
     "tiled": lambda case: ours(case, "tiled"),
 }

@@ -2,6 +2,7 @@
 
 # Importing `text` registers its layer for loading. It imports tensorflow_text only when used.
 from keras_attention import inspection, plotting, text
+from keras_attention._convert.convert import convert
 from keras_attention._decoding.beam import beam_search
 from keras_attention._decoding.common import SearchResult
 from keras_attention._decoding.greedy import greedy_search
@@ -37,6 +38,7 @@ __all__ = [
     "ScaledDotProductAttention",
     "SearchResult",
     "beam_search",
+    "convert",
     "greedy_search",
     "inspection",
     "plotting",

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import ops
 
@@ -95,6 +97,11 @@ def with_gradients(function, inputs, weights=()):
         output = function(*inputs)
         loss = tf.reduce_sum(tf.sin(tf.cast(output, tf.float64) + 1))
     return [output, *map(tf.convert_to_tensor, tape.gradient(loss, [*inputs, *weights]))]
+
+
+def needs(kind, options):
+    if not {*options} <= inspect.signature(kind.__init__).parameters.keys():
+        pytest.skip("This version of Keras lacks the option.")
 
 
 def in_mode(mode, function, signature=None):

@@ -169,7 +169,7 @@ def test_additive_scores_made_in_parts_are_the_same(monkeypatch):
 
 def test_refusals():
     x = keras.Input((5, 8))
-    stock = keras.Model(x, layers.MultiHeadAttention(2, 4)(x, x))
+    stock = keras.Model(x, layers.Dense(2)(x))
     traced = layers.Lambda(lambda x: tf.vectorized_map(traced.pool, x[None]))
     traced.pool = ka.AttentionPooling()
     traced.pool.build(x.shape)
@@ -178,7 +178,7 @@ def test_refusals():
         (traced, normal(2, 5, 8), "inside a traced function"),
         (tf.Module(), IDS, "load the `.keras` file"),
         (keras.Sequential([ka.AttentionPooling()]), IDS, "be built"),
-        (stock, IDS, "hold a layer of keras_attention"),
+        (stock, IDS, "hold an attention layer"),
         (block("block"), tf.data.Dataset.from_tensors(IDS), "one batch"),
     ):
         with pytest.raises(ValueError, match=re.escape(message)):

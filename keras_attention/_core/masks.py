@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_attention._core.portable import select
+from keras_attention._core.portable import per_query, select
 from keras_attention._core.tensors import Tensor, constant
 
 
@@ -18,4 +18,5 @@ def clear_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """Zeroes the padded vectors of x. It selects, because NaN times zero is NaN."""
     if mask is None:
         return x
-    return select(ops.expand_dims(mask, -1), x, constant(0.0, x))
+    has_heads = len(x.shape) == 4 and len(mask.shape) == 2
+    return select(per_query(mask) if has_heads else ops.expand_dims(mask, -1), x, constant(0.0, x))

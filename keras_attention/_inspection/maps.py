@@ -1,5 +1,6 @@
 """Runs a model once, and collects the weights of its attention layers."""
 
+import inspect
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -12,10 +13,12 @@ from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.tensorflow_ops import is_ragged, is_traced
-from keras_attention._core.tensors import wide_dtype
+from keras_attention._core.tensors import wide_dtype, widen
 from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.inputs import shape_of
 from keras_attention._layers.keras_private import sublayers
+from keras_attention._layers.keras_tap import KERAS_LAYERS, KerasCall, tapping_keras
+from keras_attention._layers.layer import check_model
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.rnn import AttentionRNN
 from keras_attention._layers.scopes import intercepting
@@ -37,8 +40,10 @@ def attention_maps(
     gives one entry. Each map has the shape that `return_attention_scores=True` would give.
 
     Args:
-        model: A built Keras model or layer that holds layers of this package.
-        inputs: One batch, as the model takes it.
+        model: A built Keras model or layer with attention layers: this package's, or Keras's
+            `MultiHeadAttention`, `GroupQueryAttention`, `Attention` and `AdditiveAttention`.
+        inputs: One batch, as the model takes it. If its `call` has several arguments, a tuple of
+            them, or a dict by name.
         layers: Keys or layers to read; all by default. A block picks every layer inside it.
         max_bytes: Maps that would together be larger are refused before they are computed.
             Computing one takes a few times its size.
@@ -48,11 +53,7 @@ def attention_maps(
         >>> ka.inspection.attention_maps(model, np.ones((1, 4, 8)))
         {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}
     """
-    if not isinstance(model, keras.layers.Layer) or isinstance(model, keras.layers.TFSMLayer):
-        rule = "be a Keras model. A SavedModel has no layers to read: load the `.keras` file"
-        checks.refuse("model", rule, type(model))
-    if not model.built:
-        checks.refuse("model", "be built: train it, load it or call it once", model)
+    check_model(model)
     if hasattr(inputs, "element_spec") or isinstance(inputs, keras.utils.PyDataset):
         checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
     collector = Collector(model, layers, checks.integer("max_bytes", max_bytes))
@@ -60,15 +61,36 @@ def attention_maps(
         # The scope discards what the call assigns, such as a stateful RNN's states.
         with (
             tapping(collector.read),
+            tapping_keras(collector.paths),
             intercepting(TF_FUNCTION, "__call__", run_as_python),
             keras.StatelessScope(),
         ):
-            model(inputs, training=False)
+            call_on(model, inputs)
     except Exception:
         if collector.refusal:  # without the paragraph that each enclosing layer has added
             raise ValueError(collector.refusal) from None
         raise
     return collector.result()
+
+
+def call_on(model: Any, inputs: Any) -> None:
+    parameters = inspect.signature(model.call).parameters
+    named = [x for x in parameters.values() if x.kind == x.POSITIONAL_OR_KEYWORD]
+    required = [
+        x.name for x in named if x.default is x.empty and x.name not in ("training", "mask")
+    ]
+    if (
+        isinstance(inputs, dict)
+        and len(inputs) > 1
+        and {*required} <= inputs.keys() <= {*parameters}
+    ):
+        model(**{**inputs, "training": False})
+    elif len(required) > 1 and isinstance(inputs, list | tuple):
+        model(*inputs, training=False)
+    elif len(required) > 1:
+        checks.refuse("inputs", f"be a tuple or a dict of {required}, for `call`", type(inputs))
+    else:
+        model(inputs, training=False)
 
 
 def run_as_python(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +123,8 @@ def bytes_of_weights(call: Call) -> int:
         return tuple(x.bounding_shape()) if is_ragged(x) else shape_of(x)
 
     layer, given = call.layer, call.arguments
+    if isinstance(call, KerasCall):
+        return call.count_weights() * np.dtype(wide_dtype(layer.compute_dtype)).itemsize
     layer = layer.attention if isinstance(layer, AttentionRNN) else layer
     query = shape(next(iter(given.values())))
     memory = [shape(given[x]) for x in ("value", "memory", "prepared", "cache") if x in given]
@@ -117,15 +141,11 @@ class Collector:
         self.known = [
             path
             for layer, path in self.paths.items()
-            if isinstance(layer, AttentionBase | AttentionPooling | AttentionRNN)
+            if isinstance(layer, (AttentionBase, AttentionPooling, AttentionRNN, *KERAS_LAYERS))
             and layer not in inner
         ]
         if not self.known:
-            rule = (
-                "hold a layer of keras_attention. For Keras's own `MultiHeadAttention`, build the "
-                "model with this package's and load the same weights"
-            )
-            checks.refuse("model", rule, model)
+            checks.refuse("model", "hold an attention layer, of this package or of Keras", model)
         self.choices = None if layers is None else self.read_choices(layers)
         self.maps: dict[str, np.ndarray] = {}
         self.calls: Counter[str] = Counter()
@@ -165,7 +185,9 @@ class Collector:
                 f"shorter inputs, or raise `max_bytes`. The layers are {self.known}."
             )
         result, weights = call.run_with_weights()
-        self.maps[key] = ops.convert_to_numpy(weights)
+        if weights is None:
+            self.refuse(f"'{key}' computes no weights. Leave it out with `layers=[...]`.")
+        self.maps[key] = ops.convert_to_numpy(widen(weights))
         return result
 
     def refuse(self, message: str) -> NoReturn:

@@ -24,7 +24,7 @@ from keras_attention._layers.keras_private import set_keras_mask, sublayers
 from keras_attention._layers.layer import Layer
 from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 from keras_attention._layers.probes import check_score_can_be_tiled
-from keras_attention._layers.request import Request
+from keras_attention._layers.request import Request, Source
 from keras_attention._layers.scale import LearnedScale, check_scale
 from keras_attention._layers.segments import read_segments
 from keras_attention._layers.tap import tappable
@@ -124,7 +124,7 @@ class AttentionBase(Layer):
         if self._has_own_score and self._may_tile:
             check_score_can_be_tiled(self, query_width, key_width)
         self._freeze_parts()
-        self._held_biases.attach(self, self._heads or 1)
+        self._held_biases.attach(self, self._heads_for(query_shape) or 1)
         if self.scale == "learned":
             start = self._layout.key_width**-0.5
             self.learned_scale = LearnedScale(
@@ -164,7 +164,8 @@ class AttentionBase(Layer):
         nothing, gets weights of zero.
 
         Args:
-            query: (batch, queries, width), or (batch, width) for one step.
+            query: (batch, queries, width), or (batch, width) for one step. A batch of 1 serves
+                every example of `value`.
             value: (batch, keys, width).
             key: (batch, keys, width); `value` by default.
             query_mask: (batch, queries). Keras fills in this and the next two from the inputs'.
@@ -185,19 +186,18 @@ class AttentionBase(Layer):
             The output, of the query's rank, and if asked for the weights: (batch, queries, keys),
             with heads after batch if the layer has any.
         """
-        request = Request.among(locals())
-        self._check_call(request, value, key, value_mask, key_mask)
-        return self._read(request, self._remember(value, key, value_mask, key_mask))
+        return self._respond(Request.among(locals()), Source(value, key, value_mask, key_mask))
 
     def prepare(
         self, value: Tensor, key: Tensor | None = None, mask: Tensor | None = None
     ) -> PreparedMemory:
         """Projects a memory once, for any number of calls of `attend`."""
         self._require_built("prepare", value, key, mask)
-        value_shape = inputs.shape_of(value)
-        self._check_memory(value_shape, value_shape if key is None else inputs.shape_of(key))
+        value_shape, key_shape = map(self._as_sequence, Source(value, key).shapes)
+        self._check_memory(value_shape, key_shape)
         inputs.check_padding_mask("mask", mask, value_shape)
-        memory = self._remember(value, key, inputs.mask_of(value, mask), inputs.mask_of(key, mask))
+        masks = inputs.mask_of(value, mask), inputs.mask_of(key, mask)
+        memory = self._remember(Source(value, key, *masks))
         if memory.mask is not None:
             return memory
         batch, _, keys, _ = ops.shape(memory.key)
@@ -247,22 +247,24 @@ class AttentionBase(Layer):
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
-        return (*query_shape[:-1], value_shape[-1])
+        return (inputs.output_batch(query_shape, value_shape), *query_shape[1:-1], value_shape[-1])
 
     def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
         """The shape of what `return_attention_scores=True` adds."""
         heads = (self._heads,) if self._heads else ()
-        return (query_shape[0], *heads, *query_shape[1:-1], value_shape[1])
+        batch = inputs.output_batch(query_shape, value_shape)
+        return (batch, *heads, *query_shape[1:-1], self._as_sequence(value_shape)[1])
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(inspect.signature(self.call).parameters, args, strict=False), **kwargs)
-        request, value = Request.among(given), given["value"]
-        self._check_call(request, value, *map(given.get, ("key", "value_mask", "key_mask")))
-        shapes = tuple(request.query.shape), tuple(value.shape)
+        request, source = Request.among(given), Source(*map(given.get, Source._fields))
+        self._check_call(request, source)
+        shapes = tuple(request.query.shape), tuple(source.value.shape)
         output = keras.KerasTensor(
             self.compute_output_shape(*shapes), self.compute_dtype, ragged=is_ragged(request.query)
         )
-        set_keras_mask(output, request.query_mask)
+        if self._marks_output(request):
+            set_keras_mask(output, request.query_mask)
         if not request.return_attention_scores:
             return output
         return output, keras.KerasTensor(self.compute_weights_shape(*shapes), self._score_dtype)
@@ -289,28 +291,47 @@ class AttentionBase(Layer):
     def _uses_positions(self) -> bool:
         return self.sliding_window is not None or bool(self._held_biases.layers)
 
-    def _remember(
-        self,
-        value: Tensor,
-        key: Tensor | None,
-        value_mask: Tensor | None,
-        key_mask: Tensor | None,
-        offset: Tensor | None = None,
-    ) -> PreparedMemory:
+    def _as_sequence(self, shape: Shape) -> Shape:
+        """An input's shape, less any heads axis."""
+        return shape
+
+    def _heads_for(self, query: Shape) -> int | None:
+        return self._heads
+
+    def _marks_output(self, request: Request) -> bool:
+        """Whether the output carries the query's mask."""
+        return True
+
+    def _clear(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return clear_padding(x, mask)
+
+    def _respond(self, request: Request, source: Source) -> Any:
+        self._check_call(request, source)
+        return self._read(request, self._remember(source))
+
+    def _remember(self, source: Source, offset: Tensor | None = None) -> PreparedMemory:
+        value, key, value_mask, key_mask = source
         shared = key is None or key is value
         key, key_mask = inputs.read_sequence(value if shared else key, key_mask, self.compute_dtype)
         value, value_mask = inputs.read_sequence(value, value_mask, self.compute_dtype)
         mask = all_of(value_mask, key_mask)
-        value = clear_padding(value, mask)
-        key = value if shared else clear_padding(key, mask)
+        value = self._clear(value, mask)
+        key = value if shared else self._clear(key, mask)
         return PreparedMemory(*self._keys_and_values(key, value, offset), mask)
 
-    def _read(self, request: Request, memory: PreparedMemory, keys_at: Tensor = None) -> Any:
-        """`keys_at` has the keys' positions, unless they count from 0."""
+    def _read(
+        self, request: Request, memory: PreparedMemory, keys_at: Tensor = None, **options: Any
+    ) -> Any:
+        """`keys_at` has the keys' positions, if not 0, 1, 2…. `options` go to `_attend`."""
         self._check_build_was_finished()
         query, mask = inputs.read_sequence(request.query, request.query_mask, self.compute_dtype)
-        (batch, queries, _), keys = ops.shape(query), ops.shape(memory.key)[2]
-        shape = (batch, self._heads or 1, queries, keys)
+        examples, _, keys, _ = ops.shape(memory.key)
+        query, mask = (
+            inputs.for_each_example(query, examples),
+            inputs.for_each_example(mask, examples),
+        )
+        (batch, *_, queries, _), heads = ops.shape(query), self._heads_for(query.shape)
+        shape = (batch, heads or 1, queries, keys)
         at = None
         if request.use_causal_mask or self._uses_positions:
             at = positions(queries, inputs.read_offset(request.query_offset, queries))
@@ -336,15 +357,17 @@ class AttentionBase(Layer):
 
         may_tile = self._may_tile and not request.return_attention_scores
         output, weights = self._attend(
-            clear_padding(query, mask),
+            self._clear(query, mask),
             memory,
             at,
             scale=self._scale_factor(memory.key.shape[-1]),
             modifiers=modifiers,
             dropout=self._draw_dropout(self.dropout, request.training, shape),
             implementation=self.implementation if may_tile else "plain",
+            **options,
         )
-        return request.result(output, weights, mask, has_heads=bool(self._heads))
+        mask = mask if self._marks_output(request) else None
+        return request.result(output, weights, mask, has_heads=bool(heads))
 
     def _scale_factor(self, terms: int) -> Tensor | None:
         if self.scale != "learned":
@@ -368,10 +391,10 @@ class AttentionBase(Layer):
             )
 
     def _read_widths(self, query: Shape, value: Shape, key: Shape | None) -> tuple[Any, ...]:
-        key = value if key is None else key
+        query, value, key = map(self._as_sequence, (query, value, value if key is None else key))
         inputs.check_sequence("query", query, or_one_step=True)
         self._check_memory(value, key)
-        inputs.check_batch("query", query, "value", value)
+        inputs.check_query(query, value)
         self._widths = widths = (query[-1], value[-1], key[-1])
         return widths
 
@@ -380,15 +403,16 @@ class AttentionBase(Layer):
         inputs.check_width("value", value, self._widths[1])
         inputs.check_width("key", key, self._widths[2])
 
-    def _check_call(
-        self, request: Request, value: Tensor, key: Tensor, value_mask: Tensor, key_mask: Tensor
-    ) -> None:
-        value_shape = tuple(value.shape)
-        key_shape = value_shape if key is None else tuple(key.shape)
+    def _check_call(self, request: Request, source: Source) -> None:
+        value_shape, key_shape = map(self._as_sequence, source.shapes)
         self._check_memory(value_shape, key_shape)
-        inputs.check_padding_mask("value_mask", value_mask, value_shape)
-        inputs.check_padding_mask("key_mask", key_mask, key_shape)
+        inputs.check_padding_mask("value_mask", source.value_mask, value_shape)
+        inputs.check_padding_mask("key_mask", source.key_mask, key_shape)
         self._check_request(request, value_shape)
 
     def _check_request(self, request: Request, memory: Shape) -> None:
-        request.check(memory, self._widths[0], self._heads, self._uses_positions)
+        shape = inputs.shape_of(request.query)
+        request.check(
+            self._as_sequence(shape), memory, self._heads_for(shape), self._uses_positions
+        )
+        inputs.check_width("query", shape, self._widths[0])

@@ -20,6 +20,7 @@ from keras_attention._core.tensors import (
     as_tensor,
     dtype_of,
     is_floating,
+    same_shape,
     sizes_differ,
 )
 from keras_attention._layers.keras_private import get_keras_mask
@@ -47,12 +48,28 @@ def check_batch(name: str, shape: Shape, other_name: str, other: Shape) -> None:
         refuse_shape(name, f"have the batch size of `{other_name}`, {other[0]}", shape)
 
 
+def check_query(query: Shape, memory: Shape) -> None:
+    check_sequence("query", query, or_one_step=True)
+    if query[0] != 1:
+        check_batch("query", query, "value", memory)
+
+
+def output_batch(query: Shape, memory: Shape) -> int | None:
+    """A query of batch 1 serves every example."""
+    return memory[0] if isinstance(query[0], int) and query[0] == 1 else query[0]
+
+
 def check_memory(value: Shape, key: Shape) -> None:
     check_sequence("value", value)
     check_sequence("key", key)
+    check_keys_match(value, key)
+
+
+def check_keys_match(value: Shape, key: Shape) -> None:
     check_batch("key", key, "value", value)
-    if sizes_differ(key[1], value[1]):
-        refuse_shape("key", f"have the length of `value`, {value[1]}", key)
+    if not same_shape(key[1:-1], value[1:-1]):
+        rule = f"have the length of `value`, {value}: all their axes but the last must be equal"
+        refuse_shape("key", rule, key)
 
 
 def check_is_mask(name: str, mask: Tensor) -> None:
@@ -161,6 +178,13 @@ def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]
         x = ops.expand_dims(x, 1)
         mask = None if mask is None else ops.reshape(mask, (-1, 1))
     return x, all_of(present, mask)
+
+
+def for_each_example(x: Tensor, batch: Tensor) -> Tensor:
+    """Repeats x, if it is known to have a batch of 1."""
+    if x is None or x.shape[0] != 1 or (isinstance(batch, int) and batch == 1):
+        return x
+    return ops.broadcast_to(x, (batch, *ops.shape(x)[1:]))
 
 
 def read_offset(offset: Any, queries: Tensor) -> Tensor | None:

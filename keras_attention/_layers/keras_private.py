@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.models.functional import Functional
 from keras.src.saving import serialization_lib
 
 __all__ = ["get_keras_mask", "set_keras_mask"]
@@ -39,3 +41,85 @@ def deserialize_part(config: dict[str, Any]) -> Any:
     if "shared_object_id" not in config:
         serialization_lib.record_object_after_deserialization(layer, content)
     return layer
+
+
+# Keras's attention layers.
+
+# Of the multi-head layers: from projections to the mix, and from scores to weights. Of `Attention`.
+WEIGHING_METHODS = ("_compute_attention", "_masked_softmax", "_apply_scores")
+
+
+class KerasNames:
+    """The private names of the projections, by which code that is written for Keras reads them."""
+
+    _query_dense = property(lambda self: self.query_dense)
+    _key_dense = property(lambda self: self.key_dense)
+    _value_dense = property(lambda self: self.value_dense)
+    _output_dense = property(lambda self: self.output_dense)
+
+
+def set_gate(layer: Any, gate: Any) -> None:
+    layer._gate_dense = gate  # its name in weight files
+
+
+def projections(layer: Any) -> dict[str, Any]:
+    """Those that one of Keras's multi-head layers, or ours, has so far."""
+    roles = ("query", "key", "gate", "value", "output")
+    found = {role: getattr(layer, f"_{role}_dense", None) for role in roles}
+    return {role: dense for role, dense in found.items() if dense is not None}
+
+
+def unfused(layer: Any) -> Any:
+    """A view of the layer that computes weights, as one with dropout does. It drops none."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _dropout=1.0, dropout=1.0)
+    return twin
+
+
+# Copying a layer without its config, which many a user's layer lacks.
+
+Copy = Callable[[Any], Any]
+# Bound to one object, or left by `compile` and `fit`.
+NOT_COPIED = {
+    *("build", "quantize", "_tracker", "_tracked", "_torch_params", "_compile_config"),
+    *("optimizer", "history", "train_function", "test_function", "predict_function"),
+    "_compiled_trainable_state",
+}
+
+
+def copy_operation(twin: Any, operation: Any) -> None:
+    """Makes a `twin` from `__new__` the same operation, outside any graph."""
+    own = {name: x for name, x in vars(operation).items() if not name.startswith("_self_")}
+    vars(twin).update(own, _inbound_nodes=[], _outbound_nodes=[])
+
+
+def copy_layer(twin: Any, layer: Any, copy: Copy) -> None:
+    """Gives a `twin` from `__new__` fresh book-keeping, and a `copy` of all else in `layer`."""
+    if isinstance(layer, Functional):
+        inputs = keras.tree.map_structure(lambda x: copy(x._keras_history[0]).output, layer.input)
+        outputs = layer._run_through_graph(
+            inputs, copy, lambda operation, *args, **kw: operation(*copy(args), **copy(kw))
+        )
+        Functional.__init__(twin, inputs, outputs, name=layer.name)
+    else:
+        base = keras.Model if isinstance(layer, keras.Model) else keras.layers.Layer
+        base.__init__(twin, name=layer.name)
+
+    of_any_layer, stores = vars(keras.layers.Layer(name="any")), layer._tracker.config
+    fresh = NOT_COPIED | {
+        name
+        for name in vars(twin)
+        if name not in of_any_layer or (of_any_layer[name] in ([], {}, set()) and name != "_layers")
+    }
+    twin._tracker.unlock()
+    for name, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():  # PyTorch's
+        is_store = any(value is store for _, store in stores.values())
+        if not (name in fresh or name.startswith("_self_") or is_store):
+            setattr(twin, name, copy(value))
+    for name, (_, store) in stores.items():  # which hold the order of the weights
+        twin._tracker.config[name][1][:] = members = copy(store)
+        twin._tracker.stored_ids[name] = set(map(id, members))
+    if layer.built:
+        twin._post_build()
+    if layer._tracker.locked:
+        twin._lock_state()

@@ -112,3 +112,11 @@ def as_matrix(initializer: Any, shape: tuple[int, ...], input_axes: int = 1) -> 
         return initializer
     matrix = (math.prod(shape[:input_axes]), math.prod(shape[input_axes:]))
     return lambda shape, dtype: ops.reshape(initializer(matrix, dtype=dtype), shape)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, keras.layers.Layer) or isinstance(model, keras.layers.TFSMLayer):
+        rule = "be a Keras model. A SavedModel has no layers left: load the `.keras` file"
+        checks.refuse("model", rule, type(model))
+    if not model.built:
+        checks.refuse("model", "be built: train it, load it or call it once", model)

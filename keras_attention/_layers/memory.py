@@ -32,7 +32,7 @@ class PreparedMemory(NamedTuple):
 class MemoryLayout(NamedTuple):
     """The shape of a layer's keys and values, once they are projected."""
 
-    heads: int
+    heads: int | None  # None for any number
     key_width: Any
     value_width: Any
 

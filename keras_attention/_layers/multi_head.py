@@ -1,6 +1,5 @@
 """Multi-head attention."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,28 +11,30 @@ from keras_attention._core.attention import attention
 from keras_attention._core.heads import swap_heads_and_length
 from keras_attention._core.positions import positions
 from keras_attention._core.scores import DotProduct
-from keras_attention._core.tensorflow_ops import is_ragged
-from keras_attention._core.tensors import Shape, Tensor, constant, widen
-from keras_attention._layers import inputs
-from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.cache import CacheView, KeyValueCache
-from keras_attention._layers.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._core.tensors import Shape, Tensor, widen
+from keras_attention._layers import axes
+from keras_attention._layers.cached import Cached
+from keras_attention._layers.keras_private import (
+    projections,
+    set_gate,
+)
 from keras_attention._layers.layer import WeightOptions, register
+from keras_attention._layers.like_keras import LikeKeras
 from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 from keras_attention._layers.projection import HeadNorm, Projection
-from keras_attention._layers.request import Request
 from keras_attention._layers.rotary import Rotary, read_rotary
-from keras_attention._layers.tap import tappable
 
 
 @register
-class MultiHeadAttention(AttentionBase):
+class MultiHeadAttention(LikeKeras, Cached):
     """Attention in each of several learned projections (Vaswani et al., 2017, section 3.2.2).
 
         headᵢ = softmax((query·Qᵢ)(key·Kᵢ)ᵀ / √key_dim) · (value·Vᵢ)
         output = Σ headᵢ·Oᵢ
 
-    It has the weights of `keras.layers.MultiHeadAttention`, and loads that layer's weight files.
+    It has the arguments and the weights of `keras.layers.MultiHeadAttention`, and takes that
+    layer's configs and weight files. The projections `query_dense`, `key_dense`, `value_dense` and
+    `output_dense` take LoRA and `quantize`.
 
     Args:
         num_heads: The number of query heads.
@@ -42,6 +43,9 @@ class MultiHeadAttention(AttentionBase):
         dropout: The share of weights that is dropped in training.
         use_bias: Whether the four projections have biases.
         output_shape: The output's width, or its last axes; the query's width by default.
+        attention_axes: For inputs of rank 4 or more, the axes to attend over; by default all
+            between the batch and the width. Positions count along them row by row.
+        use_gate: Multiplies each head's mix by a sigmoid of a fifth projection, of the query.
         scale: `True` divides scores by the square root of `key_dim`, `False` leaves them, a
             positive number multiplies them, and `"learned"` trains the factor.
         num_key_value_heads: Fewer key/value heads, each shared by consecutive query heads.
@@ -52,6 +56,10 @@ class MultiHeadAttention(AttentionBase):
         sliding_window: If w, a query reads keys at most w - 1 positions from its own.
         position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
+        flash_attention: Keras's name for it: `True` is `"tiled"`, and `False` is `"plain"`.
+        keras_masks: Treats masks and padding as Keras's layer does, for weights that were trained
+            there. `convert` sets it.
+        activity_regularizer: As in Keras, it applies to each projection's output.
         seed: Seeds dropout.
 
     Example:
@@ -71,7 +79,9 @@ class MultiHeadAttention(AttentionBase):
         dropout: float = 0.0,
         use_bias: bool = True,
         output_shape: int | Sequence[int] | None = None,
+        attention_axes: int | Sequence[int] | None = None,
         *,
+        use_gate: bool = False,
         scale: bool | float | str = True,
         num_key_value_heads: int | None = None,
         rotary: Rotary | None = None,
@@ -81,10 +91,13 @@ class MultiHeadAttention(AttentionBase):
         sliding_window: int | None = None,
         position_bias: Any = None,
         implementation: str = "auto",
+        flash_attention: bool | None = None,
+        keras_masks: bool = False,
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
         kernel_regularizer: Any = None,
         bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
         seed: int | None = None,
@@ -96,7 +109,7 @@ class MultiHeadAttention(AttentionBase):
             soft_cap=soft_cap,
             sliding_window=sliding_window,
             position_bias=position_bias,
-            implementation=implementation,
+            implementation=read_flash(flash_attention, implementation),
             seed=seed,
             **kwargs,
         )
@@ -119,19 +132,26 @@ class MultiHeadAttention(AttentionBase):
             sizes = output_shape if isinstance(output_shape, Sequence) else [output_shape]
             self._output_axes = tuple(checks.integer("output_shape", size) for size in sizes)
         self._options = WeightOptions(locals())
+        self._activity_penalty = keras.regularizers.get(activity_regularizer)
+        self.attention_axes = self._axes = axes.check_axes(attention_axes)
+        self.use_gate = self._is_gated = checks.flag("use_gate", use_gate)
+        self.keras_masks = checks.flag("keras_masks", keras_masks)
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        query_width, value_width, key_width = self._read_widths(query_shape, value_shape, key_shape)
+        shapes = self._check_shapes(query_shape, value_shape, key_shape)
+        query_width, value_width, key_width = self._read_widths(*shapes)
 
-        def projection(name: str, source: tuple[int, ...], target: tuple[int, ...]) -> Projection:
-            return Projection(
-                source, target, self.use_bias, self._options, dtype=self.dtype_policy, name=name
-            )
+        def projection(name: str, source: Any, target: Any, **options: Any) -> Projection:
+            options |= {"dtype": self.dtype_policy, "activity_regularizer": self._activity_penalty}
+            return Projection(source, target, self.use_bias, self._options, name=name, **options)
 
         # These attribute names, in this order, are the layout of Keras's weight files.
         heads, shared = self.num_heads, self.num_key_value_heads
         self.query_dense = projection("query", (query_width,), (heads, self.key_dim))
         self.key_dense = projection("key", (key_width,), (shared, self.key_dim))
+        if self._is_gated:
+            gate = projection("gate", (query_width,), (heads, self.value_dim), activation="sigmoid")
+            set_gate(self, gate)
         self.value_dense = projection("value", (value_width,), (shared, self.value_dim))
         self.output_dense = projection(
             "attention_output", (heads, self.value_dim), tuple(self._output_axes) or (query_width,)
@@ -141,7 +161,7 @@ class MultiHeadAttention(AttentionBase):
             self.key_norm = HeadNorm(dtype=self.dtype_policy, name="key_norm")
             for norm in (self.query_norm, self.key_norm):
                 norm.build((self.key_dim,))
-        super().build(query_shape, value_shape, key_shape)
+        super().build(*shapes)
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
         """The scores before scaling: (batch, heads, queries, keys)."""
@@ -152,92 +172,29 @@ class MultiHeadAttention(AttentionBase):
 
     def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
         key = self._heads_of("key", key, positions(ops.shape(key)[1], offset))
-        return key, swap_heads_and_length(self.value_dense(value))
+        return key, self._project("value", value)
 
     def _attend(
         self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
     ) -> tuple[Tensor, Tensor]:
-        query = self._heads_of("query", query, at)
-        mix, weights = attention(query, memory.key, memory.value, score=DotProduct(), **rules)
-        return self.output_dense(swap_heads_and_length(mix)), weights
+        heads, attend = self._heads_of("query", query, at), rules.pop("by", attention)
+        mix, weights = attend(heads, memory.key, memory.value, score=DotProduct(), **rules)
+        if self._is_gated:
+            mix = mix * self._project("gate", query)
+        output = axes.project_by_example(self.output_dense, swap_heads_and_length(mix))
+        return ops.cast(output, self.compute_dtype), weights
+
+    def _project(self, role: str, x: Tensor) -> Tensor:
+        """To (batch, heads, length, width). A projection may have a dtype policy of its own."""
+        x = axes.project_by_example(projections(self)[role], x)
+        return swap_heads_and_length(ops.cast(x, self.compute_dtype))
 
     def _heads_of(self, role: str, x: Tensor, at: Tensor) -> Tensor:
-        """Queries or keys, projected to (batch, heads, length, key_dim)."""
-        x = swap_heads_and_length(getattr(self, f"{role}_dense")(x))
+        """Queries or keys, as they are scored."""
+        x = self._project(role, x)
         if self.qk_norm:
             x = getattr(self, f"{role}_norm")(x)
         return x if self._turning is None else self._turning(x, at)
-
-    def init_cache(self, batch_size: Tensor, max_length: Tensor) -> KeyValueCache:
-        """An empty cache for `step`, with room for `max_length` positions in each row."""
-        self._require_built("init_cache", batch_size, max_length)
-        batch_size = checks.integer_or_tensor("batch_size", batch_size, minimum=0)
-        max_length = checks.integer_or_tensor("max_length", max_length)
-        slots = (batch_size, self.num_key_value_heads, max_length)
-        return KeyValueCache(
-            key=ops.zeros((*slots, self.key_dim), self.compute_dtype),
-            value=ops.zeros((*slots, self.value_dim), self.compute_dtype),
-            mask=ops.zeros((batch_size, max_length), "bool"),
-            index=ops.zeros((batch_size,), "int32"),
-        )
-
-    @tappable
-    def step(
-        self,
-        x: Tensor,
-        cache: KeyValueCache,
-        mask: Tensor | None = None,
-        attention_bias: Tensor | None = None,
-        *,
-        training: bool | None = None,
-        return_attention_scores: bool = False,
-        segment_ids: Any = None,
-    ) -> tuple[Any, ...]:
-        """Causal self-attention for the next positions: returns `(output, cache)`.
-
-        `x` is (batch, steps, width), or (batch, width) for one step. The cache remembers `mask`,
-        so prompts of different lengths share a batch when padded on the left. `attention_bias`
-        and the weights, which come last if asked for, have one key for each of the cache's slots.
-        `segment_ids` has the ids of the whole sequence, at least up to these positions.
-
-        Running past `max_length` raises; XLA cannot raise, so there the output is NaN. A cache
-        that is at least as long as the `sliding_window` never fills.
-        """
-        self._require_built("step", x, cache, mask, attention_bias, segment_ids)
-        if not isinstance(cache, tuple) or len(cache) != len(KeyValueCache._fields):
-            checks.refuse("cache", "be the result of `init_cache` or `step`", type(cache))
-        cache, shape = KeyValueCache(*cache), inputs.shape_of(x)
-        self._layout.check("cache", "init_cache", cache, self.compute_dtype)
-        mask = inputs.mask_of(x, mask)
-        if is_ragged(x):
-            checks.refuse("x", "be dense: pad prompts on the left, and give `mask`", type(x))
-        inputs.check_sequence("x", shape, or_one_step=True)
-        inputs.check_batch("x", shape, "cache", tuple(cache.mask.shape))
-        inputs.check_padding_mask("mask", mask, shape)
-        for width in self._widths:
-            inputs.check_width("x", shape, width)
-        request = Request(
-            x,
-            query_mask=mask,
-            training=training,
-            attention_bias=attention_bias,
-            query_offset=cache.index,
-            use_causal_mask=True,
-            return_attention_scores=return_attention_scores,
-        )
-        self._check_request(request, tuple(cache.mask.shape))
-
-        new = self._remember(x, None, mask, None, offset=cache.index)
-        view = CacheView(cache, new, self.sliding_window)
-        request = request._replace(
-            attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
-        )
-        result = self._read(request, view.memory, view.positions)
-        output, *weights = result if return_attention_scores else (result,)
-        fits = ops.reshape(view.fits, (-1, *(1 for _ in output.shape[1:])))
-        checked = ops.where(fits, output, constant(math.nan, output))
-        set_keras_mask(checked, get_keras_mask(output))
-        return checked, view.after, *map(view.by_slot, weights)
 
     @property
     def _layout(self) -> MemoryLayout:
@@ -250,7 +207,9 @@ class MultiHeadAttention(AttentionBase):
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
-        return (*query_shape[:-1], *(self._output_axes or query_shape[-1:]))
+        self._check_shapes(query_shape, value_shape, key_shape)
+        leading = super().compute_output_shape(query_shape, value_shape)[:-1]
+        return (*leading, *(self._output_axes or query_shape[-1:]))
 
     def get_config(self) -> dict[str, Any]:
         names = (
@@ -260,9 +219,27 @@ class MultiHeadAttention(AttentionBase):
         config = super().get_config()
         if self._turning and not self.rotary_base:
             config["rotary"] = keras.saving.serialize_keras_object(self._turning)
+        # Not every subclass takes these, and one that does not must not be handed them.
+        optional = {
+            "attention_axes": self._axes and tuple(self._axes),
+            "use_gate": self._is_gated,
+            "keras_masks": self.keras_masks,
+            "activity_regularizer": keras.regularizers.serialize(self._activity_penalty),
+        }
         return {
             **config,
+            **{name: value for name, value in optional.items() if value},
             **{name: getattr(self, name) for name in names},
             "output_shape": tuple(self._output_axes) or None,
             **self._options.get_config(),
         }
+
+
+def read_flash(flash_attention: Any, implementation: str) -> str:
+    if flash_attention is None:
+        return implementation
+    meant = "tiled" if checks.flag("flash_attention", flash_attention) else "plain"
+    if implementation not in ("auto", meant):
+        rule = f"be left out, as it means {meant!r} and `implementation` is {implementation!r}"
+        checks.refuse("flash_attention", rule, flash_attention)
+    return meant

@@ -1,5 +1,6 @@
 """Attention pooling."""
 
+import math
 from typing import Any
 
 import keras
@@ -7,13 +8,13 @@ from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.attention import attention
-from keras_attention._core.heads import one_head
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.modifiers import Mask
-from keras_attention._core.portable import per_key, project
+from keras_attention._core.portable import project
 from keras_attention._core.scores import Additive
 from keras_attention._core.tensors import Shape, Tensor, widen
 from keras_attention._layers import inputs as arguments
+from keras_attention._layers.axes import as_sequence
 from keras_attention._layers.layer import Layer, WeightOptions, register
 from keras_attention._layers.tap import tappable
 
@@ -24,8 +25,8 @@ class AttentionPooling(Layer):
 
         output = softmax(vᵀ tanh(inputs·U + b)) · inputs
 
-    It takes (batch, steps, width) to (batch, width). Its weights are U (width, units), b (units,)
-    and v (units,).
+    It takes (batch, steps, width), or a grid such as (batch, rows, columns, width), to
+    (batch, width). Its weights are U (width, units), b (units,) and v (units,).
 
     Args:
         units: The width of the tanh; the input's width by default.
@@ -60,7 +61,7 @@ class AttentionPooling(Layer):
         self._options = WeightOptions(locals())
 
     def build(self, input_shape: Any) -> None:
-        arguments.check_sequence("inputs", input_shape)
+        arguments.check_sequence("inputs", as_sequence(input_shape))
         width = input_shape[-1]
         units = self.units or width
         self.kernel = self._options.add(self, "kernel", (width, units))
@@ -75,24 +76,26 @@ class AttentionPooling(Layer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        """Pools `inputs`, where `mask` is True. The weights are (batch, steps)."""
+        """Pools `inputs`, where `mask` is True. The weights have the shape of a mask."""
         self._check_call(inputs, mask)
         x, mask = arguments.read_sequence(inputs, mask, self.compute_dtype)
-        x = one_head(clear_padding(x, mask))
-        batch, _, steps, _ = ops.shape(x)
+        batch, *grid, width = ops.shape(x)
+        steps = math.prod(grid)
+        x = ops.reshape(clear_padding(x, mask), (batch, 1, steps, width))
         mix, weights = attention(
             ops.reshape(widen(self.bias), (1, 1, 1, -1)),  # b is the one query
             project(widen(x), self.kernel),
             x,
             score=Additive(widen(self.score_vector)),
-            modifiers=[] if mask is None else [Mask(per_key(mask))],
+            modifiers=[] if mask is None else [Mask(ops.reshape(mask, (batch, 1, 1, steps)))],
             dropout=self._draw_dropout(self.dropout, training, (batch, 1, 1, steps)),
         )
-        return (mix[:, 0, 0], weights[:, 0, 0]) if return_attention_scores else mix[:, 0, 0]
+        pooled = mix[:, 0, 0]
+        return (pooled, ops.reshape(weights, (batch, *grid))) if return_attention_scores else pooled
 
     def _check_call(self, inputs: Tensor, mask: Tensor | None) -> None:
         shape = tuple(inputs.shape)
-        arguments.check_sequence("inputs", shape)
+        arguments.check_sequence("inputs", as_sequence(shape))
         arguments.check_width("inputs", shape, self.kernel.shape[0])
         arguments.check_padding_mask("mask", mask, shape)
 
@@ -111,7 +114,7 @@ class AttentionPooling(Layer):
     ) -> Any:
         self._check_call(inputs, mask)
         output = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
-        weights = keras.KerasTensor(inputs.shape[:2], self._score_dtype)
+        weights = keras.KerasTensor(inputs.shape[:-1], self._score_dtype)
         return (output, weights) if return_attention_scores else output
 
     def get_config(self) -> dict[str, Any]:

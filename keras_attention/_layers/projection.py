@@ -42,7 +42,24 @@ class Projection(keras.layers.EinsumDense):
         return super().add_weight(name=name, shape=shape, initializer=initializer, **kwargs)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        return project(inputs, self.kernel, self.bias, self._source_axes)
+        return self.activation(project(inputs, self.kernel, self.bias, self._source_axes))
+
+    def quantize(self, mode: Any = None, type_check: bool = True, **kwargs: Any) -> None:
+        # The check is against subclasses that compute something else.
+        super().quantize(mode, type_check=False, **kwargs)
+
+    def load_own_variables(self, store: Any) -> None:
+        """A block that makes its attention anew when it is loaded does not know of `quantize`."""
+        if self.quantization_mode is None and "0" in store.keys():  # noqa: SIM118 (not a dict)
+            saved = store["0"]
+            if saved.dtype == "int8" and saved.shape == tuple(self.kernel.shape):
+                self.quantize("int8")
+        super().load_own_variables(store)
+
+
+def own_policy(layer: Any) -> Any:
+    policy = layer.dtype_policy
+    return policy[layer.path] if isinstance(policy, keras.dtype_policies.DTypePolicyMap) else policy
 
 
 class HeadNorm(Layer):

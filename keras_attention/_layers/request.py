@@ -1,4 +1,4 @@
-"""The arguments of a call that concern its queries: their checks, and the result's form."""
+"""The arguments of a call, those of its queries and those of its memory, and the result's form."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,20 @@ from keras_attention._core.tensors import Shape, Tensor
 from keras_attention._layers import inputs
 from keras_attention._layers.keras_private import set_keras_mask
 from keras_attention._layers.segments import check_segments
+
+
+class Source(NamedTuple):
+    value: Tensor
+    key: Tensor | None = None
+    value_mask: Tensor | None = None
+    key_mask: Tensor | None = None
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape]:
+        """Of the values and of the keys."""
+        return inputs.shape_of(self.value), inputs.shape_of(
+            self.value if self.key is None else self.key
+        )
 
 
 class Request(NamedTuple):
@@ -31,19 +45,17 @@ class Request(NamedTuple):
     def one_step(self) -> bool:
         return len(inputs.shape_of(self.query)) == 2
 
-    def check(self, memory: Shape, width: int | None, heads: int | None, positional: bool) -> None:
-        """Against the memory's batch size and length, and the layer's own sizes."""
-        query = inputs.shape_of(self.query)
-        inputs.check_sequence("query", query, or_one_step=True)
-        inputs.check_width("query", query, width)
-        inputs.check_batch("query", query, "value", memory)
+    def check(self, query: Shape, memory: Shape, heads: int | None, positional: bool) -> None:
+        """Against the shapes of the query and of the memory, as sequences."""
+        inputs.check_query(query, memory)
         inputs.check_padding_mask("query_mask", self.query_mask, query)
-        scores = (query[0], heads or 1, 1 if self.one_step else query[1], memory[1])
+        batch = inputs.output_batch(query, memory)
+        scores = (batch, heads or 1, 1 if self.one_step else query[1], memory[1])
         inputs.check_pairwise("attention_mask", self.attention_mask, scores, bool(heads))
         inputs.check_pairwise("attention_bias", self.attention_bias, scores, bool(heads))
         if self.segment_ids is not None:
             check_segments(self.segment_ids, scores[0], *scores[2:])
-        inputs.check_offset(self.query_offset, query[0])
+        inputs.check_offset(self.query_offset, batch)
         if self.one_step and (positional or self.use_causal_mask) and self.query_offset is None:
             rule = (
                 "give the position of a one-step query that uses a causal mask, a sliding window, "

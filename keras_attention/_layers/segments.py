@@ -15,7 +15,7 @@ NAME = "segment_ids"
 
 
 def is_pair(ids: Any) -> bool:
-    return isinstance(ids, list | tuple) and len(ids) == 2 and len(shape_of(ids[1])) == 2
+    return isinstance(ids, list | tuple) and len(ids) == 2 and len(shape_of(ids[1])) > 1
 
 
 def sides(ids: Any) -> list[Tensor]:

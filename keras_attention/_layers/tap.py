@@ -12,6 +12,13 @@ from keras_attention._layers.scopes import holding
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+class Looking(int):
+    """True, from a listener: asking for the weights this way must change no output."""
+
+
+LOOKING = Looking(True)
+
+
 class Call(NamedTuple):
     """A call that has not run yet. If asked for, the weights come last in its result."""
 
@@ -19,14 +26,20 @@ class Call(NamedTuple):
     method: Callable[..., Any]
     arguments: dict[str, Any]  # those that were given, by name, in the signature's order
 
+    def bind(self, **changes: Any) -> inspect.BoundArguments:
+        bound = inspect.signature(self.method).bind_partial(self.layer)
+        bound.arguments.update(self.arguments, **changes)  # which may hold *args and **kwargs
+        return bound
+
     def run(self, **changes: Any) -> Any:
-        return self.method(self.layer, **{**self.arguments, **changes})
+        bound = self.bind(**changes)
+        return self.method(*bound.args, **bound.kwargs)
 
     def run_with_weights(self) -> tuple[Any, Any]:
         """What the caller asked for, and the weights."""
-        *result, weights = full = self.run(return_attention_scores=True)
         if self.arguments.get("return_attention_scores"):
-            return full, weights
+            return (full := self.run()), full[-1]
+        *result, weights = self.run(return_attention_scores=LOOKING)
         return (result[0] if len(result) == 1 else tuple(result)), weights
 
 
@@ -44,16 +57,21 @@ def untapped(layer: Any) -> contextlib.AbstractContextManager[None]:
     return holding(MUTED, (*MUTED.get(), layer))
 
 
-def tappable(method: Method) -> Method:
-    signature = inspect.signature(method)
+def hear(
+    kind: type[Call], method: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    listener = LISTENER.get()
+    if listener is None or layer in MUTED.get():
+        return method(layer, *args, **kwargs)
+    bound = inspect.signature(method).bind(layer, *args, **kwargs)
+    _, *arguments = bound.arguments.items()
+    with untapped(layer):
+        return listener(kind(layer, method, dict(arguments)))
 
+
+def tappable(method: Method) -> Method:
     @functools.wraps(method)
     def tapped(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        listener = LISTENER.get()
-        if listener is None or layer in MUTED.get():
-            return method(layer, *args, **kwargs)
-        _, *arguments = signature.bind(layer, *args, **kwargs).arguments.items()
-        with untapped(layer):
-            return listener(Call(layer, method, dict(arguments)))
+        return hear(Call, method, layer, *args, **kwargs)
 
     return cast(Method, tapped)

@@ -3,7 +3,14 @@
 import re
 from importlib.metadata import version
 
-from tests.helpers import ROOT, run_python
+import keras
+import keras_hub
+import numpy as np
+import tensorflow as tf
+
+import keras_attention as ka
+from tests.helpers import ROOT, assert_close, normal, randomize, run_python
+from tests.stock import IDS
 
 
 def test_installing_this_package_changed_no_version():
@@ -14,3 +21,39 @@ def test_installing_this_package_changed_no_version():
 
 def test_it_imports_beside_keras_hub_pandas_and_scikit_learn():
     run_python(code="import keras_attention, keras_hub, pandas, sklearn")
+
+
+def test_keras_hub_s_bert_converts_saves_and_shows_its_maps(tmp_path):
+    original = randomize(keras_hub.models.BertBackbone(20, 2, 2, 8, 16, dropout=0.0))
+    ids = IDS.astype("int32")
+    batch = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": (ids > 0).astype("int32")}
+    model = ka.convert(original)
+    assert type(model) is type(original)
+    assert isinstance(model.transformer_layers[0]._self_attention_layer, ka.MultiHeadAttention)
+    assert_close(model(batch), original(batch))
+    maps = [ka.inspection.attention_maps(x, batch) for x in (original, model)]
+    assert [x.shape for x in maps[0].values()] == [(4, 2, 6, 6)] * 2
+    assert_close(*maps)
+
+    task = keras_hub.models.BertTextClassifier(model, num_classes=2)
+    task.fit(batch, np.array([0, 1, 1, 0]), verbose=0)
+    assert np.abs(model(batch)["pooled_output"] - original(batch)["pooled_output"]).max() > 1e-5
+    converted_again = ka.convert(task)
+    converted_again.save(tmp_path / "model.keras")
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(batch), task(batch))
+    model.export(tmp_path / "saved", verbose=False)
+    saved = tf.saved_model.load(tmp_path / "saved")
+    assert_close(saved.serve(batch), model(batch))
+
+
+def test_maps_of_keras_hub_s_cached_attention():
+    decoder, x, memory = (
+        keras_hub.layers.TransformerDecoder(16, 2),
+        normal(2, 5, 8),
+        normal(2, 7, 8),
+    )
+    decoder(x, memory)
+    given = {"decoder_sequence": x, "encoder_sequence": memory}
+    own, cross = ka.inspection.attention_maps(decoder, given).values()
+    assert (own.shape, cross.shape) == ((2, 2, 5, 5), (2, 2, 5, 7))
+    assert not np.triu(own, 1).any()

@@ -88,7 +88,7 @@ def test_bad_calls_of_particular_layers():
         (lambda: built("multi_head").step(query, None), "result of `init_cache`"),
         (lambda: ka.ScaledDotProductAttention()(query, value[..., :4]), "LuongAttention"),
         (lambda: ka.LuongAttention()(keras.Input((5, None)), keras.Input((7, 3))), "known width"),
-        (lambda: ka.AttentionPooling()(normal(2, 3, 4, 5)), "Reshape"),
+        (lambda: ka.AttentionPooling()(normal(2, 5)), "batch, length, width"),
         (lambda: ka.AttentionPooling()(query, mask=np.ones((3, 5))), "boolean or integer"),
         (lambda: rnn(query, value, [normal(3, 4)]), r"shapes \[\(3, 4\), \(3, 4\)\]"),
         (lambda: rnn(query, value, memory_mask=np.ones((3, 5), bool)), "`memory_mask` must"),

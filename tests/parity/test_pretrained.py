@@ -4,6 +4,8 @@ Run by `make parity`, which downloads about 1.3 GB of models.
 """
 
 import json
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from safetensors.numpy import load_file
 
 import keras_attention as ka
 from ka_examples.models import gpt2
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, assert_close, run_python
 from tests.parity.helpers import both_paths, linear_weights, loaded, record, through_the_cache
 
 SENTENCES = [
@@ -47,6 +49,30 @@ def test_bert_padding_masks(implementation, check):
         layer = loaded(ka.MultiHeadAttention(12, 64, implementation=implementation), 768, values)
         x = seen[block.self][0]
         check(layer(x, x, value_mask=mask), seen[block.output.dense][1], mask)
+
+
+def test_keras_hub_s_bert_converted_and_its_maps(check, tmp_path):
+    name = "google-bert/bert-base-uncased"
+    model, _, batch = load(name)
+    names = {
+        "token_ids": "input_ids",
+        "segment_ids": "token_type_ids",
+        "padding_mask": "attention_mask",
+    }
+    np.savez(
+        tmp_path / "batch.npz", **{a: batch[b].numpy().astype("int32") for a, b in names.items()}
+    )
+    folder = Path(hf_hub_download(name, "model.safetensors")).parent
+    command = [ROOT / ".venv-colab/bin/python", Path(__file__).with_name("hub_bert.py")]
+    subprocess.run([*command, folder, tmp_path], check=True)
+    original, converted = (np.load(tmp_path / f"{x}.npz") for x in ("original", "converted"))
+    for output in ("sequence_output", "pooled_output"):
+        print(f" {output} differs by {np.abs(converted[output] - original[output]).max():.1e}")
+        assert_close(converted[output], original[output])
+    with torch.no_grad():
+        expected = np.stack(model(**batch, output_attentions=True).attentions)
+    for maps in (original["maps"], converted["maps"]):
+        check(tf.constant(maps), expected, ...)
 
 
 @both_paths

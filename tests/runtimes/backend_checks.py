@@ -7,6 +7,8 @@ import numpy as np
 from keras import ops
 
 import keras_attention as ka
+from tests import reference, stock
+from tests.helpers import WIDTH, built, normal
 from tests.released import models
 
 assert keras.backend.backend() == sys.argv[1]
@@ -66,3 +68,21 @@ dropout = ka.HashedDropout(0.25, seed=1)
 first, second = (ops.convert_to_numpy(dropout(np.ones((99, 99)), training=True)) for _ in range(2))
 assert abs(np.mean(first == 0) - 0.25) < 0.02
 assert abs(np.mean((first == 0) & (second == 0)) - 0.25**2) < 0.02
+
+# Positions and the rolling cache, against the formula.
+layer, x = built("multi_head_positions_tiled", sliding_window=3), normal(2, 9, WIDTH)
+numbers = [w.numpy() for w in layer.trainable_weights]
+expected, _ = reference.attention(layer, x, x, weights=numbers, causal=True)
+ids, cache = np.zeros((2, 9), "int32"), layer.init_cache(2, 3)
+for part in (slice(0, 4), slice(4, 5), slice(5, 9)):
+    output, cache = layer.step(x[:, part], cache, segment_ids=ids)
+    assert_close(output, expected[:, part])
+
+# A converted model predicts the same, and trains its own weights.
+original = stock.trained(stock.nested)
+converted, expected = ka.convert(original), original.predict_on_batch(stock.IDS)
+assert_close(converted(stock.IDS), expected)
+converted.compile("adam", "mse")
+converted.fit(stock.IDS, 0 * expected, verbose=0)
+assert_close(original(stock.IDS), expected)
+assert np.abs(converted.predict_on_batch(stock.IDS) - expected).max() > 1e-4

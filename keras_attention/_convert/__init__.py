@@ -1,0 +1,1 @@
+"""From a model on Keras's attention layers to one on ours."""

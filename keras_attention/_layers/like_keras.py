@@ -1,0 +1,113 @@
+"""What stands around `MultiHeadAttention` so that it can take the place of Keras's layer."""
+
+from typing import Any
+
+import keras
+
+from keras_attention._core.tensors import Shape, Tensor
+from keras_attention._layers import axes, inputs, keras_masks
+from keras_attention._layers.base import AttentionBase
+from keras_attention._layers.keras_private import (
+    KerasNames,
+    projections,
+    sublayers,
+)
+from keras_attention._layers.projection import HeadNorm, Projection, own_policy
+from keras_attention._layers.request import Request, Source
+from keras_attention._layers.scopes import holding
+from keras_attention._layers.tap import LOOKING
+
+ROLES = ("query", "value", "key")
+
+
+class LikeKeras(AttentionBase, KerasNames):
+    """Inputs of any rank, Keras's treatment of masks, and projections with dtypes of their own."""
+
+    _heads: int
+    _axes: axes.Axes | None
+    keras_masks: bool
+    _erases_masks = True  # with `keras_masks`
+
+    def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
+        if not axes.is_grid(query_shape):
+            return super().compute_weights_shape(query_shape, value_shape)
+        return axes.grid_weights_shape(self._axes, self._heads, query_shape, value_shape)
+
+    def _respond(self, request: Request, source: Source) -> Any:
+        self._check_call(request, source)
+        query, options = request.query, {}
+        if self.keras_masks:
+            if self._erases_masks:
+                request = keras_masks.take_masks(request, source, self.compute_dtype)
+            _, along = axes.split_axes(self._axes, len(source.value.shape))
+            request, source = keras_masks.read_masks(request, source, len(along))
+            if self._averages_empty_rows(request, source):
+                options["by"] = keras_masks.attention_or_mean
+        elif not axes.is_grid(query.shape):
+            return self._read(request, self._remember(source))
+        folding = None
+        if axes.is_grid(query.shape):
+            folding = axes.Folding(self._axes, self._heads, query, source.value)
+            request, source = folding.fold(request, source)
+        super()._check_call(request, source)
+        with holding(axes.EXAMPLES, folding and folding.shape[0]):
+            result = self._read(request, self._remember(source), **options)
+        return result if folding is None else folding.unfold(result)
+
+    def _averages_empty_rows(self, request: Request, source: Source) -> bool:
+        """As on Keras's fused path. On its other one they get zeros, as ours do."""
+        asked = request.return_attention_scores and request.return_attention_scores is not LOOKING
+        masks = request.query_mask, request.attention_mask, source.value_mask, source.key_mask
+        may_be_empty = any(x is not None for x in (*masks, self.sliding_window))
+        return may_be_empty and not (self.dropout or asked or axes.is_grid(request.query.shape))
+
+    def _clear(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return x if self.keras_masks else super()._clear(x, mask)
+
+    def _marks_output(self, request: Request) -> bool:
+        return not self.keras_masks
+
+    def _check_shapes(self, query: Shape, value: Shape, key: Shape | None) -> list[Shape]:
+        """Returns them as sequences."""
+        shapes = [tuple(shape) for shape in (query, value, value if key is None else key)]
+        axes.check_grids(self._axes, *shapes)
+        return [axes.as_sequence(shape) for shape in shapes]
+
+    def _check_call(self, request: Request, source: Source) -> None:
+        """What has yet to be folded, or read as Keras reads it, is checked again after that."""
+        shape = inputs.shape_of(request.query)
+        query, value, key = self._check_shapes(shape, *source.shapes)
+        if not self.keras_masks and not axes.is_grid(shape):
+            return super()._check_call(request, source)
+        self._check_memory(value, key)
+        inputs.check_query(query, value)
+        inputs.check_width("query", query, self._widths[0])
+        if not self.keras_masks:
+            masks = request.query_mask, source.value_mask, source.key_mask
+            for name, mask, of in zip(ROLES, masks, (shape, *source.shapes), strict=True):
+                inputs.check_padding_mask(f"{name}_mask", mask, of)
+
+    # Dtypes and saving.
+
+    @property
+    def dtype_policy(self) -> Any:
+        return super().dtype_policy
+
+    @dtype_policy.setter
+    def dtype_policy(self, policy: Any) -> None:
+        keras.layers.Layer.dtype_policy.fset(self, policy)
+        for part in sublayers(self):
+            if isinstance(part, Projection | HeadNorm) and part.quantization_mode is None:
+                part.dtype_policy = policy
+
+    def get_build_config(self) -> Any:
+        """With the policies of the projections, where `quantize` has changed them."""
+        config, usual = super().get_build_config(), own_policy(self).name
+        policies = {role: own_policy(x).name for role, x in projections(self).items()}
+        changed = {role: name for role, name in policies.items() if name != usual}
+        return {**config, "policies": changed} if changed else config
+
+    def build_from_config(self, config: Any) -> None:
+        super().build_from_config(config)
+        for role, policy in config.get("policies", {}).items():
+            projections(self)[role].dtype_policy = policy

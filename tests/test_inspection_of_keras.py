@@ -1,0 +1,98 @@
+"""`attention_maps` on Keras's own layers, and on models with several arguments."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import keras_attention as ka
+from keras_attention.inspection import AttentionMonitor, attention_maps
+from tests import stock
+from tests.helpers import assert_close, normal, randomize
+from tests.stock import IDS, WIDTH, classifier, trained
+
+
+class Doubled(layers.MultiHeadAttention):
+    def _compute_attention(self, query, *args, **kwargs):
+        return super()._compute_attention(2 * query, *args, **kwargs)
+
+
+class Listed(layers.Layer):
+    """Calls `Attention` as the multi-head layers are called."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.supports_masking = inner, True
+
+    def call(self, query, value, use_causal_mask=False, return_attention_scores=False):
+        asked = {"return_attention_scores": return_attention_scores}
+        return self.inner([query, value], use_causal_mask=use_causal_mask, **asked)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.MultiHeadAttention(2, 3),
+        lambda: layers.MultiHeadAttention(2, 3, dropout=0.5),
+        lambda: Doubled(2, 3),
+        lambda: layers.GroupQueryAttention(3, 4, 2),
+        lambda: Listed(layers.Attention(use_scale=True)),
+        lambda: Listed(layers.AdditiveAttention()),
+    ],
+)
+def test_a_map_is_what_the_layer_would_return(make):
+    model, asked = (
+        trained(lambda given=given: classifier(make, use_causal_mask=True, **given))
+        for given in ({}, {"return_attention_scores": True})
+    )
+    (weights,) = attention_maps(model, IDS).values()
+    assert_close(weights, asked(IDS)[-1])
+    assert_close([*attention_maps(asked, IDS).values()], [weights])
+    attention_maps(model, IDS, max_bytes=weights.nbytes)
+    with pytest.raises(ValueError, match=f"would take {weights.nbytes:,} bytes"):
+        attention_maps(model, IDS, max_bytes=weights.nbytes - 1)
+
+
+def test_reading_changes_nothing_that_the_model_computes_converted_or_not():
+    seen, methods = [], dict(vars(layers.MultiHeadAttention))
+
+    class Watched(stock.Subclassed):
+        def call(self, ids):
+            seen.append(super().call(ids))
+            return seen[-1]
+
+    original = trained(Watched)
+    maps = [attention_maps(model, IDS) for model in (original, ka.convert(original))]
+    assert_close(seen[-2:], [original(IDS)] * 2)
+    assert [*maps[0]] == ["first/grouped", "first/self", "second/grouped", "second/self"]
+    assert_close(*maps)
+    assert [*attention_maps(original, IDS, layers="second/self")] == ["second/self"]
+    assert dict(vars(layers.MultiHeadAttention)) == methods
+
+
+def test_the_monitor_reads_them():
+    model = trained(stock.sequential)
+    model.compile("adam", "mse")
+    history = model.fit(IDS, model(IDS), callbacks=[AttentionMonitor(IDS)], verbose=0).history
+    assert 0 < history[f"{model.layers[-1].name}/self/entropy"][0] < np.log(6)
+
+
+@pytest.mark.parametrize("kind", [layers.MultiHeadAttention, ka.MultiHeadAttention])
+def test_a_call_with_several_arguments_and_a_grid(kind):
+    class Reader(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.cross = kind(2, 3, attention_axes=2, name="cross")
+
+        def call(self, target, source, training=False):
+            return self.cross(target, source)
+
+    target, source, model = normal(2, 3, 5, WIDTH), normal(2, 3, 7, WIDTH), Reader()
+    model(target, source)
+    _, expected = randomize(model).cross(target, source, return_attention_scores=True)
+    for inputs in ((target, source), {"source": source, "target": target}):
+        assert_close(
+            attention_maps(model, inputs, max_bytes=expected.numpy().nbytes)["cross"], expected
+        )
+    with pytest.raises(ValueError, match="tuple or a dict of"):
+        attention_maps(model, target)
