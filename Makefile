@@ -35,7 +35,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.conversion
-	$(BIN)/python -m benchmarks.generation
+	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 
 parity: $(READY) $(COLAB)/.ready
 	$(COLAB)/bin/python -m pip install --quiet safetensors

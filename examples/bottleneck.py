@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from ka_examples.data.batching import MATRIX, Batcher
+from ka_examples.data.batching import Batcher
 from ka_examples.data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, draw
 from ka_examples.experiments.command import Experiment
 from ka_examples.models import probes, recurrent
-from ka_examples.models.decoding import generate
+from ka_examples.models.decoding import Decoder
 from ka_examples.training import Budget, train
 
 LONGEST = 50  # in training
@@ -38,11 +38,10 @@ def build(name: str) -> keras.Model:
 
 def copy_accuracy(model: keras.Model, tests: dict[int, np.ndarray]) -> dict[str, list[float]]:
     """From free decoding. A copy is exact if it also ends in the right place."""
-    copy = tf.function(
-        lambda source: generate(model, source, START_ID, END_ID).ids, [MATRIX], autograph=False
-    )
+    copy = Decoder(model, START_ID, END_ID)
     right = {
-        n: copy(rows).numpy()[:, : n + 1] == np.pad(rows, ((0, 0), (0, 1)), constant_values=END_ID)
+        n: copy(rows).ids.numpy()[:, : n + 1]
+        == np.pad(rows, ((0, 0), (0, 1)), constant_values=END_ID)
         for n, rows in tests.items()
     }
     return {

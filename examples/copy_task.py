@@ -16,7 +16,7 @@ from ka_examples.data.batching import MATRIX, Batcher, pad
 from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, draw, labels
 from ka_examples.files import replacing, save_figure
 from ka_examples.models import recurrent
-from ka_examples.models.decoding import draw_alignment, generate
+from ka_examples.models.decoding import Decoder, draw_alignment
 from ka_examples.runs import Run
 from ka_examples.training import Budget, train
 
@@ -73,8 +73,10 @@ def main() -> None:
     batches = batcher.endless(training, training, args.seed)
     metrics = train(model, batches, batcher.once(validation, validation), budget, run.checkpoint)
 
+    decode = Decoder(model, START_ID, END_ID)
+
     def copy(source: tf.Tensor) -> dict[str, tf.Tensor]:
-        return generate(model, source, START_ID, END_ID)._asdict()
+        return decode(source)._asdict()
 
     sources = tf.constant(pad(test))
     result = copy(sources)
@@ -85,7 +87,7 @@ def main() -> None:
     print(f"\nCopied exactly: {exact:.1%} of {len(test)} held-out sequences.")
 
     if attention:
-        figure, _ = draw_alignment(model, max(test, key=len), START_ID, END_ID, labels)
+        figure, _ = draw_alignment(decode, max(test, key=len), labels)
         save_figure(out / "alignment.png", figure)
 
     with replacing(out / "model.keras") as path:

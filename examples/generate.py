@@ -1,4 +1,4 @@
-"""Continues prompts greedily with distilgpt2, rebuilt in Keras on this package's layers."""
+"""Continues prompts with distilgpt2, rebuilt in Keras on this package's layers."""
 
 import argparse
 import json
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
-import tensorflow as tf
+import keras
 
-from ka_examples.data.batching import pad
+import keras_attention as ka
 from ka_examples.files import reading
 from ka_examples.models import gpt2
 
@@ -28,6 +28,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--max-new-tokens", type=process.positive_integer, default=40, help="default: 40"
     )
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, help="above 0, samples (default: 0)"
+    )
+    parser.add_argument(
+        "--top-k", type=process.positive_integer, help="samples among this many tokens"
+    )
+    parser.add_argument("--top-p", type=float, help="samples among tokens of this much probability")
+    parser.add_argument(
+        "--repetition-penalty", type=float, default=1.0, help="above 1, repeats less (default: 1)"
+    )
+    parser.add_argument("--seed", type=int, help="to sample the same texts again")
     return parser.parse_args()
 
 
@@ -77,9 +88,13 @@ def main() -> None:
             f"tokens and {args.max_new_tokens} more. Shorten it, or lower --max-new-tokens."
         )
 
-    ids = pad([prompt[::-1] for prompt in prompts])[:, ::-1]
-    mask = pad([[1] * len(prompt) for prompt in prompts])[:, ::-1] > 0
-    result = tf.function(gpt2.generate)(model, ids, mask, end_id, args.max_new_tokens)
+    options = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    try:  # Every id is a token, so -1 pads.
+        generator = ka.Generator(model, end_id, pad_id=-1, **{x: getattr(args, x) for x in options})
+        ids = keras.utils.pad_sequences(prompts, value=-1)
+        result = generator(ids, args.max_new_tokens)
+    except ValueError as error:
+        sys.exit(str(error))
     for prompt, continuation in zip(prompts, result.ids.numpy().tolist(), strict=True):
         print(tokenizer.decode(prompt + continuation))
 

@@ -24,7 +24,6 @@ from ka_examples.bleu import score_bleu
 from ka_examples.data import translation
 from ka_examples.data.lines import CorpusError, stream_lines
 from ka_examples.files import reading, replacing
-from ka_examples.models.decoding import generate
 from ka_examples.runs import Run
 from ka_examples.settings import BATCH_TOKENS, GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
 from ka_examples.training import train
@@ -220,7 +219,7 @@ def train_translator(args: argparse.Namespace) -> None:
     run.finish({"model": args.model, **scores, **metrics})
 
     sample = questions[:32]
-    direct = generate(model, tokenizer(sample), tokenizer.start_id, tokenizer.end_id, beam_size)
+    direct = serving.decoder_of(model, tokenizer, beam_size)(tokenizer(sample))
     if [x.decode() for x in tokenizer.detokenize(direct.ids).numpy()] != served(sample):
         sys.exit("The reloaded SavedModel gives other translations than the Keras model.")
     print("The reloaded SavedModel gives the same translations as the Keras model.")

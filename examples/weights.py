@@ -13,7 +13,6 @@ from ka_examples.data import grammar, translation
 from ka_examples.data.grammar import Aligned
 from ka_examples.experiments import words
 from ka_examples.experiments.command import Experiment
-from ka_examples.models.decoding import generate
 from ka_examples.settings import for_grammar
 from ka_examples.training import train
 
@@ -89,7 +88,7 @@ def means(rows: list[dict[str, Any]]) -> dict[str, float]:
 
 def exact_match(model: keras.Model, tokenizer: Any, test: list[Aligned]) -> float:
     sources, references = zip(*(sentence.pair for sentence in test), strict=True)
-    result = generate(model, tokenizer(sources), tokenizer.start_id, tokenizer.end_id)
+    result = serving.decoder_of(model, tokenizer, 1)(tokenizer(sources))
     answers = [answer.decode() for answer in tokenizer.detokenize(result.ids).numpy()]
     return float(np.mean(np.array(answers) == references))
 

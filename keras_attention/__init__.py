@@ -5,7 +5,8 @@ from keras_attention import inspection, plotting, text
 from keras_attention._convert.convert import convert
 from keras_attention._decoding.beam import beam_search
 from keras_attention._decoding.common import SearchResult
-from keras_attention._decoding.greedy import greedy_search
+from keras_attention._decoding.generator import Generator
+from keras_attention._decoding.greedy import greedy_search, sample_search
 from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.cache import KeyValueCache
@@ -27,6 +28,7 @@ __all__ = [
     "AttentionPooling",
     "AttentionRNN",
     "BahdanauAttention",
+    "Generator",
     "HashedDropout",
     "KeyValueCache",
     "LuongAttention",
@@ -42,5 +44,6 @@ __all__ = [
     "greedy_search",
     "inspection",
     "plotting",
+    "sample_search",
     "text",
 ]

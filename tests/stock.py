@@ -66,14 +66,15 @@ def classifier(make=None, **given):
     return keras.Model(ids, [y, *pooled, *weights])
 
 
-def nested():
-    """A Sequential in a functional model, and a layer that two graphs share."""
+def nested(share_with_inner=False):
+    """A functional model in a Sequential in another, and a layer that is called twice."""
     shared, inner = layers.MultiHeadAttention(2, 3, name="shared"), keras.Input((None, WIDTH))
-    inner = keras.Model(inner, shared(inner, inner) * 2, name="inner")
+    attention = shared if share_with_inner else layers.MultiHeadAttention(2, 3)
+    inner = keras.Model(inner, attention(inner, inner) * 2, name="inner")
     x = keras.Sequential([Block(name="block"), inner], name="stack")
     ids = keras.Input((None,), dtype="int32")
     y = x(embedded(ids))
-    return keras.Model(ids, shared(y, y[:, ::2]))
+    return keras.Model(ids, shared(shared(y, y), y[:, ::2]))
 
 
 def sequential():

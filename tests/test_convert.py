@@ -34,7 +34,7 @@ def test_it_predicts_trains_saves_loads_and_exports(make, tmp_path):
     original = trained(make)
     original.compile("adam", lambda y, prediction: ops.mean(prediction))
     expected, before = original(IDS), original.get_weights()
-    model = ka.convert(original)
+    model = ka.convert(original, "auto" if make is classifier else "plain")  # which traces sooner
     assert type(model) is type(original)
     assert not any(isinstance(x, STOCK) for x in below(model))
     assert not {*below(model)} & {*below(original)}
@@ -88,6 +88,13 @@ def test_axial_attention_over_a_padded_grid(axes):
     y = layers.MultiHeadAttention(2, 3, attention_axes=axes)(x, x)
     original, grids = randomize(keras.Model(ids, y)), np.resize(IDS, (3, 4, 4))
     assert_close(ka.convert(original)(grids), original(grids))
+
+
+def test_a_layer_that_two_graphs_share_stays_one():
+    original = trained(lambda: stock.nested(share_with_inner=True))
+    model = ka.convert(original)
+    assert model.get_layer("shared") in model.get_layer("stack").get_layer("inner").layers
+    assert_close(gradients(model), gradients(original), 1e-4)
 
 
 def test_without_convert_keras_s_weights_predict_otherwise_on_padding():

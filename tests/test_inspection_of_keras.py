@@ -41,13 +41,11 @@ class Listed(layers.Layer):
     ],
 )
 def test_a_map_is_what_the_layer_would_return(make):
-    model, asked = (
-        trained(lambda given=given: classifier(make, use_causal_mask=True, **given))
-        for given in ({}, {"return_attention_scores": True})
-    )
+    layer = make()
+    model = trained(lambda: classifier(lambda: layer, use_causal_mask=True))
     (weights,) = attention_maps(model, IDS).values()
-    assert_close(weights, asked(IDS)[-1])
-    assert_close([*attention_maps(asked, IDS).values()], [weights])
+    x = model.layers[1](IDS)
+    assert_close(weights, layer(x, x, use_causal_mask=True, return_attention_scores=True)[1])
     attention_maps(model, IDS, max_bytes=weights.nbytes)
     with pytest.raises(ValueError, match=f"would take {weights.nbytes:,} bytes"):
         attention_maps(model, IDS, max_bytes=weights.nbytes - 1)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention import text
+from tests.decoding.models import by_definition, recurrent, sharp
 from tests.helpers import ROOT, assert_close, run_python
 
 SENTENCES = ["the cat sleeps on the mat", "l'homme voit le chat", "the cats see the man"]
@@ -200,3 +201,25 @@ def test_a_file_cut_off_anywhere_is_refused_by_name(tokenizer, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits")
 def test_limits_on_the_disk_on_memory_and_on_time(tmp_path):
     run_python(ROOT / "tests/under_limits.py", cwd=tmp_path)
+
+
+def test_a_generator_between_two_of_keras_s_tokenizers(tmp_path):
+    words = ["[start]", "[end]", *"abcdef"]
+    reader = keras.layers.TextVectorization(vocabulary=["the", "cat", "sleeps"])
+    writer = keras.layers.TextVectorization(vocabulary=words, standardize=None)
+    model, sentences = sharp(recurrent()), ["The cat sleeps!", "a cat here", "sleeps the cat"]
+    inputs = [reader(sentences).numpy(), np.full((3, 1), 2)]
+    end_id = by_definition(model, inputs, 1, 4)[0][0][-1]
+    generator = ka.Generator(model, end_id)
+
+    def generate(ids):
+        return generator([ids, 2 * tf.ones_like(ids[:, :1])], max_new_tokens=4)
+
+    text.export_generator(tmp_path, model, reader, generate, target_tokenizer=writer)
+    loaded, vocabulary = tf.saved_model.load(str(tmp_path)), [*writer.get_vocabulary(), "[UNK]"]
+    expected = [
+        " ".join(vocabulary[x] for x in ids if x not in (0, end_id))
+        for ids, _ in by_definition(model, inputs, 1, 4, end_id)
+    ]
+    assert any(expected)
+    assert [x.decode() for x in loaded.serve(sentences)["text"].numpy()] == expected

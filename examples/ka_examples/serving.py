@@ -1,6 +1,7 @@
 """Exports a translator as a SavedModel, and translates with one."""
 
 import codecs
+import functools
 import itertools
 import json
 import re
@@ -17,17 +18,20 @@ from ka_examples.data.corpus import tidy
 from ka_examples.data.lines import UNREADABLE, misencoded
 from ka_examples.data.translation import MAX_SERVING_TOKENS
 from ka_examples.files import reading, replacing, save_figure
-from ka_examples.models.decoding import attention_layers, draw_alignment, hypotheses
+from ka_examples.models.decoding import Decoder, attention_layers, draw_alignment
 from keras_attention import text
 
 BEAM_SIZE = 4
 LINES_PER_CALL = 1000
 
 
-def export(path: Path, model: keras.Model, tokenizer: text.Tokenizer, beam_size: int) -> None:
-    def search(source: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return hypotheses(model, source, tokenizer.start_id, tokenizer.end_id, beam_size)
+@functools.lru_cache(maxsize=1)  # a run exports, draws and checks with one
+def decoder_of(model: keras.Model, tokenizer: text.Tokenizer, beam_size: int) -> Decoder:
+    return Decoder(model, tokenizer.start_id, tokenizer.end_id, beam_size)
 
+
+def export(path: Path, model: keras.Model, tokenizer: text.Tokenizer, beam_size: int) -> None:
+    search = decoder_of(model, tokenizer, beam_size)
     text.export_generator(path, model, tokenizer, search, max_length=MAX_SERVING_TOKENS)
 
 
@@ -88,8 +92,8 @@ def labels(tokenizer: Any, ids: Any) -> list[str]:
 
 def draw(path: Path, model: keras.Model, tokenizer: Any, ids: list[int], beam_size: int) -> str:
     """Draws the alignment of one source sentence, and returns its translation."""
-    ends = tokenizer.start_id, tokenizer.end_id
-    figure, output = draw_alignment(model, ids, *ends, lambda x: labels(tokenizer, x), beam_size)
+    decode = decoder_of(model, tokenizer, beam_size)
+    figure, output = draw_alignment(decode, ids, lambda x: labels(tokenizer, x))
     save_figure(path, figure)
     return str(tokenizer.detokenize(output).numpy().decode())
 

@@ -96,5 +96,5 @@ def take_over(ours: Any, theirs: Any) -> None:
     if sources.keys() != {weight.name for weight in ours.weights}:
         raise ValueError(f"Its '{theirs.name}' projection has unknown weights, {[*sources]}.")
     for weight in ours.weights:
-        weight.assign(ops.reshape(sources[weight.name].value, weight.shape))
+        weight.assign(ops.reshape(ops.copy(sources[weight.name].value), weight.shape))
         weight.trainable = sources[weight.name].trainable

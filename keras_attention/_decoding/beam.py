@@ -1,20 +1,23 @@
 """Beam search."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._decoding.common import (
+    Goal,
+    Rules,
     SearchResult,
     Step,
     advance,
     blank_failures,
+    log_probabilities,
     loop,
     map_tensors,
-    read_arguments,
+    read_start,
     write,
 )
 
@@ -33,7 +36,7 @@ def beam_search(
     step: Step,
     state: Nest,
     start_ids: Tensor,
-    end_id: int,
+    end_id: Any,
     max_new_tokens: int,
     *,
     constants: Nest = None,
@@ -49,7 +52,7 @@ def beam_search(
         step: `step(ids, state, constants) -> (logits, state)`, where `ids` is (batch · beams,).
         state: A nest of batch-first tensors, repeated for each beam and reordered at each step.
         start_ids: The first input of each row, (batch,).
-        end_id: The token that ends a hypothesis.
+        end_id: The token that ends a hypothesis, several of them, or None.
         max_new_tokens: The most tokens that a hypothesis gets. One that is cut off here competes
             with those that ended.
         constants: A nest of batch-first tensors, repeated for each beam and never reordered.
@@ -68,33 +71,57 @@ def beam_search(
         >>> result.ids.numpy()[0, 0].tolist(), tuple(result.scores.shape)
         ([2, 1, 0, 0], (1, 2))
     """
-    state, start_ids, end_id, limit = read_arguments(state, start_ids, end_id, max_new_tokens)
-    beams = checks.integer("beam_size", beam_size)
-    if not checks.is_number(length_penalty):
-        checks.refuse("length_penalty", "be a finite number", length_penalty)
-    batch = ops.shape(start_ids)[0]
+    goal, width = Goal.read(end_id, max_new_tokens), Width.read(beam_size, length_penalty)
+    return follow_beams(step, state, start_ids, goal, constants, width)
+
+
+class Width(NamedTuple):
+    beams: int
+    length_penalty: float
+
+    @classmethod
+    def read(cls, beam_size: Any, length_penalty: Any) -> "Width":
+        if not checks.is_number(length_penalty):
+            checks.refuse("length_penalty", "be a finite number", length_penalty)
+        return cls(checks.integer("beam_size", beam_size), length_penalty)
+
+    def divisor(self, length: Tensor) -> Tensor:
+        return ((5 + ops.cast(length, "float32")) / 6) ** self.length_penalty
+
+
+def follow_beams(
+    step: Step,
+    state: Nest,
+    start_ids: Tensor,
+    goal: Goal,
+    constants: Nest,
+    width: Width,
+    rules: Rules | None = None,
+) -> SearchResult:
+    state, start_ids = read_start(state, start_ids)
+    batch, beams = ops.shape(start_ids)[0], width.beams
+    goal.announce(beams)
 
     def for_each_beam(nest: Nest) -> Nest:
         rows = ops.arange(batch * beams, dtype="int32") // beams
         return map_tensors(lambda x: ops.take(x, rows, axis=0), nest)
 
-    def penalized(log_probs: Tensor, length: Tensor) -> Tensor:
-        return log_probs / ((5 + ops.cast(length, "float32")) / 6) ** length_penalty
-
     def extend(now: Beams) -> Beams:
-        choices, broken, state = advance(step, now.last_ids, now.state, beam_constants, end_id)
+        logits, state = advance(step, now.last_ids, now.state, beam_constants, goal)
+        choices, broken = log_probabilities(logits)
+        choices = choices if rules is None else rules(choices, state, now.position)
         # An empty beam's state means nothing, and may give NaN.
         broken = ops.logical_and(ops.reshape(broken, (batch, beams)), ops.isfinite(now.log_probs))
         log_probs, parents, tokens = best_continuations(now.log_probs, choices)
         ids = write(select(now.ids, parents), now.position, tokens)
         length = now.position + 1
-        ends = ops.logical_or(ops.equal(tokens, end_id), length >= limit)
-        scores = ops.where(ends, penalized(log_probs, length), -math.inf)
+        ends = ops.logical_or(goal.is_end(tokens), length >= goal.limit)
+        scores = ops.where(ends, log_probs / width.divisor(length), -math.inf)
         finished = best_of(now.finished, SearchResult(ids, ops.zeros_like(tokens) + length, scores))
         log_probs = ops.where(ends, -math.inf, log_probs)
         # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
-        kindest_length = limit if length_penalty > 0 else length + 1
-        hope = penalized(ops.max(log_probs, axis=1, keepdims=True), kindest_length)
+        kindest_length = goal.limit if width.length_penalty > 0 else length + 1
+        hope = ops.max(log_probs, axis=1, keepdims=True) / width.divisor(kindest_length)
         rows = ops.reshape(flat_rows(parents, beams), (-1,))
         return Beams(
             position=length,
@@ -108,7 +135,7 @@ def beam_search(
         )
 
     beam_constants = for_each_beam(constants)
-    ids = ops.zeros((batch, beams, limit), "int32") + end_id
+    ids = ops.zeros((batch, beams, goal.width), "int32") + goal.filler
     zeros = ops.zeros((batch, beams), "float32")
     start = Beams(
         position=ops.zeros((), "int32"),
@@ -121,7 +148,7 @@ def beam_search(
     )
     last = loop(lambda now: ops.any(ops.isfinite(now.log_probs)), extend, start)
     scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
-    return blank_failures(last.finished._replace(scores=scores), end_id)
+    return blank_failures(last.finished._replace(scores=scores), goal)
 
 
 def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,8 @@
-"""What both searches share: their arguments, their result and the loop over a nested state."""
+"""What the searches share: their arguments, their result and the loop over a nested state."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from keras import ops, tree
@@ -11,6 +12,8 @@ from keras_attention._core.portable import is_minus_infinity
 from keras_attention._core.tensors import Nest, Tensor, dtype_of, same_shape, widen
 
 Step: TypeAlias = Callable[[Tensor, Nest, Nest], tuple[Tensor, Nest]]
+# Changes the scores of the next tokens, given the new state and how many tokens a row has made.
+Rules: TypeAlias = Callable[[Tensor, Nest, Tensor], Tensor]
 Carry = TypeVar("Carry")
 
 
@@ -37,34 +40,77 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
     return tree.map_structure(lambda x: None if x is None else function(x), nest)
 
 
-def read_arguments(
-    state: Nest, start_ids: Any, end_id: Any, max_new_tokens: Any
-) -> tuple[Nest, Tensor, Tensor, Tensor]:
+class Goal(NamedTuple):
+    """When a row is done."""
+
+    ends: tuple[Tensor, ...]
+    limit: Tensor  # the most tokens
+    width: Tensor  # of the result. XLA must know it, but need not know `limit`
+
+    @classmethod
+    def read(cls, end_id: Any, max_new_tokens: Any) -> "Goal":
+        limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
+        return cls(read_ids("end_id", end_id), limit, limit)
+
+    @property
+    def filler(self) -> Tensor:
+        return self.ends[0] if self.ends else 0
+
+    def is_end(self, tokens: Tensor) -> Tensor:
+        return among(tokens, self.ends)
+
+    def announce(self, beams: int, seeds: Any = None) -> None:
+        """Tells an export that is tracing this search what its result does not show."""
+        if (heard := SEARCHES.get()) is not None:
+            heard.append(Search(self.ends, beams, seeds))
+
+
+class Search(NamedTuple):
+    ends: tuple[Tensor, ...]
+    beams: int
+    seeds: Any  # a `SeedGenerator`, or None
+
+
+SEARCHES: ContextVar[list[Search] | None] = ContextVar("searches", default=None)
+
+
+def read_ids(name: str, ids: Any) -> tuple[Tensor, ...]:
+    """One id, several, or None."""
+    is_several = isinstance(ids, Iterable) and len(getattr(ids, "shape", [0])) > 0
+    given = [] if ids is None else ids if is_several else [ids]
+    return tuple(checks.integer_or_tensor(name, x, minimum=0) for x in given)
+
+
+def check_ids(name: str, ids: Iterable[Tensor], vocabulary: int | None) -> None:
+    for x in ids:
+        if isinstance(x, int) and vocabulary is not None and x >= vocabulary:
+            checks.refuse(name, f"be below the vocabulary's size, {vocabulary}", x)
+
+
+def among(tokens: Tensor, ids: Iterable[Tensor]) -> Tensor:
+    found = ops.not_equal(tokens, tokens)
+    for x in ids:
+        found = ops.logical_or(found, ops.equal(tokens, x))
+    return found
+
+
+def read_start(state: Nest, start_ids: Any) -> tuple[Nest, Tensor]:
     start_ids = ops.convert_to_tensor(start_ids)
     if len(start_ids.shape) != 1:
         checks.refuse_shape("start_ids", "have shape (batch,)", start_ids.shape)
     if "int" not in dtype_of(start_ids):
         checks.refuse("start_ids", "hold integers", start_ids)
-    return (
-        map_tensors(ops.convert_to_tensor, state),
-        ops.cast(start_ids, "int32"),
-        checks.integer_or_tensor("end_id", end_id, minimum=0),
-        checks.integer_or_tensor("max_new_tokens", max_new_tokens),
-    )
+    return map_tensors(ops.convert_to_tensor, state), ops.cast(start_ids, "int32")
 
 
 def advance(
-    step: Step, ids: Tensor, state: Nest, constants: Nest, end_id: Tensor
-) -> tuple[Tensor, Tensor, Nest]:
-    """Calls `step`. Returns float32 log-probabilities, which rows were NaN, and the new state.
-
-    Such a row, like one whose logits are all -inf, gets -inf for every token.
-    """
+    step: Step, ids: Tensor, state: Nest, constants: Nest, goal: Goal
+) -> tuple[Tensor, Nest]:
+    """Calls `step`, and checks what it returns."""
     logits, new_state = step(ids, state, constants)
     if len(logits.shape) != 2:
         checks.refuse_shape("logits", "have shape (batch, vocabulary)", logits.shape)
-    if isinstance(end_id, int) and logits.shape[1] is not None and end_id >= logits.shape[1]:
-        checks.refuse("end_id", f"be below the vocabulary's size, {logits.shape[1]}", end_id)
+    check_ids("end_id", goal.ends, logits.shape[1])
     old, new = (
         [None if x is None else tuple(x.shape) for x in tree.flatten(nest)]
         for nest in (state, new_state)
@@ -74,16 +120,27 @@ def advance(
             "`step` must return a state with the structure and shapes of the one that it was "
             f"given, {old}; preallocate whatever grows. Received: shapes {new}"
         )
-    logits = widen(logits)
+    return widen(logits), new_state
+
+
+def log_probabilities(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """In float32, and which rows were NaN. Those, like rows of nothing but -inf, are all -inf."""
     log_probs = ops.cast(ops.log_softmax(logits, axis=-1), "float32")
     undefined = ops.any(ops.isnan(log_probs), axis=-1)
     broken = ops.logical_and(undefined, ops.logical_not(ops.all(is_minus_infinity(logits), -1)))
-    return ops.where(ops.expand_dims(undefined, -1), -math.inf, log_probs), broken, new_state
+    return ops.where(ops.expand_dims(undefined, -1), -math.inf, log_probs), broken
 
 
-def blank_failures(result: SearchResult, end_id: Tensor) -> SearchResult:
+def of_tokens(log_probs: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's entry on the last axis."""
+    vocabulary, count = ops.shape(log_probs)[-1], math.prod(ops.shape(tokens))
+    starts = ops.reshape(ops.arange(count, dtype="int32") * vocabulary, ops.shape(tokens))
+    return ops.take(ops.reshape(log_probs, (-1,)), starts + tokens, axis=0)
+
+
+def blank_failures(result: SearchResult, goal: Goal) -> SearchResult:
     found = ops.isfinite(result.scores)
-    ids = ops.where(ops.expand_dims(found, -1), result.ids, end_id)
+    ids = ops.where(ops.expand_dims(found, -1), result.ids, goal.filler)
     return SearchResult(ids, ops.where(found, result.lengths, 0), result.scores)
 
 

@@ -8,7 +8,6 @@ from typing import Any, NoReturn, TypeAlias
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
@@ -18,16 +17,15 @@ from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.inputs import shape_of
 from keras_attention._layers.keras_private import sublayers
 from keras_attention._layers.keras_tap import KERAS_LAYERS, KerasCall, tapping_keras
-from keras_attention._layers.layer import check_model
+from keras_attention._layers.layer import check_model, required_arguments
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.rnn import AttentionRNN
-from keras_attention._layers.scopes import intercepting
+from keras_attention._layers.scopes import functions_as_python
 from keras_attention._layers.tap import Call, tapping
 
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
 
 MAX_BYTES = 2**30
-TF_FUNCTION = type(tf.function(len))
 
 
 def attention_maps(
@@ -62,7 +60,7 @@ def attention_maps(
         with (
             tapping(collector.read),
             tapping_keras(collector.paths),
-            intercepting(TF_FUNCTION, "__call__", run_as_python),
+            functions_as_python(),
             keras.StatelessScope(),
         ):
             call_on(model, inputs)
@@ -74,11 +72,7 @@ def attention_maps(
 
 
 def call_on(model: Any, inputs: Any) -> None:
-    parameters = inspect.signature(model.call).parameters
-    named = [x for x in parameters.values() if x.kind == x.POSITIONAL_OR_KEYWORD]
-    required = [
-        x.name for x in named if x.default is x.empty and x.name not in ("training", "mask")
-    ]
+    parameters, required = inspect.signature(model.call).parameters, required_arguments(model)
     if (
         isinstance(inputs, dict)
         and len(inputs) > 1
@@ -91,14 +85,6 @@ def call_on(model: Any, inputs: Any) -> None:
         checks.refuse("inputs", f"be a tuple or a dict of {required}, for `call`", type(inputs))
     else:
         model(inputs, training=False)
-
-
-def run_as_python(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """As `tf.config.run_functions_eagerly` would have it, were that not for all threads."""
-    # TensorFlow's own functions, as in `vectorized_map`, can count on being traced.
-    if str(getattr(function.python_function, "__module__", "")).startswith("tensorflow."):
-        return call(function, *args, **kwargs)
-    return function.python_function(*args, **kwargs)
 
 
 def paths_below(model: Any) -> dict[Any, str]:

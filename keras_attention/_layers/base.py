@@ -189,15 +189,23 @@ class AttentionBase(Layer):
         return self._respond(Request.among(locals()), Source(value, key, value_mask, key_mask))
 
     def prepare(
-        self, value: Tensor, key: Tensor | None = None, mask: Tensor | None = None
+        self,
+        value: Tensor,
+        key: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        key_offset: Tensor | None = None,
     ) -> PreparedMemory:
-        """Projects a memory once, for any number of calls of `attend`."""
+        """Projects a memory once, for any number of calls of `attend`.
+
+        `key_offset` is the first key's position, for a part that is to join a longer memory.
+        """
         self._require_built("prepare", value, key, mask)
         value_shape, key_shape = map(self._as_sequence, Source(value, key).shapes)
         self._check_memory(value_shape, key_shape)
         inputs.check_padding_mask("mask", mask, value_shape)
         masks = inputs.mask_of(value, mask), inputs.mask_of(key, mask)
-        memory = self._remember(Source(value, key, *masks))
+        memory = self._remember(Source(value, key, *masks), key_offset)
         if memory.mask is not None:
             return memory
         batch, _, keys, _ = ops.shape(memory.key)

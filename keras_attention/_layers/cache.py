@@ -95,12 +95,12 @@ def slot_positions(cache: KeyValueCache) -> Tensor:
     return ops.maximum(slots, last - (last - slots) % length)
 
 
-def pick(x: Tensor, columns: Tensor) -> Tensor:
-    """Each example's own `columns`, (batch, n), of x's last axis. x may be one example for all."""
-    batch, *between, length = ops.shape(x)
-    rows = ops.reshape(ops.moveaxis(x, -1, 1), (batch * length, *between))
-    starts = ops.arange(ops.shape(columns)[0], dtype="int32") % batch * length
-    return ops.moveaxis(ops.take(rows, starts[:, None] + columns, axis=0), 1, -1)
+def pick(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
+    """Each example's own `indices`, (batch, n), along an axis. x may be one example for all."""
+    batch, length, *rest = ops.shape(x := ops.moveaxis(x, axis, 1))
+    starts = ops.arange(ops.shape(indices)[0], dtype="int32") % batch * length
+    rows = ops.reshape(x, (batch * length, *rest))
+    return ops.moveaxis(ops.take(rows, ops.expand_dims(starts, 1) + indices, axis=0), 1, axis)
 
 
 def write(cache: KeyValueCache, new: PreparedMemory, slots: Tensor) -> KeyValueCache:

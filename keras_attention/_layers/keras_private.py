@@ -7,15 +7,20 @@ from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.models.functional import Functional
 from keras.src.saving import serialization_lib
 
-__all__ = ["get_keras_mask", "set_keras_mask"]
+__all__ = ["get_keras_mask", "in_stateless_scope", "set_keras_mask"]
 
 
 def sublayers(layer: Any) -> list[Any]:
     """The layers that `layer` holds itself, not those further down."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
 
 
 def take_inputs_unconverted(layer: Any) -> None:
@@ -69,12 +74,23 @@ def projections(layer: Any) -> dict[str, Any]:
     return {role: dense for role, dense in found.items() if dense is not None}
 
 
-def unfused(layer: Any) -> Any:
-    """A view of the layer that computes weights, as one with dropout does. It drops none."""
+def window_of(layer: Any) -> int | None:
+    return getattr(layer, "_sliding_window", None) or getattr(layer, "sliding_window", None)
+
+
+def view(layer: Any, **changes: Any) -> Any:
+    """The layer, with its own weights, but with some other attributes."""
     twin = object.__new__(type(layer))
-    vars(twin).update(vars(layer), _dropout=1.0, dropout=1.0)
+    vars(twin).update(vars(layer), **changes)
     return twin
 
+
+def unfused(layer: Any) -> Any:
+    """A view that computes weights, as a layer with dropout does. It drops none."""
+    return view(layer, _dropout=1.0, dropout=1.0)
+
+
+CHECK_OF_INPUTS = (keras.layers.Layer, "_assert_input_compatibility")
 
 # Copying a layer without its config, which many a user's layer lacks.
 
@@ -109,12 +125,14 @@ def copy_layer(twin: Any, layer: Any, copy: Copy) -> None:
     fresh = NOT_COPIED | {
         name
         for name in vars(twin)
-        if name not in of_any_layer or (of_any_layer[name] in ([], {}, set()) and name != "_layers")
+        if name not in of_any_layer
+        or name.startswith("_self_")  # TensorFlow's
+        or (of_any_layer[name] in ([], {}, set()) and name != "_layers")
     }
     twin._tracker.unlock()
     for name, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():  # PyTorch's
         is_store = any(value is store for _, store in stores.values())
-        if not (name in fresh or name.startswith("_self_") or is_store):
+        if name not in fresh and not is_store:
             setattr(twin, name, copy(value))
     for name, (_, store) in stores.items():  # which hold the order of the weights
         twin._tracker.config[name][1][:] = members = copy(store)

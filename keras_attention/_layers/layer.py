@@ -1,5 +1,6 @@
 """What this package's layers share as Keras layers: dtypes, seeds and weight options."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -120,3 +121,10 @@ def check_model(model: Any) -> None:
         checks.refuse("model", rule, type(model))
     if not model.built:
         checks.refuse("model", "be built: train it, load it or call it once", model)
+
+
+def required_arguments(model: Any) -> list[str]:
+    """The inputs of its `call`."""
+    named = inspect.signature(model.call).parameters.values()
+    required = (x.name for x in named if x.kind == x.POSITIONAL_OR_KEYWORD and x.default is x.empty)
+    return [name for name in required if name not in ("training", "mask")]

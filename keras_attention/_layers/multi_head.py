@@ -21,7 +21,7 @@ from keras_attention._layers.keras_private import (
 from keras_attention._layers.layer import WeightOptions, register
 from keras_attention._layers.like_keras import LikeKeras
 from keras_attention._layers.memory import MemoryLayout, PreparedMemory
-from keras_attention._layers.projection import HeadNorm, Projection
+from keras_attention._layers.projection import HeadNorm, Projection, own_policy
 from keras_attention._layers.rotary import Rotary, read_rotary
 
 
@@ -142,7 +142,10 @@ class MultiHeadAttention(LikeKeras, Cached):
         query_width, value_width, key_width = self._read_widths(*shapes)
 
         def projection(name: str, source: Any, target: Any, **options: Any) -> Projection:
-            options |= {"dtype": self.dtype_policy, "activity_regularizer": self._activity_penalty}
+            options |= {
+                "dtype": own_policy(self, name),
+                "activity_regularizer": self._activity_penalty,
+            }
             return Projection(source, target, self.use_bias, self._options, name=name, **options)
 
         # These attribute names, in this order, are the layout of Keras's weight files.

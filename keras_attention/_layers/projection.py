@@ -57,9 +57,12 @@ class Projection(keras.layers.EinsumDense):
         super().load_own_variables(store)
 
 
-def own_policy(layer: Any) -> Any:
+def own_policy(layer: Any, part: str | None = None) -> Any:
+    """Of a layer, or of a `part` to come. Older Keras cannot save a quantized one that has a map."""
     policy = layer.dtype_policy
-    return policy[layer.path] if isinstance(policy, keras.dtype_policies.DTypePolicyMap) else policy
+    if not isinstance(policy, keras.dtype_policies.DTypePolicyMap):
+        return policy
+    return policy[layer.path if part is None else f"{layer.path}/{part}"]
 
 
 class HeadNorm(Layer):

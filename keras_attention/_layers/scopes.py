@@ -9,7 +9,10 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
+import tensorflow as tf
+
 Method = tuple[type, str]
+TF_FUNCTION = type(tf.function(len))
 
 STAND_INS: ContextVar[Mapping[Method, Any]] = ContextVar("stand-ins", default=MappingProxyType({}))
 USERS: Counter[Method] = Counter()
@@ -53,3 +56,15 @@ def switch(key: Method, method: Callable[..., Any]) -> Callable[..., Any]:
         return stand_in(method, *args, **kwargs) if stand_in else method(*args, **kwargs)
 
     return either
+
+
+def functions_as_python() -> contextlib.AbstractContextManager[None]:
+    """As `tf.config.run_functions_eagerly` would have it, were that not for all threads."""
+
+    def run(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # TensorFlow's own functions, as in `vectorized_map`, can count on being traced.
+        if str(getattr(function.python_function, "__module__", "")).startswith("tensorflow."):
+            return call(function, *args, **kwargs)
+        return function.python_function(*args, **kwargs)
+
+    return intercepting(TF_FUNCTION, "__call__", run)

@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from keras_attention._core import checks
 from keras_attention._core.tensors import Tensor
-from keras_attention._text.files import staged
-from keras_attention._text.tokenizer import Tokenizer
+from keras_attention._decoding.common import SEARCHES, Search
+from keras_attention._files import save_served
+from keras_attention._layers.scopes import holding
+from keras_attention._text.codecs import Codec, codec_of
 
 USUAL_BEAMS = 4  # what `tokens_per_batch` is meant for
 STRINGS_AT_ONCE = 16  # so that few strings are tokenized in vain before a refusal
@@ -18,9 +20,10 @@ STRINGS_AT_ONCE = 16  # so that few strings are tokenized in vain before a refus
 def export_generator(
     path: str | os.PathLike[str],
     model: Any,
-    tokenizer: Tokenizer,
+    tokenizer: Any,
     generate: Callable[[Tensor], Any],
     *,
+    target_tokenizer: Any = None,
     max_length: int = 1024,
     tokens_per_batch: int = 1024,
     max_batch_size: int = 100_000,
@@ -33,10 +36,10 @@ def export_generator(
     Args:
         path: The folder to write.
         model: The Keras model, or list of models, that holds the weights which `generate` uses.
-        tokenizer: Reads the input and writes the output.
-        generate: Takes `tokenizer(text)` and returns the result of `greedy_search` or
-            `beam_search` with all its beams, of which the best is used. It is traced without
-            AutoGraph.
+        tokenizer: Reads the input: a `Tokenizer` or a `keras.layers.TextVectorization`.
+        generate: Takes `tokenizer(text)`, and returns the result of a `Generator` or of a search,
+            whose best beam is used. It is traced without AutoGraph.
+        target_tokenizer: Writes the output; `tokenizer` by default.
         max_length: An input of more tokens is refused, before any work is done.
         tokens_per_batch: The input is sorted by length and given to `generate` in batches of
             about this size, so memory stays bounded and a long sentence slows no short one.
@@ -56,23 +59,27 @@ def export_generator(
     max_length = checks.integer("max_length", max_length)
     tokens_per_batch = checks.integer("tokens_per_batch", tokens_per_batch)
     max_batch_size = checks.integer("max_batch_size", max_batch_size)
-    if not isinstance(tokenizer, Tokenizer):
-        checks.refuse("tokenizer", "be a `keras_attention.text.Tokenizer`", tokenizer)
+    reader = codec_of("tokenizer", tokenizer)
+    writer = reader if target_tokenizer is None else codec_of("target_tokenizer", target_tokenizer)
 
     traced = tf.function(lambda ids: tuple(generate(ids)), autograph=False)
-    search = traced.get_concrete_function(tf.TensorSpec((None, None), tf.int32))
-    beams = search.output_shapes[0][1:-1]  # empty after a greedy search
-    budget = tokens_per_batch * USUAL_BEAMS // max([USUAL_BEAMS, *filter(None, beams)])
+    searches: list[Search] = []
+    with holding(SEARCHES, searches):
+        search = traced.get_concrete_function(tf.TensorSpec((None, reader.width), tf.int32))
+    beams = search.output_shapes[0][1:-1]  # empty if there is no beam axis
+    widest = max([USUAL_BEAMS, *filter(None, beams), *(x.beams for x in searches)])
+    budget = tokens_per_batch * USUAL_BEAMS // widest
+    ends = {end for x in searches for end in x.ends if isinstance(end, int)}
 
     def answer(strings: Tensor) -> tuple[Tensor, Tensor]:
-        ids, _, scores = search(tokenizer.call(strings))
-        ids, scores = (ids[:, 0], scores[:, 0]) if len(beams) else (ids, scores)
-        return tokenizer.detokenize(ids), tf.cast(scores, tf.float32)
+        found = search(reader.read(strings))
+        ids, lengths, scores = (x[:, 0] if len(beams) and x is not None else x for x in found)
+        return writer.write(ids, lengths, ends), tf.cast(scores, tf.float32)
 
     def serve(text: Tensor) -> dict[str, Tensor]:
         refusal = [f"A call may hold at most {max_batch_size} strings. Make several calls."]
         with tf.control_dependencies([tf.Assert(tf.size(text) <= max_batch_size, refusal)]):
-            lengths = measure(tf.identity(text), tokenizer, max_length)
+            lengths = measure(tf.identity(text), reader, max_length)
         order = tf.argsort(lengths, direction="DESCENDING", stable=True)
 
         def next_batch(done: Tensor, texts: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
@@ -93,24 +100,12 @@ def export_generator(
         )
         return {"text": texts, "score": scores}
 
-    root, models = tf.Module(), tf.nest.flatten(model)
-    # A SavedModel holds only the variables and resources that its root can reach.
-    root.weights = [v.value for part in models for v in part.variables]
-    root.resources = [x for part in (tokenizer, *models) for x in resources_of(part)]
+    layers = [*tf.nest.flatten(model), reader.layer, writer.layer]
     signature = [tf.TensorSpec((None,), tf.string, name="text")]
-    root.serve = tf.function(serve, input_signature=signature, autograph=False)
-    root.serve.get_concrete_function()
-    with staged(os.fspath(path), path) as scratch:
-        tf.saved_model.save(root, scratch, signatures={"serving_default": root.serve})
+    save_served(path, serve, signature, layers, [x.seeds for x in searches])
 
 
-def resources_of(layer: Any) -> list[Any]:
-    """Its tokenizers' vocabularies and its lookup tables."""
-    parts = tf.train.TrackableView(layer).descendants()
-    return [x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)]
-
-
-def measure(text: Tensor, tokenizer: Tokenizer, max_length: int) -> Tensor:
+def measure(text: Tensor, reader: Codec, max_length: int) -> Tensor:
     """Each string's number of tokens. One that has too many is refused as early as it shows."""
 
     def checked(lengths: Tensor, positions: Tensor) -> Tensor:
@@ -119,13 +114,12 @@ def measure(text: Tensor, tokenizer: Tokenizer, max_length: int) -> Tensor:
         with tf.control_dependencies([tf.Assert(tf.size(over) == 0, refusal)]):
             return tf.identity(lengths)
 
-    longest_piece = max(len(piece.encode()) for piece in tokenizer.get_vocabulary())
-    at_least = checked(tf.strings.length(text) // longest_piece, tf.range(tf.size(text)))
+    at_least = checked(reader.fewest_tokens(text), tf.range(tf.size(text)))
     order = tf.argsort(at_least, direction="DESCENDING", stable=True)
 
     def next_strings(i: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
         rows = order[i * STRINGS_AT_ONCE : (i + 1) * STRINGS_AT_ONCE]
-        lengths = tokenizer.tokenize(tf.gather(text, rows)).row_lengths()
+        lengths = reader.count(tf.gather(text, rows))
         return i + 1, found.write(i, checked(tf.cast(lengths, tf.int32), rows))
 
     turns = tf.size(order) // STRINGS_AT_ONCE + 1

@@ -13,10 +13,10 @@ import tensorflow as tf
 from keras_attention._core import checks
 from keras_attention._core.tensorflow_ops import on_tensorflow
 from keras_attention._core.tensors import Shape, Tensor, sizes_differ
+from keras_attention._files import staged
 from keras_attention._layers.keras_private import take_inputs_unconverted
 from keras_attention._layers.layer import register
 from keras_attention._text import vocabulary
-from keras_attention._text.files import staged
 from keras_attention._text.vocabulary import END_ID, ESCAPES, PAD_ID, START_ID
 
 

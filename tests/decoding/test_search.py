@@ -2,6 +2,7 @@
 
 import itertools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -223,3 +224,38 @@ def test_an_empty_batch(kind, beams, mode):
 
     result = MODES[mode](run)(tf.zeros((0,), tf.int32))
     assert [x.shape for x in result] == [(0, *beams, LIMIT), (0, *beams), (0, *beams)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.4, 0.1, 0.3, 0.2, 0]),
+        ({"temperature": 0.5}, [16 / 30, 1 / 30, 9 / 30, 4 / 30, 0]),
+        ({"top_k": 2}, [4 / 7, 0, 3 / 7, 0, 0]),
+        ({"top_p": 0.75}, [4 / 9, 0, 3 / 9, 2 / 9, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [4 / 7, 0, 3 / 7, 0, 0]),
+    ],
+)
+def test_sampled_frequencies_follow_the_distribution(options, expected):
+    log_probs = tf.math.log([0.4, 0.1, 0.3, 0.2, 0.0])
+
+    def step(ids, state, constants):
+        return log_probs + tf.zeros((len(ids), 1)), state
+
+    ids, _, scores = ka.sample_search(step, None, [0] * 5000, None, 4, seed=0, **options)
+    np.testing.assert_allclose(scores, tf.reduce_sum(tf.gather(log_probs, ids), 1), rtol=1e-5)
+    ids, expected = ids.numpy(), np.outer(expected, expected).ravel()
+    for pairs in (5 * ids[:, :-1] + ids[:, 1:], 5 * ids[:-1] + ids[1:]):  # of steps, and of rows
+        found = np.bincount(pairs.ravel(), minlength=25) / pairs.size
+        assert np.all(np.abs(found - expected) <= 4.5 * np.sqrt(expected / pairs.size))
+
+
+def test_sampling_repeats_for_an_integer_seed_alone_also_under_xla():
+    def draw(seed):
+        return ka.sample_search(
+            lambda ids, *_: (tf.zeros((1, 9)), None), None, [0], None, 9, seed=seed
+        ).ids
+
+    assert np.all(draw(3) == tf.function(draw, jit_compile=True, autograph=False)(3))
+    for seed in (None, keras.random.SeedGenerator(3)):
+        assert np.any(draw(seed) != draw(seed))

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
+import keras_attention as ka
 from ka_examples.models import gpt2
-from tests.helpers import assert_close, normal, padding, randomize
+from tests.decoding.models import assert_same, by_definition
+from tests.helpers import assert_close, normal, randomize
 
 CONFIG = {
     "model_type": "gpt2",
@@ -18,18 +19,12 @@ CONFIG = {
 }
 
 
-def test_cached_left_padded_generation_equals_recomputing_each_prompt_alone():
-    model = randomize(gpt2.build(gpt2.read_config(CONFIG)))
-    ids, mask = np.array([[7, 8, 9], [0, 0, 5]], "int32"), padding([3, 1], 3)[:, ::-1]
-    result = gpt2.generate(model, tf.constant(ids), tf.constant(mask), 49, 4)
-    for row in range(2):
-        tokens, score = ids[row][mask[row]].tolist(), 0.0
-        for _ in range(result.lengths[row]):
-            logits = model((np.array([tokens]), np.ones((1, len(tokens)), bool)))[0, -1]
-            tokens.append(np.argmax(logits))
-            score += np.max(tf.nn.log_softmax(logits))
-        assert tokens[mask[row].sum() :] == result.ids[row, : result.lengths[row]].numpy().tolist()
-        np.testing.assert_allclose(result.scores[row], score, rtol=1e-4)
+def test_generation_is_cached_and_equals_recomputing_each_prompt_alone(capsys):
+    model, ids = randomize(gpt2.build(gpt2.read_config(CONFIG))), np.array([[7, 8, 9], [0, 0, 5]])
+    generator = ka.Generator(model, 49)
+    assert_same(generator(ids, 4), by_definition(model, ids, None, 4, 49))
+    generator.summary()
+    assert capsys.readouterr().out.count("from a cache") == 2
 
 
 def test_an_untied_model_reads_its_output_matrix():
@@ -39,7 +34,7 @@ def test_an_untied_model_reads_its_output_matrix():
     tensors |= {"ln_f.weight": np.ones(8), "ln_f.bias": np.zeros(8)}
     gpt2.load_weights(model := gpt2.build(config), tensors)
     x = tensors["wte.weight"][7] + tensors["wpe.weight"][0]
-    logits = model((np.array([[7]]), np.array([[True]])))[0, 0]
+    logits = model(np.array([[7]]))[0, 0]
     assert_close(logits, tensors["lm_head.weight"] @ (x - x.mean()) / x.std(), 1e-4)
 
 

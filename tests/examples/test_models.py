@@ -4,7 +4,8 @@ import tensorflow as tf
 
 import keras_attention as ka
 from ka_examples.models import recurrent, transformer
-from ka_examples.models.decoding import FAMILIES, generate
+from ka_examples.models.decoding import Decoder
+from tests.decoding.models import assert_same, by_definition
 from tests.helpers import assert_close
 
 MODELS = {
@@ -24,14 +25,16 @@ def test_decoding_step_by_step_equals_the_model_and_padding_changes_nothing(name
     model = MODELS[name]()
     expected = model((SOURCE, TARGET))
     assert_close(expected[1:2], model((SOURCE[1:2, :2], TARGET[1:2])), 1e-4)
-    step, state, constants = FAMILIES[model.name].start(model, SOURCE, 3)
-    for t in range(3):
-        logits, state = step(TARGET[:, t], state, constants)
-        assert_close(logits, expected[:, t], 1e-4)
+    generator = ka.Generator(model, None)
+    inputs = [SOURCE.numpy(), TARGET.numpy()]
+    assert_same(generator(inputs, 3), by_definition(model, inputs, 1, 3))
+    generator.summary(print_fn=(lines := []).append)
+    assert "all over again" not in lines[0]
+    assert "failed" not in lines[0]
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_a_row_s_limit_is_its_own(beam_size):
-    result = generate(MODELS["fixed"](), SOURCE, 1, 2, beam_size)
+    result = Decoder(MODELS["fixed"](), 1, 2, beam_size)(SOURCE)
     assert np.all(result.lengths <= [18, 14, 1])
     assert np.all(result.ids[1, 13:] == 2)

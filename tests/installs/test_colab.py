@@ -6,9 +6,11 @@ from importlib.metadata import version
 import keras
 import keras_hub
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import keras_attention as ka
+from tests.decoding import models as decoding
 from tests.helpers import ROOT, assert_close, normal, randomize, run_python
 from tests.stock import IDS
 
@@ -57,3 +59,21 @@ def test_maps_of_keras_hub_s_cached_attention():
     own, cross = ka.inspection.attention_maps(decoder, given).values()
     assert (own.shape, cross.shape) == ((2, 2, 5, 5), (2, 2, 5, 7))
     assert not np.triu(own, 1).any()
+
+
+def test_generation_from_keras_hub_s_decoder_is_cached():
+    source, target = decoding.ids("source"), decoding.ids("target")
+    embed = keras_hub.layers.TokenAndPositionEmbedding(decoding.VOCABULARY, 12, 8, mask_zero=True)
+    memory = keras_hub.layers.TransformerEncoder(16, 2)(embed(source))
+    x = keras_hub.layers.TransformerDecoder(16, 2)(embed(target), memory)
+    model, inputs = decoding.sharp(decoding.finish([source, target], x)), [IDS[:2], IDS[:2, :4]]
+    generator = ka.Generator(model, None, suppress_ids=[0])
+    expected = decoding.by_definition(
+        model, inputs, 1, 6, change=lambda x, _: np.where(np.arange(len(x)), x, -np.inf)
+    )
+    decoding.assert_same(generator(inputs, 6), expected)
+    generator.summary(print_fn=(lines := []).append)
+    assert re.search(r"self_attention +from a cache", lines[0])
+    assert "failed" not in lines[0]
+    with pytest.raises(ValueError, match="has 12 positions"):
+        generator(inputs, 10)

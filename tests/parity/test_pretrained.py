@@ -156,8 +156,8 @@ def test_generate_continues_as_the_original_does_token_for_token():
     expected = original.generate(**batch, max_new_tokens=40, do_sample=False).numpy()
     model = gpt2.build(gpt2.read_config(original.config.to_dict()))
     gpt2.load_weights(model, {name: x.numpy() for name, x in original.state_dict().items()})
-    ids, mask = batch.input_ids.numpy(), batch.attention_mask.numpy() > 0
-    result = tf.function(gpt2.generate)(model, ids, mask, tokenizer.eos_token_id, 40)
+    ids = np.where(batch.attention_mask, batch.input_ids, -1)
+    result = ka.Generator(model, tokenizer.eos_token_id, pad_id=-1)(ids, 40)
     np.testing.assert_array_equal(result.ids, expected[:, ids.shape[1] :])
 
     texts = "".join(tokenizer.decode(row, skip_special_tokens=True) + "\n" for row in expected)
@@ -191,4 +191,4 @@ def test_every_setting_of_gpt2(setting, check, tmp_path):
     )
     gpt2.load_weights(model, tensors)
     ids, real = np.array([[7, 3, 9, 1, 4]]), np.ones((1, 5), bool)
-    check(model((ids, real)), original(torch.tensor(ids)).logits.detach().numpy(), real)
+    check(model(ids), original(torch.tensor(ids)).logits.detach().numpy(), real)

@@ -8,6 +8,7 @@ from keras import ops
 
 import keras_attention as ka
 from tests import reference, stock
+from tests.decoding import models as decoding
 from tests.helpers import WIDTH, built, normal
 from tests.released import models
 
@@ -86,3 +87,24 @@ converted.compile("adam", "mse")
 converted.fit(stock.IDS, 0 * expected, verbose=0)
 assert_close(original(stock.IDS), expected)
 assert np.abs(converted.predict_on_batch(stock.IDS) - expected).max() > 1e-4
+
+# `Generator` gives the whole model's text from its caches and states, and follows new weights.
+prompts, source = np.array([[1, 5, 3], [0, 0, 4]], "int32"), np.array([[4, 5], [6, 7]], "int32")
+for make, given, key in (
+    (decoding.ours, prompts, None),
+    (decoding.keras_io, [source, prompts], 1),
+    (decoding.recurrent, [source, prompts], 1),
+):
+    generator = ka.Generator(model := make(), None)
+    generator(given, 4)
+    expected = decoding.by_definition(decoding.sharp(model), given, key, 4)
+    decoding.assert_same(generator(given, 4), expected)
+    generator.summary(print_fn=(lines := []).append)
+    assert "again" not in lines[0], lines[0]
+    assert "failed" not in lines[0]
+
+# With an effect that no trial shows, it runs the model again.
+model, given = decoding.sharp(decoding.far_window()), [source[:1], np.tile(prompts[:1], 4)]
+decoding.assert_same(
+    ka.Generator(model, None)(given, 2), decoding.by_definition(model, given, 1, 2)
+)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_attention as ka
+from tests.decoding import models as decoding
 from tests.helpers import (
     QUERY_KEY_LAYERS,
     ROOT,
@@ -117,3 +118,16 @@ def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_pa
     bias = np.where(np.arange(12) == 3, -np.inf, 0).astype("float32")[None, None, None]
     masked = error(use_causal_mask=True, value_mask=padding([9], 12), attention_bias=bias)
     assert masked < min(0.06, 1.5 * error())
+
+
+@pytest.mark.parametrize(("make", "beams"), [(decoding.ours, 1), (decoding.keras_io, 2)])
+def test_a_generator_s_export_in_litert(make, beams, tmp_path):
+    model = decoding.sharp(make())
+    generator = ka.Generator(model, 9, beam_size=beams)
+    generator.export(tmp_path, max_new_tokens=6)
+    converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
+    run = Interpreter(model_content=converted).get_signature_runner("serving_default")
+    for prompts in ([[1, 5, 3], [0, 1, 4]], [[1]]):
+        inputs = {x.name: np.array(prompts, "int32") for x in model.inputs}
+        found, expected = run(**inputs), generator(inputs, 6)
+        assert_close([found[name] for name in expected._fields], [*expected], 1e-4)

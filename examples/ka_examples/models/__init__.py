@@ -1,1 +1,1 @@
-"""The examples' models, in the functional API, and how each decodes step by step."""
+"""The examples' models, in the functional API."""

@@ -6,42 +6,38 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import ops
 
 import keras_attention as ka
-from ka_examples.models import recurrent, transformer
-
-FAMILIES: dict[str, Any] = {"recurrent": recurrent, "transformer": transformer}
 
 
-def generate(
-    model: keras.Model, source: tf.Tensor, start_id: int, end_id: int, beam_size: int = 1
-) -> ka.SearchResult:
-    """The best output for each row of `source`. An empty row gets an empty one."""
-    found = hypotheses(model, source, start_id, end_id, beam_size)
-    return found if beam_size == 1 else ka.SearchResult(*(x[:, 0] for x in found))
+class Decoder:
+    """From rows of source ids to the best output for each. An empty row gets an empty one."""
+
+    def __init__(self, model: keras.Model, start_id: int, end_id: int, beam_size: int = 1) -> None:
+        self.model, self.start_id = model, start_id
+        self.generator = ka.Generator(
+            with_limits(model, end_id), end_id, beam_size=beam_size, length_penalty=1.0
+        )
+
+    def __call__(self, source: tf.Tensor) -> ka.SearchResult:
+        longest = ops.max(limits(source), initial=1)
+        return self.generator((source, tf.fill((tf.shape(source)[0], 1), self.start_id)), longest)
 
 
-def hypotheses(
-    model: keras.Model, source: tf.Tensor, start_id: int, end_id: int, beam_size: int
-) -> ka.SearchResult:
-    # Each row has a limit of its own, so that no answer depends on the rest of its batch.
-    lengths = tf.math.count_nonzero(source, axis=1, dtype=tf.int32)
-    limits = tf.where(lengths > 0, 2 * lengths + 10, 1)
-    longest = tf.reduce_max(tf.concat([limits, [1]], axis=0))
-    model_step, state, constants = FAMILIES[model.name].start(model, source, longest)
+def limits(source: Any) -> Any:
+    """Each row has a limit of its own, so that no answer depends on the rest of its batch."""
+    lengths = ops.sum(ops.cast(ops.not_equal(source, 0), "int32"), axis=1, keepdims=True)
+    return ops.where(lengths > 0, 2 * lengths + 10, 1)
 
-    def step(ids: tf.Tensor, state: Any, constants: Any) -> tuple[tf.Tensor, Any]:
-        logits, inner = model_step(ids, state["model"], constants)
-        others = tf.where(tf.range(logits.shape[-1]) == end_id, 0.0, -np.inf)
-        logits = tf.where(state["room"][:, None] > 1, logits, others)
-        return logits, {"model": inner, "room": state["room"] - 1}
 
-    arguments = (step, {"model": state, "room": limits}, tf.fill(tf.shape(limits), start_id))
-    if beam_size == 1:
-        return ka.greedy_search(*arguments, end_id, longest, constants=constants)
-    return ka.beam_search(
-        *arguments, end_id, longest, constants=constants, beam_size=beam_size, length_penalty=1.0
-    )
+def with_limits(model: keras.Model, end_id: int) -> keras.Model:
+    """The model, but certain of the end token once a row has reached its limit."""
+    source, target = model.inputs
+    has_room = ops.cumsum(ops.ones_like(target), axis=1) < limits(source)
+    only_end = np.where(np.arange(model.output.shape[-1]) == end_id, 0, -np.inf).astype("float32")
+    logits = ops.where(ops.expand_dims(has_room, -1), model((source, target)), only_end)
+    return keras.Model((source, target), logits)
 
 
 def attention_layers(model: keras.Model) -> list[Any]:
@@ -56,16 +52,13 @@ def alignment(model: keras.Model, source: Any, previous: Any) -> np.ndarray:
 
 
 def draw_alignment(
-    model: keras.Model,
-    source: Any,
-    start_id: int,
-    end_id: int,
-    labels: Callable[[Any], list[str]],
-    beam_size: int = 1,
+    decode: Decoder, source: Any, labels: Callable[[Any], list[str]]
 ) -> tuple[Any, np.ndarray]:
     """Decodes one row of ids. Returns a figure of where each output token looked, and the ids."""
     sources = tf.constant([source], tf.int32)
-    result = generate(model, sources, start_id, end_id, beam_size)
+    result = decode(sources)
     output = result.ids[0, : result.lengths[0]].numpy()
-    weights = alignment(model, sources, tf.constant([[start_id, *output[:-1]]], tf.int32))
+    weights = alignment(
+        decode.model, sources, tf.constant([[decode.start_id, *output[:-1]]], tf.int32)
+    )
     return ka.plotting.plot_alignment(weights[0], labels(source), labels(output)).figure, output

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
@@ -58,10 +57,9 @@ def read_config(saved: dict[str, Any], tensors: Container[str] = ()) -> dict[str
 
 
 def build(config: dict[str, Any]) -> keras.Model:
-    """(ids, mask) to the logits of each next token. `config` is from `read_config`."""
+    """Ids to the logits of each next token. `config` is from `read_config`."""
     width, heads = config["n_embd"], config["n_head"]
     ids = keras.Input((None,), dtype="int32", name="ids")
-    mask = keras.Input((None,), dtype="bool", name="mask")
 
     def norm(x: Any, name: str) -> Any:
         return layers.LayerNormalization(epsilon=config["layer_norm_epsilon"], name=name)(x)
@@ -69,23 +67,19 @@ def build(config: dict[str, Any]) -> keras.Model:
     words = layers.ReversibleEmbedding(
         config["vocab_size"], width, tie_weights=config["tie_word_embeddings"], name="wte"
     )
-    x = words(ids) + layers.Embedding(config["n_positions"], width, name="wpe")(positions(mask))
+    positions = ops.cumsum(ops.ones_like(ids), axis=1) - 1
+    x = words(ids) + layers.Embedding(config["n_positions"], width, name="wpe")(positions)
     for i in range(config["n_layer"]):
         normed = norm(x, f"h.{i}.ln_1")
         scale = (width // heads) ** -0.5 if config["scale_attn_weights"] else 1.0
         scale /= i + 1 if config["scale_attn_by_inverse_layer_idx"] else 1
         attention = ka.MultiHeadAttention(heads, width // heads, scale=scale, name=f"h.{i}.attn")
-        x = x + attention(normed, normed, value_mask=mask, use_causal_mask=True)
+        x = x + attention(normed, normed, use_causal_mask=True)
         activation = ACTIVATIONS[config["activation_function"]]
         expand = layers.Dense(config["n_inner"] or 4 * width, activation, name=f"h.{i}.mlp.c_fc")
         hidden = expand(norm(x, f"h.{i}.ln_2"))
         x = x + layers.Dense(width, name=f"h.{i}.mlp.c_proj")(hidden)
-    return keras.Model((ids, mask), words(norm(x, "ln_f"), reverse=True), name="gpt2")
-
-
-def positions(mask: Any) -> Any:
-    """They count real tokens, so padding on the left shifts nothing."""
-    return ops.maximum(ops.cumsum(ops.cast(mask, "int32"), axis=1) - 1, 0)
+    return keras.Model(ids, words(norm(x, "ln_f"), reverse=True), name="gpt2")
 
 
 def attention_weights(tensors: dict[str, np.ndarray], name: str) -> list[np.ndarray]:
@@ -107,33 +101,3 @@ def load_weights(model: keras.Model, tensors: dict[str, np.ndarray]) -> None:
                 tensors[f"{layer.name}.{x}"] for x in ("weight", "bias")[: len(layer.weights)]
             ]
         layer.set_weights([x.reshape(w.shape) for x, w in zip(values, layer.weights, strict=True)])
-
-
-def generate(
-    model: keras.Model, ids: tf.Tensor, mask: tf.Tensor, end_id: int, max_new_tokens: int
-) -> ka.SearchResult:
-    """Continues prompts that are padded on the left, greedily, with a key-value cache."""
-    layer = model.get_layer
-    blocks = [x.name.removesuffix(".attn") for x in model.layers if x.name.endswith(".attn")]
-
-    def read(ids: tf.Tensor, places: tf.Tensor, caches: Any, mask: Any) -> tuple[tf.Tensor, Any]:
-        x, new_caches = layer("wte")(ids) + layer("wpe")(places), []
-        for block, cache in zip(blocks, caches, strict=True):
-            update, cache = layer(f"{block}.attn").step(layer(f"{block}.ln_1")(x), cache, mask)
-            x += update
-            hidden = layer(f"{block}.mlp.c_fc")(layer(f"{block}.ln_2")(x))
-            x += layer(f"{block}.mlp.c_proj")(hidden)
-            new_caches.append(cache)
-        return x, new_caches
-
-    def step(ids: tf.Tensor, caches: Any, _: None) -> tuple[tf.Tensor, Any]:
-        places = tf.math.count_nonzero(caches[0].mask, axis=1, keepdims=True)
-        x, caches = read(ids[:, None], places, caches, None)
-        return layer("wte")(layer("ln_f")(x)[:, 0], reverse=True), caches
-
-    batch, length = ids.shape
-    caches = [layer(f"{block}.attn").init_cache(batch, length + max_new_tokens) for block in blocks]
-    if length > 1:
-        # All of the prompt but its last token fills the caches at once. That one starts the search.
-        _, caches = read(ids[:, :-1], positions(mask)[:, :-1], caches, mask[:, :-1])
-    return ka.greedy_search(step, caches, ids[:, -1], end_id, max_new_tokens)

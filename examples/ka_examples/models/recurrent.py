@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
@@ -58,31 +57,3 @@ def build(
     features = layers.Dense(width, name="readout")(features)
     features = layers.RMSNormalization(name="readout_norm")(features)
     return keras.Model((source, target), embedding(features, reverse=True), name="recurrent")
-
-
-def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple[Any, Any, Any]:
-    """Encodes `source`, and returns the step function, state and constants of a search."""
-    layer = model.get_layer
-    embedding, decoder = layer("embedding"), layer("decoder")
-    attends = isinstance(decoder, ka.AttentionRNN)
-    memory, summary, state = encode(model, source)
-
-    def step(ids: tf.Tensor, states: Any, constants: Any) -> tuple[tf.Tensor, Any]:
-        previous = embedding(ids) * embedding.output_dim**0.5
-        if attends:
-            decoded, states = decoder.step(previous, states, constants)
-        else:
-            decoded, states = decoder.cell(ops.concatenate([previous, constants], -1), states)
-            decoded = ops.concatenate([decoded, constants], -1)
-        features = layer("readout_norm")(layer("readout")(ops.concatenate([decoded, previous], -1)))
-        return embedding(features, reverse=True), states
-
-    constants = decoder.attention.prepare(memory, mask=source != 0) if attends else summary
-    return step, [state], constants
-
-
-def encode(model: keras.Model, source: tf.Tensor) -> Any:
-    memory, summary, state = (
-        model.get_layer(n).output for n in ("encoder", "summary", "first_state")
-    )
-    return keras.Model(model.inputs[0], (memory[0], summary, state))(source)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
@@ -61,32 +60,3 @@ def build(
         y = feed_forward(y, f"decoder_{i}_feed")
     logits = embedding(norm(y, "decoder"), reverse=True)
     return keras.Model((source, target), logits, name="transformer")
-
-
-def start(model: keras.Model, source: tf.Tensor, max_length: tf.Tensor) -> tuple[Any, Any, Any]:
-    """Encodes `source`, and returns the step function, state and constants of a search."""
-    layer, blocks = model.get_layer, decoder_blocks(model)
-    embedding = layer("embedding")
-    memory = keras.Model(model.inputs[0], layer("encoder_norm").output)(source)
-
-    def step(ids: tf.Tensor, caches: Any, memories: Any) -> tuple[tf.Tensor, Any]:
-        y, new_caches = embedding(ids) * embedding.output_dim**0.5, []
-        for block, cache, prepared in zip(blocks, caches, memories, strict=True):
-            update, cache = layer(f"{block}_self").step(layer(f"{block}_self_norm")(y), cache)
-            y += update
-            y += layer(f"{block}_cross").attend(layer(f"{block}_cross_norm")(y), prepared)
-            y += layer(f"{block}_feed_out")(
-                layer(f"{block}_feed_in")(layer(f"{block}_feed_norm")(y))
-            )
-            new_caches.append(cache)
-        return embedding(layer("decoder_norm")(y), reverse=True), new_caches
-
-    caches = [
-        layer(f"{block}_self").init_cache(tf.shape(source)[0], max_length) for block in blocks
-    ]
-    memories = [layer(f"{block}_cross").prepare(memory, mask=source != 0) for block in blocks]
-    return step, caches, memories
-
-
-def decoder_blocks(model: keras.Model) -> list[str]:
-    return [x.name.removesuffix("_cross") for x in model.layers if x.name.endswith("_cross")]

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -27,3 +28,25 @@ def staged(folder: str, what: object) -> Iterator[str]:
     finally:
         with contextlib.suppress(tf.errors.OpError):
             files.rmtree(scratch)
+
+
+def save_served(
+    path: str | os.PathLike[str],
+    serve: Callable[..., Any],
+    signature: list[tf.TensorSpec],
+    layers: list[Any],
+    seed_generators: list[Any],
+) -> None:
+    """A SavedModel whose `serve`, and `serving_default`, compute with these layers."""
+    root = tf.Module()
+    # It holds only the variables, vocabularies and lookup tables that its root can reach.
+    root.weights = [v.value for layer in layers for v in layer.variables]
+    root.seeds = [x.state.value for x in seed_generators if x is not None]
+    parts = [x for layer in layers for x in tf.train.TrackableView(layer).descendants()]
+    root.resources = [
+        x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)
+    ]
+    root.serve = tf.function(serve, input_signature=signature, autograph=False)
+    root.serve.get_concrete_function()
+    with staged(os.fspath(path), path) as scratch:
+        tf.saved_model.save(root, scratch, signatures={"serving_default": root.serve})

@@ -1,0 +1,79 @@
+"""What the backends differ in when a whole search is compiled."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+from keras_attention._core.tensorflow_ops import is_traced, on_tensorflow
+from keras_attention._core.tensors import Nest
+from keras_attention._layers.keras_private import in_stateless_scope
+
+
+def on_jax() -> bool:
+    return bool(keras.backend.backend() == "jax")
+
+
+def is_abstract(tensors: Nest) -> bool:
+    """Whether the caller is being traced."""
+    if not on_jax():
+        return is_traced()
+    import jax
+
+    return any(isinstance(x, jax.core.Tracer) for x in tree.flatten(tensors))
+
+
+def needs_known_shapes() -> bool:
+    """Of a caller that is being traced."""
+    return on_jax() or tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def right_now() -> contextlib.AbstractContextManager[Any]:
+    """Inside, operations give values, even if the caller is being traced."""
+    if not on_jax():
+        return tf.init_scope()
+    import jax
+
+    return jax.ensure_compile_time_eval()
+
+
+def unchanging() -> contextlib.AbstractContextManager[Any]:
+    """Inside, no variable changes. A scope that is already open keeps its values."""
+    return contextlib.nullcontext() if in_stateless_scope() else keras.StatelessScope()
+
+
+def for_each_shape(
+    function: Callable[[Nest], Nest], variables: list[Any]
+) -> Callable[[Nest], Nest]:
+    """Compiled by XLA, where the backend has it. It reads the variables' present values."""
+    if on_tensorflow():
+        return tf.function(function, jit_compile=True, autograph=False)
+    if not on_jax():
+        return function
+    import jax
+
+    @jax.jit
+    def pure(values: list[Any], argument: Nest) -> Nest:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return function(argument)
+
+    return lambda argument: pure([x.value for x in variables], argument)
+
+
+def for_all_shapes(function: Callable[[Nest], Nest], specs: Nest) -> Callable[[Nest], Nest]:
+    """One graph on TensorFlow, and plain Python elsewhere."""
+    if on_tensorflow():
+        return tf.function(function, [specs], autograph=False)
+
+    def as_python(argument: Nest) -> Nest:
+        if not on_jax():
+            return function(argument)
+        import jax
+
+        with jax.disable_jit():
+            return function(argument)
+
+    return as_python

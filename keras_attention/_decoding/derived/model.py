@@ -1,0 +1,157 @@
+"""A model as a function of its tokens and of its other inputs."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_attention._core import checks
+from keras_attention._core.tensors import Nest, Tensor, dtype_of, is_floating
+from keras_attention._layers.inputs import check_batch
+from keras_attention._layers.keras_private import all_layers
+from keras_attention._layers.layer import required_arguments
+
+# How far two ways to compute one thing may differ, relative to its size.
+ROUNDING = {"float16": 2e-2, "bfloat16": 6e-2, "quantized": 2e-2, "otherwise": 2e-4}
+
+
+class Model:
+    def __init__(self, layer: Any, target: str | int | None, structure: Nest) -> None:
+        """`structure` has a `KerasTensor` for each input."""
+        self.layer, self.structure, self.specs = layer, structure, tree.flatten(structure)
+        self.names = [x.name for x in self.specs]
+        # Flattening sorts a dict by its keys, and the default is the last that the user listed.
+        listed = [*structure.values()] if isinstance(structure, dict) else self.specs
+        names = [x.name for x in tree.flatten(listed)]
+        if isinstance(target, str) and target in names:
+            name = target
+        elif target is None or (isinstance(target, int) and -len(names) <= target < len(names)):
+            name = names[-1 if target is None else target]
+        else:
+            checks.refuse("target", f"be one of the inputs {names}, or its index", target)
+        self.target, self.target_name = self.names.index(name), repr(name)
+        if len(shape := self.specs[self.target].shape) != 2:
+            rule = f"name the input of the tokens, (batch, length), and {name!r} is {shape}"
+            checks.refuse("target", rule, target)
+        self.other_specs = [x for i, x in enumerate(self.specs) if i != self.target]
+        self.length: int | None = shape[1]
+        self.built_lengths = [x[1] for x in built_shapes(layer) if len(x) == 2 and x[1]]
+
+    @classmethod
+    def of(cls, layer: Any, target: Any, example: Nest = None) -> "Model":
+        """A subclassed model declares no inputs. They are an `example`'s, or those of its build."""
+        if getattr(layer, "inputs", None):
+            declared = layer.inputs if isinstance(layer, keras.Sequential) else layer.input
+            is_single = isinstance(layer, keras.Sequential) and len(declared) == 1
+            return cls(layer, target, declared[0] if is_single else declared)
+        if example is None:
+            shapes = built_shapes(layer)
+            if not shapes:
+                checks.refuse("model", "be built from inputs: call the generator once first", layer)
+            example = layer.get_build_config().get("input_shape") or shapes
+            example = tree.map_shape_structure(
+                lambda x: keras.KerasTensor(x, "int32" if len(x) == 2 else "float32"), example
+            )
+
+        def spec(path: tuple[Any, ...], x: Tensor) -> Any:
+            shape = (None, None, *x.shape[2:]) if len(x.shape) in (2, 3) else (None, *x.shape[1:])
+            if is_floating(x) and len(x.shape) == 2:
+                shape = (None, x.shape[1])
+            name = (
+                "_".join(map(str, path))
+                if isinstance(example, dict)
+                else "_".join(map(str, ("inputs", *path)))
+            )
+            return keras.KerasTensor(shape, dtype_of(x), name=name)
+
+        specs = [spec(*pair) for pair in tree.flatten_with_path(example)]
+        return cls(layer, target, tree.pack_sequence_as(example, specs))
+
+    def read(self, inputs: Nest) -> list[Tensor]:
+        """The caller's inputs, in the order of `specs`."""
+        inputs = as_arrays(inputs)
+        if isinstance(inputs, dict) and inputs.keys() == {*self.names}:
+            inputs = [inputs[name] for name in self.names]
+        if len(found := tree.flatten(inputs)) != len(self.specs):
+            checks.refuse(
+                "inputs", f"be the model's, {self.names}", [tuple(x.shape) for x in found]
+            )
+        for x, spec in zip(found, self.specs, strict=True):
+            if len(x.shape) != len(spec.shape):
+                checks.refuse_shape(spec.name, f"have the shape {spec.shape}", x.shape)
+        prompt = found[self.target]
+        for x, name in zip(found, self.names, strict=True):
+            check_batch(name, tuple(x.shape), self.names[self.target], tuple(prompt.shape))
+        found = [convert(x, spec.dtype) for x, spec in zip(found, self.specs, strict=True)]
+        found[self.target] = ops.cast(prompt, "int32")
+        return found
+
+    def __call__(self, others: list[Any], tokens: Tensor) -> Any:
+        flat = list(others)
+        flat.insert(self.target, ops.cast(tokens, self.specs[self.target].dtype))
+        inputs = tree.pack_sequence_as(self.structure, flat)
+        if len(required_arguments(self.layer)) > 1:
+            return self.layer(*inputs, training=False)
+        return self.layer(inputs, training=False)
+
+    def logits_of(self, result: Nest) -> Tensor:
+        outputs = tree.flatten(result)
+        if len(outputs) != 1 or len(outputs[0].shape) != 3:
+            rule = (
+                "have one output, (batch, length, vocabulary), for the next token at each position"
+            )
+            checks.refuse("model", rule, [tuple(x.shape) for x in outputs])
+        return outputs[0]
+
+    def random_inputs(self, size: int) -> list[Any]:
+        """One row of each input but the tokens. Integers are 0 or 1, which any table has."""
+        random = np.random.default_rng(0)
+
+        def one(spec: Any) -> Tensor:
+            shape = (1, *(n or size for n in spec.shape[1:]))
+            if spec.dtype == "string":
+                return convert(np.full(shape, "a b"), "string")
+            if is_floating(spec) and len(shape) > 2:
+                return convert(random.normal(size=shape), spec.dtype)
+            return convert(np.arange(np.prod(shape)).reshape(shape) % 5 < 4, spec.dtype)
+
+        return list(map(one, self.other_specs))
+
+    @staticmethod
+    def repeated(x: Tensor, rows: int) -> Tensor:
+        return ops.take(x, np.zeros(rows, "int32"), axis=0)
+
+    @property
+    def rounding(self) -> float:
+        kinds = {
+            "quantized" if x.quantization_mode else x.compute_dtype for x in all_layers(self.layer)
+        }
+        return max(ROUNDING.get(kind, ROUNDING["otherwise"]) for kind in kinds)
+
+
+def as_arrays(inputs: Nest) -> Nest:
+    """Nested lists of numbers become arrays, and the nest around them stays."""
+    if isinstance(inputs, dict):
+        return {name: as_arrays(x) for name, x in inputs.items()}
+    if not isinstance(inputs, list | tuple):
+        return inputs if ops.is_tensor(inputs) else np.asarray(inputs)
+    if all(isinstance(x, list) and not any(map(tree.is_nested, x)) for x in inputs):
+        if len({len(x) for x in inputs}) > 1:
+            checks.refuse("inputs", "have rows of one length: pad prompts with `pad_id`", inputs)
+        return np.asarray(inputs)
+    return (
+        [as_arrays(x) for x in inputs] if isinstance(inputs, list) else (*map(as_arrays, inputs),)
+    )
+
+
+def convert(x: Any, dtype: str) -> Tensor:
+    return ops.convert_to_tensor(x, dtype) if dtype == "string" else ops.cast(x, dtype)
+
+
+def built_shapes(layer: Any) -> list[Any]:
+    config = layer.get_build_config() or {}
+    found: list[Any] = []
+    if shapes := config.get("input_shape") or config.get("shapes_dict"):
+        tree.map_shape_structure(found.append, shapes)
+    return found

@@ -1,0 +1,142 @@
+"""The tree of calls that a model makes, and a listener that stands in for them one by one."""
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras import layers, tree
+
+from keras_attention._core.tensorflow_ops import is_traced
+from keras_attention._core.tensors import Nest
+from keras_attention._decoding.derived.roles import Flat, flatten
+from keras_attention._layers.base import AttentionBase
+from keras_attention._layers.keras_private import CHECK_OF_INPUTS, WEIGHING_METHODS
+from keras_attention._layers.keras_tap import MULTI_HEAD
+from keras_attention._layers.rnn import AttentionRNN
+from keras_attention._layers.scopes import Method, functions_as_python, holding, intercepting
+from keras_attention._layers.tap import Call
+
+Visit = Callable[[Method, Call], Any]
+VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
+CALLS = [(layers.Layer, "__call__"), (keras.Operation, "__call__")]
+# Where, inside a layer, positions are mixed in a way that is known.
+ATTENTION, DECODER = (AttentionBase, "call"), (AttentionRNN, "call")
+KERAS_ATTENTION = [(kind, WEIGHING_METHODS[0]) for kind in MULTI_HEAD]
+RECURRENCE = [(kind, "inner_loop") for kind in (layers.RNN, layers.GRU, layers.LSTM)]
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[None]:
+    """Inside, calls go to the thread's listener, and models take any length."""
+
+    def stand_in_for(point: Method) -> Callable[..., Any]:
+        def stand_in(method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_heard_already = point[0] is keras.Operation and isinstance(layer, layers.Layer)
+            if (visit := VISIT.get()) is None or is_heard_already:
+                return method(layer, *args, **kwargs)
+            _, *arguments = inspect.signature(method).bind(layer, *args, **kwargs).arguments.items()
+            with holding(VISIT, None):
+                return visit(point, Call(layer, method, dict(arguments)))
+
+        return stand_in
+
+    with contextlib.ExitStack() as stack:
+        for point in (*CALLS, ATTENTION, DECODER, *KERAS_ATTENTION, *RECURRENCE):
+            stack.enter_context(intercepting(*point, stand_in_for(point)))
+        stack.enter_context(intercepting(*CHECK_OF_INPUTS, lambda *_: None))
+        stack.enter_context(functions_as_python())
+        yield
+
+
+class Keys:
+    """Names the calls that one call makes: by their layer, and by how often it has been called."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[Any] = Counter()
+
+    def next(self, point: Method, call: Call) -> Any:
+        self.counts[name := (id(call.layer), point)] += 1
+        return name, self.counts[name]
+
+
+@dataclass
+class Record:
+    """One call in one trial."""
+
+    point: Method
+    call: Call
+    given: Flat
+    result: Nest = None
+    made: Flat = field(default_factory=list)
+    erased: list[bool] = field(
+        default_factory=list
+    )  # for each leaf given: whether it lost its mask
+    children: dict[Any, "Record"] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> list[Any]:
+        """The numbers among its arguments, of which one may be the length."""
+        return [x for x in tree.flatten(self.call.arguments) if isinstance(x, int | float)]
+
+
+def record(run: Callable[[], Any]) -> Record:
+    def into(found: dict[Any, Record]) -> Visit:
+        keys = Keys()
+
+        def visit(point: Method, call: Call) -> Any:
+            if (
+                is_traced()
+            ):  # in a loop or a branch of the model's own, where tensors have no values
+                return call.run()
+            found[keys.next(point, call)] = new = Record(point, call, flatten(call.arguments))
+            with holding(VISIT, into(new.children) if point in CALLS else None):
+                new.result = call.run()
+            new.made = flatten(new.result)
+            masks = zip(new.given[1::2], flatten(call.arguments)[1::2], strict=True)
+            new.erased = [before is not None and after is None for before, after in masks]
+            return new.result
+
+        return visit
+
+    roots: dict[Any, Record] = {}
+    with holding(VISIT, into(roots)):
+        run()
+    return next(iter(roots.values()))
+
+
+@dataclass(eq=False)
+class Site:
+    """One call, as all the trials show it."""
+
+    number: int
+    point: Method
+    layer: Any
+    parent: "Site | None"
+    given: list[Any]  # a `Role`, or None, for each entry of the flattened arguments
+    erased: list[bool]
+    knows_length: bool  # by an argument that is no tensor
+    made: list[Any] = field(default_factory=list)
+    children: dict[Any, "Site"] = field(default_factory=dict)
+    strategy: Any = None  # None to run its own code on the one position
+
+    def in_use(self) -> Iterable["Site"]:
+        """Itself, and those below it that are still called."""
+        yield self
+        for child in self.children.values() if self.strategy is None else ():
+            yield from child.in_use()
+
+
+def visiting(sites: dict[Any, Site], handle: Callable[[Site, Call], Any]) -> Any:
+    """Inside, `handle` stands in for the calls that are these `sites`."""
+    keys = Keys()
+
+    def visit(point: Method, call: Call) -> Any:
+        site = sites.get(keys.next(point, call))
+        return call.run() if site is None else handle(site, call)
+
+    return holding(VISIT, visit)

@@ -1,0 +1,55 @@
+"""Prompts that are padded on either side, moved to the left edge."""
+
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attention._core.tensorflow_ops import require
+from keras_attention._core.tensors import Tensor
+from keras_attention._layers.cache import pick
+
+
+def places(length: Tensor) -> Tensor:
+    return ops.expand_dims(ops.arange(length, dtype="int32"), 0)
+
+
+class Prompts(NamedTuple):
+    tokens: Tensor  # (batch, width). What follows a prompt is some valid id
+    lengths: Tensor  # (batch,)
+    usable: Tensor  # (batch,): False where a check failed that XLA cannot raise
+
+    @classmethod
+    def read(cls, given: Tensor, pad_id: int | None, vocabulary: int, filler: int) -> "Prompts":
+        if given.shape[1] == 0:
+            given = ops.pad(given, ((0, 0), (0, 1)))
+            pad_id, hint = 0, ""
+        else:
+            hint = f" If {pad_id} is a real token, give another `pad_id`, or None."
+        width = ops.shape(given)[1]
+        at = places(width)
+        real = ops.equal(given, given) if pad_id is None else ops.not_equal(given, pad_id)
+        first = ops.min(ops.where(real, at, width), axis=1)
+        lengths = ops.max(ops.where(real, at + 1, 0), axis=1) - first
+        moved = pick(given, ops.minimum(ops.expand_dims(first, 1) + at, width - 1))
+        tokens = ops.where(at < ops.expand_dims(lengths, 1), moved, filler)
+        prompts = cls(ops.clip(tokens, 0, vocabulary - 1), ops.maximum(lengths, 1), lengths > 0)
+        message = f"A prompt is empty. Each needs a token, such as the start token.{hint}"
+        prompts = prompts.requiring(lengths > 0, message)
+        known = ops.all(ops.equal(tokens, prompts.tokens), axis=1)
+        message = f"A prompt has an id outside the model's vocabulary, 0 to {vocabulary - 1:,}."
+        return prompts.requiring(known, message)
+
+    def requiring(self, holds: Tensor, message: str) -> "Prompts":
+        lengths = require(ops.all(holds), message, then=self.lengths)
+        return Prompts(self.tokens, lengths, ops.logical_and(self.usable, holds))
+
+    def resized(self, width: Tensor, filler: int) -> Tensor:
+        return self.followed_by(self.tokens[:, :1] * 0 + filler, 0 * self.lengths, width, filler)
+
+    def followed_by(self, new: Tensor, counts: Tensor, width: Tensor, filler: int) -> Tensor:
+        """(batch, width): each prompt, then `counts` tokens of `new`, then `filler`."""
+        at, lengths = places(width), ops.expand_dims(self.lengths, 1)
+        own = pick(self.tokens, ops.minimum(at, lengths - 1))
+        added = pick(new, ops.clip(at - lengths, 0, ops.shape(new)[1] - 1))
+        added = ops.where(at < lengths + ops.expand_dims(counts, 1), added, filler)
+        return ops.where(at < lengths, own, added)

@@ -1,0 +1,78 @@
+"""Our tokenizer and Keras's, as an export uses them."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_attention._core import checks
+from keras_attention._core.tensors import Tensor
+from keras_attention._decoding.common import among
+from keras_attention._text.tokenizer import Tokenizer
+
+
+class Codec:
+    """Of a `Tokenizer`."""
+
+    width: int | None = None
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def read(self, strings: Tensor) -> Tensor:
+        return self.layer.call(strings)
+
+    def count(self, strings: Tensor) -> Tensor:
+        return self.layer.tokenize(strings).row_lengths()
+
+    def fewest_tokens(self, strings: Tensor) -> Tensor:
+        """What can be told without tokenizing."""
+        longest_piece = max(len(piece.encode()) for piece in self.layer.get_vocabulary())
+        return tf.strings.length(strings) // longest_piece
+
+    def write(self, ids: Tensor, lengths: Tensor, ends: set[int]) -> Tensor:
+        return self.layer.detokenize(ids)  # which knows its own end token
+
+
+class Words(Codec):
+    """Of a `TextVectorization`, whose id 0 pads."""
+
+    def __init__(self, layer: Any, config: dict[str, Any]) -> None:
+        super().__init__(layer)
+        self.width, self.vocabulary = config["output_sequence_length"], layer.get_vocabulary()
+        self.separator = "" if config["split"] == "character" else " "
+
+    def read(self, strings: Tensor) -> Tensor:
+        ids = self.layer(strings)
+        ids = tf.cast(ids.to_tensor() if isinstance(ids, tf.RaggedTensor) else ids, tf.int32)
+        # Recurrent layers fail on a batch with no column.
+        return (
+            ids if self.width else tf.pad(ids, [[0, 0], [0, tf.maximum(0, 1 - tf.shape(ids)[1])]])
+        )
+
+    def count(self, strings: Tensor) -> Tensor:
+        return tf.math.count_nonzero(self.read(strings), axis=1)
+
+    def fewest_tokens(self, strings: Tensor) -> Tensor:
+        return tf.zeros_like(strings, tf.int32)  # a word may have any length
+
+    def write(self, ids: Tensor, lengths: Tensor, ends: set[int]) -> Tensor:
+        # A model may have more ids than the layer has words. Those are unknown, as id 1 is.
+        words = tf.gather(self.vocabulary, tf.where(ids < len(self.vocabulary), ids, 1))
+        is_text = tf.sequence_mask(lengths, tf.shape(ids)[1]) & ~among(ids, {0, *ends})
+        kept = tf.ragged.boolean_mask(words, is_text)
+        return tf.strings.reduce_join(kept, axis=1, separator=self.separator)
+
+
+def codec_of(name: str, layer: Any) -> Codec:
+    if isinstance(layer, Tokenizer):
+        return Codec(layer)
+    if not isinstance(layer, keras.layers.TextVectorization):
+        rule = "be a `keras_attention.text.Tokenizer` or a `keras.layers.TextVectorization`"
+        checks.refuse(name, rule, layer)
+    config = layer.get_config()
+    if config["output_mode"] != "int" or config["ngrams"]:
+        checks.refuse(
+            name, 'give one id for each token: `output_mode="int"`, and no `ngrams`', layer
+        )
+    return Words(layer, config)
