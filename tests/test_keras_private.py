@@ -41,6 +41,22 @@ def test_shared_objects():
         )
 
 
+def test_the_names_that_conversion_maps_and_generation_read():
+    attention, x = keras.layers.MultiHeadAttention(1, 1), keras.Input((2, 3))
+    model = keras.Model(x, attention(x, x))
+    assert [*keras_private.projections(attention)] == ["query", "key", "value", "output"], MOVED
+    assert keras_private.all_layers(model)[0] is model, MOVED
+    owners = attention, attention, keras.layers.Attention()
+    for owner, name in (
+        *zip(owners, keras_private.WEIGHING_METHODS, strict=True),
+        keras_private.CHECK_OF_INPUTS,
+        *((model, name) for name in ("_run_through_graph", "_post_build", "_lock_state")),
+        *((model._tracker, name) for name in ("config", "stored_ids", "locked")),
+        (attention, "_dropout"),
+    ):
+        assert hasattr(owner, name), f"{MOVED}: {name}"
+
+
 def test_no_other_file_uses_one():
     public = keras.layers.MultiHeadAttention(1, 1), keras.Sequential(), keras.layers.GRUCell(1)
     private = {x for layer in public for x in dir(layer) if x[0] == "_" and x[-1] != "_"}

@@ -23,6 +23,11 @@ def is_minus_infinity(x: Tensor) -> Tensor:
     return ops.less(x, constant(float(np.finfo(dtype_of(x)).min), x))
 
 
+def is_possible(log_probs: Tensor) -> Tensor:
+    """Above -inf, also where the converter has made that finite."""
+    return log_probs > -1e30
+
+
 def minus_infinity(like: Tensor, counter: Tensor) -> Tensor:
     """LiteRT's converter makes the constant finite. A product with a loop's counter overflows."""
     return constant(-math.inf, like) * ops.cast(2 + counter, dtype_of(like))
@@ -33,6 +38,11 @@ def softmax(logits: Tensor) -> Tensor:
     if logits.shape[-1] in (0, 1):
         return ops.exp(logits - logits)
     return ops.softmax(logits, axis=-1)
+
+
+def argmax(x: Tensor) -> Tensor:
+    """Of the last axis, in int32. Keras's tells -0 from 0 by bit operations that LiteRT lacks."""
+    return ops.cast((tf.argmax if tf.is_tensor(x) else ops.argmax)(x, axis=-1), "int32")
 
 
 def per_key(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attention._core import checks
+from keras_attention._core.portable import is_possible
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._decoding.common import (
     Goal,
@@ -146,7 +147,7 @@ def follow_beams(
         finished=SearchResult(ids, ops.cast(zeros, "int32"), zeros - math.inf),
         broken=ops.zeros((batch,), "bool"),
     )
-    last = loop(lambda now: ops.any(ops.isfinite(now.log_probs)), extend, start)
+    last = loop(lambda now: ops.any(is_possible(now.log_probs)), extend, start)
     scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
     return blank_failures(last.finished._replace(scores=scores), goal)
 

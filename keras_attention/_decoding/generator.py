@@ -118,7 +118,7 @@ class Generator:
         return runner.in_a_trace(job) if compiled.is_abstract(job) else runner.from_python(job)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
-        """Prints how each layer is computed: once, at each step, from a cache, or all over again."""
+        """Prints how each layer is computed: once, at each step, from a cache, or all again."""
         runner = self._runner()
         rows = runner.passes.findings.plan.describe()
         width = max(len(name) for name, _ in rows)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_attention._core.portable import argmax
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._decoding.common import (
     Goal,
@@ -119,7 +120,7 @@ def follow_one(
         logits, state = advance(step, now.last_ids, now.state, constants, goal)
         log_probs, broken = log_probabilities(logits)
         ranking = log_probs if rules is None else rules(logits, state, now.position)
-        tokens = ops.cast(ops.argmax(ranking, axis=-1), "int32")
+        tokens = argmax(ranking)
         gain = ops.max(ranking, axis=-1)
         if rules is not None:  # which may have left no token at all
             gain = ops.where(ops.isfinite(gain), of_tokens(log_probs, tokens), -math.inf)

@@ -136,7 +136,8 @@ class Passes(NamedTuple):
             return logits, (tokens, position, inner)
 
         def rules(scores: Tensor, state: Nest, made: Tensor) -> Tensor:
-            return self.sampling(self.rules(scores, *state[:2], made, goal), job.seed, made)
+            tokens, position, _ = state
+            return self.sampling(self.rules(scores, tokens, position, made, goal), job.seed, made)
 
         state = job.prompts.resized(room.capacity, self.filler), last - 1, state
         start = pick(job.prompts.tokens, ops.expand_dims(last, 1))[:, 0]

@@ -44,7 +44,7 @@ class Prompts(NamedTuple):
         return Prompts(self.tokens, lengths, ops.logical_and(self.usable, holds))
 
     def resized(self, width: Tensor, filler: int) -> Tensor:
-        return self.followed_by(self.tokens[:, :1] * 0 + filler, 0 * self.lengths, width, filler)
+        return self.followed_by(self.tokens, ops.zeros_like(self.lengths), width, filler)
 
     def followed_by(self, new: Tensor, counts: Tensor, width: Tensor, filler: int) -> Tensor:
         """(batch, width): each prompt, then `counts` tokens of `new`, then `filler`."""

@@ -39,7 +39,7 @@ class TextRules(NamedTuple):
             # A token is ruled out if it has once followed what the text now ends with.
             repeats = ops.logical_and(places >= size - 1, places <= last)
             for back in range(1, size):
-                before = pick(tokens, ops.maximum(places - back, 0) + 0 * last)
+                before = pick(tokens, ops.maximum(places - back, ops.zeros_like(last)))
                 now = pick(tokens, ops.maximum(last + 1 - back, 0))
                 repeats = ops.logical_and(repeats, ops.equal(before, now))
             scores = ops.where(marked(tokens, repeats, vocabulary), -math.inf, scores)

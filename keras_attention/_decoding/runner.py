@@ -47,8 +47,11 @@ class Runner:
         if self.uses_xla:
             width = self.passes.findings.fixed_length or min(capacity, self.most or capacity)
             prompts = job.prompts._replace(tokens=job.prompts.resized(width, self.passes.filler))
-            result, is_confirmed = self._derived_in_xla(job._replace(prompts=prompts))
-        else:
+            try:
+                result, is_confirmed = self._derived_in_xla(job._replace(prompts=prompts))
+            except tf.errors.InvalidArgumentError:  # an operation that XLA lacks
+                self.uses_xla = False
+        if not self.uses_xla:
             result, is_confirmed = self._derived(job)
         if not is_confirmed:
             self.reruns += 1

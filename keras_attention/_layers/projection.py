@@ -58,7 +58,7 @@ class Projection(keras.layers.EinsumDense):
 
 
 def own_policy(layer: Any, part: str | None = None) -> Any:
-    """Of a layer, or of a `part` to come. Older Keras cannot save a quantized one that has a map."""
+    """Of a layer, or of a `part` to come. Older Keras cannot save a quantized one with a map."""
     policy = layer.dtype_policy
     if not isinstance(policy, keras.dtype_policies.DTypePolicyMap):
         return policy

@@ -20,7 +20,9 @@ def embed(x, **options):
 
 
 def finish(inputs, x, activation=None):
-    return keras.Model(inputs, layers.Dense(VOCABULARY, activation, name="head")(x))
+    return keras.Model(
+        inputs, layers.Dense(VOCABULARY, activation, name="head")(layers.LayerNormalization()(x))
+    )
 
 
 @register

@@ -225,3 +225,28 @@ except tf.errors.InvalidArgumentError as error:
         "has 24 positions"
         in run_python(code=code, blocked=["keras_attention"], cwd=tmp_path).stdout
     )
+
+
+def test_a_subclassed_translator_with_two_arguments_and_an_operation_that_xla_lacks():
+    class Captioner(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.words, self.look = layers.Embedding(VOCABULARY, WIDTH), layers.Dense(WIDTH)
+            self.rnn, self.head = (
+                layers.SimpleRNN(4, return_sequences=True),
+                layers.Dense(VOCABULARY),
+            )
+
+        def call(self, features, tokens):
+            features = tf.ensure_shape(
+                tf.numpy_function(np.abs, [features], "float32"), features.shape
+            )
+            return self.head(self.rnn(self.words(tokens) + self.look(features)[:, None]))
+
+    model, features = Captioner(), normal(3, 7)
+    model(features, PROMPTS)
+    whole = keras.Model(inputs := [keras.Input((7,)), models.ids()], sharp(model)(*inputs))
+    generator = ka.Generator(model, None)
+    assert_same(generator((features, PROMPTS), 5), by_definition(whole, [features, PROMPTS], 1, 5))
+    assert summary(generator)[0][model.rnn.name] == STATE
+    assert generator((features[:0], PROMPTS[:0]), 5).ids.shape == (0, 5)

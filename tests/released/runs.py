@@ -5,7 +5,7 @@ import argparse
 import tensorflow as tf
 
 from ka_examples.data.translation import Splits
-from ka_examples.models.decoding import generate
+from ka_examples.models.decoding import Decoder
 from tests.helpers import script
 
 MODELS = ["bahdanau", "transformer"]
@@ -23,5 +23,5 @@ def begin(model, out):
 
 
 def scores(model, tokenizer):
-    result = generate(model, tokenizer(SENTENCES[:1]), tokenizer.start_id, tokenizer.end_id)
+    result = Decoder(model, tokenizer.start_id, tokenizer.end_id)(tokenizer(SENTENCES[:1]))
     return result.scores.numpy().tolist()

@@ -49,7 +49,7 @@ def pairs_of(mask: Any) -> Tensor | None:
 
 
 def without_hidden(memory: PreparedMemory, attention_mask: Any) -> PreparedMemory:
-    """A mask built by hand is taken to be causal, and to hide from all what it hides from itself."""
+    """A mask built by hand is taken as causal, and to hide from all what it hides from itself."""
     if (mask := pairs_of(attention_mask)) is None:
         return memory
     at = positions(ops.shape(memory.mask)[1])
@@ -65,7 +65,8 @@ def with_room(memory: PreparedMemory, capacity: Tensor) -> PreparedMemory:
 
 def with_new(memory: Nest, new: PreparedMemory, position: Tensor) -> PreparedMemory:
     """What stands in later slots does no harm, as attention is causal."""
-    return PreparedMemory(*write(KeyValueCache(*memory, position), new, positions(1, position))[:3])
+    cache = KeyValueCache._make((*memory, position))
+    return PreparedMemory(*write(cache, new, positions(1, position))[:3])
 
 
 def own_weight(weights: Tensor, position: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ class SelfAttention(Strategy):
 
 
 class KerasSelfAttention(Strategy):
-    """Between the projections of Keras's layers, where tensors are (batch, length, heads, width)."""
+    """Between Keras's projections, where tensors are (batch, length, heads, width)."""
 
     label = SelfAttention.label
 

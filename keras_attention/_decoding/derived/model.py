@@ -17,8 +17,13 @@ ROUNDING = {"float16": 2e-2, "bfloat16": 6e-2, "quantized": 2e-2, "otherwise": 2
 
 
 class Model:
-    def __init__(self, layer: Any, target: str | int | None, structure: Nest) -> None:
+    def __init__(
+        self, layer: Any, target: str | int | None, structure: Nest, example: Nest = None
+    ) -> None:
         """`structure` has a `KerasTensor` for each input."""
+        # To try for axes of unknown size, until the model takes one.
+        seen = [x.shape[1] for x in tree.flatten(example) if len(getattr(x, "shape", ())) > 1]
+        self.sizes = [*dict.fromkeys([5, *filter(None, seen), 64, 512])]
         self.layer, self.structure, self.specs = layer, structure, tree.flatten(structure)
         self.names = [x.name for x in self.specs]
         # Flattening sorts a dict by its keys, and the default is the last that the user listed.
@@ -66,7 +71,7 @@ class Model:
             return keras.KerasTensor(shape, dtype_of(x), name=name)
 
         specs = [spec(*pair) for pair in tree.flatten_with_path(example)]
-        return cls(layer, target, tree.pack_sequence_as(example, specs))
+        return cls(layer, target, tree.pack_sequence_as(example, specs), example)
 
     def read(self, inputs: Nest) -> list[Tensor]:
         """The caller's inputs, in the order of `specs`."""

@@ -38,7 +38,9 @@ class Recurrence(Strategy):
             real = ops.reshape(ops.cast(mask, "bool"), (-1, 1))
             states = tree.map_structure(lambda x, old: ops.where(real, x, old), states, kept.state)
             earlier = cells.top_state(layer.cell, kept.state)
-            output = ops.where(real, output, 0 * output if layer.zero_output_for_mask else earlier)
+            output = ops.where(
+                real, output, ops.zeros_like(output) if layer.zero_output_for_mask else earlier
+            )
         return (output, ops.expand_dims(output, 1), states), states
 
 

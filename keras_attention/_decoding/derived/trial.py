@@ -64,7 +64,7 @@ class Trial:
     def __init__(self, model: Model, pad_id: int | None) -> None:
         self.model, self.tolerance = model, model.rounding
         self.others, self.length, first = self._first_call(pad_id)
-        self.output_ids = first.made[0].shape[-1]
+        self.output_ids = model.logits_of(first.result).shape[-1]
         zeros = self._record(self.others, np.zeros((1, self.length), "int32"))
         self.input_ids = embedded_ids([first, zeros])
         ids = [x for x in range(1, min(self.output_ids, self.input_ids or 2**31)) if x != pad_id]
@@ -77,14 +77,13 @@ class Trial:
         """On the smallest inputs that the model takes."""
         errors = []
         lengths = [self.model.length] if self.model.length else [LONG, *self.model.built_lengths, 3]
-        for size, length in itertools.product((5, 64, 512), lengths):
+        for size, length in itertools.product(self.model.sizes, lengths):
             others = self.model.random_inputs(size)
             try:
                 first = self._record(others, np.full((1, length), 1 + (pad_id == 1), "int32"))
             except Exception as error:  # of any kind, as it is the user's code
                 errors.append(error)
                 continue
-            self.model.logits_of(first.result)
             return others, length, first
         raise ValueError(
             f"'{self.model.layer.name}' failed on random inputs. `Generator` needs the input "
@@ -149,7 +148,7 @@ class Trial:
                 own.settings != records[1].settings,
             )
             site = Site(number, own.point, own.call.layer, parent, given, own.erased, knows_length)
-            # Calls that the trials do not share, as in a loop over positions, are left to the parent.
+            # Calls that the trials do not share, as in a loop over positions, are the parent's.
             counts = [Counter(name for name, _ in x.children) for x in records]
             for key in own.children:
                 if len({count[key[0]] for count in counts}) == 1:
