@@ -102,9 +102,10 @@ class LikeKeras(AttentionBase, KerasNames):
 
     def get_build_config(self) -> Any:
         """With the policies of the projections, where `quantize` has changed them."""
-        config, usual = super().get_build_config(), own_policy(self).name
-        policies = {role: own_policy(x).name for role, x in projections(self).items()}
-        changed = {role: name for role, name in policies.items() if name != usual}
+        config, changed = super().get_build_config(), {}
+        for role, dense in projections(self).items():
+            if (policy := dense.dtype_policy) != own_policy(self, dense.name):
+                changed[role] = keras.dtype_policies.serialize(policy)
         return {**config, "policies": changed} if changed else config
 
     def build_from_config(self, config: Any) -> None:

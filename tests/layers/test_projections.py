@@ -71,7 +71,7 @@ def test_a_quantized_layer_in_a_block_of_one_s_own_loads(tmp_path):
 
 
 def test_a_policy_map_reaches_each_projection(tmp_path):
-    policies = keras.dtype_policies.DTypePolicyMap()
+    policies = keras.dtype_policies.DTypePolicyMap(default_policy="float32")
     policies["mha/query"] = keras.dtype_policies.get("int8_from_float32")
     policies["mha/value"] = keras.dtype_policies.get("mixed_bfloat16")
     model = model_of(ka.MultiHeadAttention, dtype=policies)
