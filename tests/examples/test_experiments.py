@@ -39,7 +39,7 @@ def test_a_copy_is_exact_only_if_it_also_ends(monkeypatch):
     answers = np.pad(rows, ((0, 0), (0, 9)), constant_values=END_ID)
     answers[0, 30], answers[1, 0] = 5, 6
     result = ka.SearchResult(tf.constant(answers), None, None)
-    monkeypatch.setattr(bottleneck, "generate", lambda *_: result)
+    monkeypatch.setattr(bottleneck, "Decoder", lambda *_: lambda rows: result)
     measured = bottleneck.copy_accuracy(None, {30: rows})
     assert measured == {"exact": [0.5], "symbols": [119 / 120], "by_position": [0.75] + [1] * 29}
 

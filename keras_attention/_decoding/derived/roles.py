@@ -90,12 +90,21 @@ class Role(NamedTuple):
             batched, time, varies, causal and close(start(long, lengths.short), short, tolerance)
         )
 
+    def _lacks_rows(self, x: Tensor) -> bool:
+        return bool(self.time) and not self.batched and (0 in self.time or x.shape[0] != 1)
+
     def at(self, x: Tensor, position: Tensor) -> Tensor:
         """Each row's own position. A table with no batch axis gains one."""
-        shift = bool(self.time) and not self.batched and (0 in self.time or x.shape[0] != 1)
-        x = ops.expand_dims(x, 0) if shift else x
+        x = ops.expand_dims(x, 0) if (shift := self._lacks_rows(x)) else x
         for axis in self.time:
             x = pick(x, ops.expand_dims(position, 1), axis + shift)
+        return x
+
+    def values_at(self, x: np.ndarray, position: np.ndarray) -> np.ndarray:
+        """`at` in NumPy, which makes a trial a good deal quicker."""
+        x = x[None] if (shift := self._lacks_rows(x)) else x
+        for axis in self.time:
+            x = np.take_along_axis(x, position.reshape(-1, *[1] * (x.ndim - 1)), axis + shift)
         return x
 
 

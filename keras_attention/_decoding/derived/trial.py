@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from keras_attention._core.tensors import Tensor, is_floating
+from keras_attention._core.tensors import Tensor, is_floating, to_numpy
 from keras_attention._decoding.derived import sites
 from keras_attention._decoding.derived.caches import (
     CrossAttention,
@@ -65,8 +65,7 @@ class Trial:
         self.model, self.tolerance = model, model.rounding
         self.others, self.length, first = self._first_call(pad_id)
         self.output_ids = model.logits_of(first.result).shape[-1]
-        zeros = self._record(self.others, np.zeros((1, self.length), "int32"))
-        self.input_ids = embedded_ids([first, zeros])
+        self.input_ids = embedded_ids(first, np.full((1, self.length), 1 + (pad_id == 1)))
         ids = [x for x in range(1, min(self.output_ids, self.input_ids or 2**31)) if x != pad_id]
         random = np.random.default_rng(0)
         choices = random.integers(len(ids := ids or [0]), size=self.length)
@@ -210,7 +209,7 @@ class Trial:
 
     def _agrees(self, found: Flat, whole: Flat, roles: list[Any], position: Tensor) -> bool:
         return all(
-            close(values(x), values(role.at(expected, position)), self.tolerance)
+            close(values(x), role.values_at(values(expected), to_numpy(position)), self.tolerance)
             for x, expected, role in zip(found, whole, roles, strict=False)
             if x is not None and role is not None and role.causal
         )
@@ -236,14 +235,11 @@ def first_guess(site: Site, own: Record) -> Any:
     return Again() if Again.fits(site) else None
 
 
-def embedded_ids(records: list[Record]) -> int | None:
-    """The size of the first embedding whose input differs between trials on two sets of tokens."""
-    own, other = records
+def embedded_ids(own: Record, tokens: np.ndarray) -> int | None:
+    """The size of the first embedding that was given these tokens."""
     if isinstance(own.call.layer, layers.Embedding) and own.given[0] is not None:
-        is_reached = not np.array_equal(values(own.given[0]), values(other.given[0]))
-        return int(own.call.layer.input_dim) if is_reached else None
-    pairs = ([x, other.children[key]] for key, x in own.children.items() if key in other.children)
-    return next(filter(None, map(embedded_ids, pairs)), None)
+        return own.call.layer.input_dim if np.array_equal(values(own.given[0]), tokens) else None
+    return next(filter(None, (embedded_ids(x, tokens) for x in own.children.values())), None)
 
 
 def refuse_later_positions(root: Site) -> NoReturn:
