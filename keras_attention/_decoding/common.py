@@ -61,7 +61,8 @@ class Goal(NamedTuple):
 
     def announce(self, beams: int, seeds: Any = None) -> None:
         """Tells an export that is tracing this search what its result does not show."""
-        if (heard := SEARCHES.get()) is not None:
+        heard = SEARCHES.get()
+        if heard is not None:
             heard.append(Search(self.ends, beams, seeds))
 
 

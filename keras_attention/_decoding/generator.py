@@ -94,6 +94,7 @@ class Generator:
         if getattr(model, "inputs", None):
             self._runner()
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, inputs: Nest, max_new_tokens: Any) -> SearchResult:
         """Continues each row's prompt.
 

@@ -71,7 +71,8 @@ def grid_weights_shape(axes: Axes | None, heads: int, query: Shape, value: Shape
 
 def project_by_example(dense: Any, x: Tensor) -> Tensor:
     """Keras divides an activity loss by the batch size, which folding has multiplied."""
-    if dense.activity_regularizer is None or (examples := EXAMPLES.get()) is None:
+    examples = EXAMPLES.get()
+    if dense.activity_regularizer is None or examples is None:
         return dense(x)
     y = dense(ops.reshape(x, (examples, -1, *x.shape[2:])))
     return ops.reshape(y, (*ops.shape(x)[:2], *y.shape[2:]))

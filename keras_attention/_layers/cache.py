@@ -97,7 +97,8 @@ def slot_positions(cache: KeyValueCache) -> Tensor:
 
 def pick(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """Each example's own `indices`, (batch, n), along an axis. x may be one example for all."""
-    batch, length, *rest = ops.shape(x := ops.moveaxis(x, axis, 1))
+    x = ops.moveaxis(x, axis, 1)
+    batch, length, *rest = ops.shape(x)
     starts = ops.arange(ops.shape(indices)[0], dtype="int32") % batch * length
     rows = ops.reshape(x, (batch * length, *rest))
     return ops.moveaxis(ops.take(rows, ops.expand_dims(starts, 1) + indices, axis=0), 1, axis)

@@ -104,3 +104,14 @@ def test_a_cache_shorter_than_the_window_still_fills():
     layer, x = layer_and_input()
     with pytest.raises(ValueError, match="One of 4, the sliding window, never fills"):
         layer.step(x[:, :4], layer.init_cache(BATCH, WINDOW - 1))
+
+
+def test_a_plain_tf_function_takes_it_without_a_warning_from_autograph(caplog):
+    layer, x = layer_and_input()
+
+    @tf.function
+    def run(x):
+        return layer.step(x, layer.init_cache(BATCH, WINDOW), MASK, segment_ids=IDS)[0]
+
+    assert_close(run(x), whole(layer, x))
+    assert "AutoGraph" not in caplog.text

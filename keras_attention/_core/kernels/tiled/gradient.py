@@ -39,8 +39,9 @@ def tiled_mix(
         return mix, tf.zeros_like(mix[..., :1]), tf.ones_like(mix[..., :1])
 
     def plain_backward(problem: Problem, *results_and_upstream: Tensor) -> list[Tensor]:
+        watched = sources(problem)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(watched := sources(problem))
+            tape.watch(watched)
             mix = otherwise(problem)
         found = tape.gradient(mix, watched, results_and_upstream[-1], unconnected_gradients="zero")
         return [tf.convert_to_tensor(x) for x in found]

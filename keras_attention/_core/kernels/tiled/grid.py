@@ -76,7 +76,8 @@ class Grid(NamedTuple):
     def edge(self, axis: int) -> Tensor | None:
         """True for every query, or for every key. None if the last tile is known to be full."""
         length = self.lengths[axis]
-        if isinstance(spare := length % self.sizes[axis], int) and spare == 0:
+        spare = length % self.sizes[axis]
+        if isinstance(spare, int) and spare == 0:
             return None
         return tf.ones((1, 1, 1, length) if axis == KEYS else (1, 1, length, 1), tf.bool)
 
