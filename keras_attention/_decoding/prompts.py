@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_attention._core.positions import LAST_POSITION
 from keras_attention._core.tensorflow_ops import require
 from keras_attention._core.tensors import Tensor
 from keras_attention._layers.cache import pick
@@ -28,8 +29,8 @@ class Prompts(NamedTuple):
         width = ops.shape(given)[1]
         at = places(width)
         real = ops.equal(given, given) if pad_id is None else ops.not_equal(given, pad_id)
-        first = ops.min(ops.where(real, at, width), axis=1)
-        lengths = ops.max(ops.where(real, at + 1, 0), axis=1) - first
+        first = ops.min(ops.where(real, at, width), axis=1, initial=LAST_POSITION)
+        lengths = ops.max(ops.where(real, at + 1, 0), axis=1, initial=0) - first
         moved = pick(given, ops.minimum(ops.expand_dims(first, 1) + at, width - 1))
         tokens = ops.where(at < ops.expand_dims(lengths, 1), moved, filler)
         prompts = cls(ops.clip(tokens, 0, vocabulary - 1), ops.maximum(lengths, 1), lengths > 0)

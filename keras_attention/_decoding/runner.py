@@ -41,6 +41,9 @@ class Runner:
 
     def from_python(self, job: Job) -> SearchResult:
         limit, longest = int(job.limit), int(to_numpy(job.prompts.lengths).max(initial=1))
+        if not len(job.prompts.lengths):
+            empty = job.prompts.lengths
+            return SearchResult(ops.zeros((0, limit), "int32"), empty, ops.cast(empty, "float32"))
         needed = longest + limit - 1  # the last token is never read
         capacity = max(LEAST_CAPACITY, 1 << (needed - 1).bit_length()) if self.uses_xla else needed
         job = self._fitted(job._replace(limit=ops.convert_to_tensor(limit, "int32")), capacity)

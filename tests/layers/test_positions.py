@@ -215,8 +215,12 @@ def test_rotary_base_is_short_for_a_rotary_and_scaling_is_saved():
 def test_a_shared_bias_stays_one_and_a_saved_model_needs_no_package(tmp_path):
     x, ids = keras.Input((None, WIDTH)), keras.Input((None,), dtype="int32")
     relative, own = ka.RelativeBias(2), Nearby(40)
-    first = ka.MultiHeadAttention(2, 4, position_bias=relative, name="first")
-    second = ka.MultiHeadAttention(2, 4, position_bias=[own, relative], name="second")
+    first = ka.MultiHeadAttention(
+        2, 4, position_bias=relative, implementation="plain", name="first"
+    )
+    second = ka.MultiHeadAttention(
+        2, 4, position_bias=[own, relative], implementation="tiled", name="second"
+    )
     y = second(first(x, x, segment_ids=ids), x, segment_ids=(ids, ids), use_causal_mask=True)
     model = randomize(keras.Model([x, ids], y))
     assert first.weights[-1] is relative.table
