@@ -25,7 +25,6 @@ def test_it_imports_beside_keras_hub_pandas_and_scikit_learn():
     run_python(code="import keras_attention, keras_hub, pandas, sklearn")
 
 
-@pytest.mark.filterwarnings("ignore:`compile..` was not called:UserWarning")  # keras-hub's own
 def test_keras_hub_s_bert_converts_saves_and_shows_its_maps(tmp_path):
     original = randomize(keras_hub.models.BertBackbone(20, 2, 2, 8, 16, dropout=0.0))
     ids = IDS.astype("int32")
@@ -42,8 +41,8 @@ def test_keras_hub_s_bert_converts_saves_and_shows_its_maps(tmp_path):
     task.fit(batch, np.array([0, 1, 1, 0]), verbose=0)
     assert np.abs(model(batch)["pooled_output"] - original(batch)["pooled_output"]).max() > 1e-5
     assert_close(ka.convert(task)(batch), task(batch))
-    task.save(tmp_path / "model.keras")
-    assert_close(keras.saving.load_model(tmp_path / "model.keras")(batch), task(batch))
+    model.save(tmp_path / "model.keras")
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(batch), model(batch))
     model.export(tmp_path / "saved", verbose=False)
     saved = tf.saved_model.load(tmp_path / "saved")
     assert_close(saved.serve(batch), model(batch))
