@@ -120,7 +120,9 @@ def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_pa
     assert masked < min(0.06, 1.5 * error())
 
 
-@pytest.mark.parametrize(("make", "beams"), [(decoding.ours, 1), (decoding.keras_io, 2)])
+@pytest.mark.parametrize(
+    ("make", "beams"), [(lambda: decoding.ours(implementation="plain"), 1), (decoding.keras_io, 2)]
+)
 def test_a_generator_s_export_in_litert(make, beams, tmp_path):
     model = decoding.sharp(make())
     generator = ka.Generator(model, 9, beam_size=beams)
