@@ -1,4 +1,4 @@
-"""A training step of a Transformer block on Keras's layers, before and after `convert`."""
+"""The memory to train a Transformer block of Keras's layers, before and after `convert`."""
 
 from benchmarks.attention import header, row
 from benchmarks.cases import Case
@@ -6,10 +6,10 @@ from benchmarks.measure import measure
 
 
 def main() -> None:
-    results = measure(["block", "converted block"], Case(1, 4096, 512, causal=True), seconds=25)
-    print(header("side, mode", "training, ms", "memory, MB"))
+    results = measure(["block", "converted block"], Case(1, 4096, 512, causal=True), seconds=0)
+    print(header("side, mode", "memory, MB"))
     for key, result in results.items():
-        print(row(", ".join(key), f"{result.training_ms:,.0f}", f"{result.memory_mb:,.0f}"))
+        print(row(", ".join(key), f"{result.memory_mb:,.0f}"))
 
 
 if __name__ == "__main__":

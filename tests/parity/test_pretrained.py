@@ -27,10 +27,12 @@ SENTENCES = [
 ]
 
 
-def load(name, side="right", kind=transformers.AutoModel):
+def load(name, side="right", kind=transformers.AutoModel, **config):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = kind.from_pretrained(name, attn_implementation="eager", dtype=torch.float32).eval()
+    model = kind.from_pretrained(
+        name, attn_implementation="eager", dtype=torch.float32, **config
+    ).eval()
     return model, tokenizer, tokenizer(SENTENCES, padding=True, return_tensors="pt")
 
 
@@ -53,7 +55,7 @@ def test_bert_padding_masks(implementation, check):
 
 def test_keras_hub_s_bert_converted_and_its_maps(check, tmp_path):
     name = "google-bert/bert-base-uncased"
-    model, _, batch = load(name)
+    model, _, batch = load(name, hidden_act="gelu_pytorch_tanh")  # keras-hub approximates GELU
     names = {
         "token_ids": "input_ids",
         "segment_ids": "token_type_ids",
