@@ -26,6 +26,11 @@ class Call(NamedTuple):
     method: Callable[..., Any]
     arguments: dict[str, Any]  # those that were given, by name, in the signature's order
 
+    @classmethod
+    def of(cls, method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> "Call":
+        _, *arguments = inspect.signature(method).bind(layer, *args, **kwargs).arguments.items()
+        return cls(layer, method, dict(arguments))
+
     def bind(self, **changes: Any) -> inspect.BoundArguments:
         bound = inspect.signature(self.method).bind_partial(self.layer)
         bound.arguments.update(self.arguments, **changes)  # which may hold *args and **kwargs
@@ -63,10 +68,8 @@ def hear(
     listener = LISTENER.get()
     if listener is None or layer in MUTED.get():
         return method(layer, *args, **kwargs)
-    bound = inspect.signature(method).bind(layer, *args, **kwargs)
-    _, *arguments = bound.arguments.items()
     with untapped(layer):
-        return listener(kind(layer, method, dict(arguments)))
+        return listener(kind.of(method, layer, args, kwargs))
 
 
 def tappable(method: Method) -> Method:

@@ -22,10 +22,13 @@ from keras_attention._layers.request import Request
 from keras_attention._layers.tap import Call
 
 
+def joined_mask(call: Call, *names: str) -> Tensor | None:
+    masks = map(call.arguments.get, names)
+    return all_of(*(ops.cast(x, "bool") for x in masks if x is not None))
+
+
 def prepare(call: Call, offset: Tensor = None) -> PreparedMemory:
-    given = call.arguments
-    masks = (given.get(name) for name in ("value_mask", "key_mask"))
-    mask = all_of(*(ops.cast(x, "bool") for x in masks if x is not None))
+    given, mask = call.arguments, joined_mask(call, "value_mask", "key_mask")
     return call.layer.prepare(given["value"], given.get("key"), mask, key_offset=offset)
 
 

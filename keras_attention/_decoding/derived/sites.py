@@ -1,7 +1,6 @@
 """The tree of calls that a model makes, and a listener that stands in for them one by one."""
 
 import contextlib
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -39,9 +38,8 @@ def listening() -> Iterator[None]:
             is_heard_already = point[0] is keras.Operation and isinstance(layer, layers.Layer)
             if (visit := VISIT.get()) is None or is_heard_already:
                 return method(layer, *args, **kwargs)
-            _, *arguments = inspect.signature(method).bind(layer, *args, **kwargs).arguments.items()
             with holding(VISIT, None):
-                return visit(point, Call(layer, method, dict(arguments)))
+                return visit(point, Call.of(method, layer, args, kwargs))
 
         return stand_in
 
@@ -73,9 +71,7 @@ class Record:
     given: Flat
     result: Nest = None
     made: Flat = field(default_factory=list)
-    erased: list[bool] = field(
-        default_factory=list
-    )  # for each leaf given: whether it lost its mask
+    erased: list[bool] = field(default_factory=list)  # which of the given leaves lost their masks
     children: dict[Any, "Record"] = field(default_factory=dict)
 
     @property
@@ -89,9 +85,7 @@ def record(run: Callable[[], Any]) -> Record:
         keys = Keys()
 
         def visit(point: Method, call: Call) -> Any:
-            if (
-                is_traced()
-            ):  # in a loop or a branch of the model's own, where tensors have no values
+            if is_traced():  # in a loop or a branch of the model's own, tensors have no values
                 return call.run()
             found[keys.next(point, call)] = new = Record(point, call, flatten(call.arguments))
             with holding(VISIT, into(new.children) if point in CALLS else None):

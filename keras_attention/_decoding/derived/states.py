@@ -6,6 +6,7 @@ from keras import ops, tree
 
 from keras_attention._core.masks import all_of
 from keras_attention._core.tensors import Nest, Tensor, dtype_of
+from keras_attention._decoding.derived.caches import joined_mask
 from keras_attention._decoding.derived.sites import Site
 from keras_attention._decoding.derived.strategies import Kept, Strategy
 from keras_attention._layers import cells
@@ -62,8 +63,7 @@ class Decoder(Strategy):
             inputs_mask=mask
         )
         weights = [rest.pop()] if given.get("return_attention_scores") else []
-        masks = (given.get(name) for name in ("memory_mask", "key_mask"))
-        mask = all_of(*(ops.cast(x, "bool") for x in masks if x is not None))
+        mask = joined_mask(call, "memory_mask", "key_mask")
         prepared = call.layer.attention.prepare(given["memory"], given.get("key"), mask)
         return self.as_asked(call, output, rest, weights), Kept(rest, prepared)
 
