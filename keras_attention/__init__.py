@@ -10,15 +10,19 @@ from keras_attention._decoding.greedy import greedy_search, sample_search
 from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.cache import KeyValueCache
+from keras_attention._layers.coverage import CoverageAttention
 from keras_attention._layers.dot_product import ScaledDotProductAttention
 from keras_attention._layers.hashed_dropout import HashedDropout
+from keras_attention._layers.location import LocationSensitiveAttention
 from keras_attention._layers.luong import LuongAttention
 from keras_attention._layers.memory import PreparedMemory
+from keras_attention._layers.monotonic import MonotonicAttention
 from keras_attention._layers.multi_head import MultiHeadAttention
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.position_bias import ALiBi, PositionBias, RelativeBias
 from keras_attention._layers.rnn import AttentionRNN
 from keras_attention._layers.rotary import Rotary
+from keras_attention._layers.stateful import AttentionStep, StatefulAttention
 
 __version__ = "0.1.0"
 
@@ -27,11 +31,15 @@ __all__ = [
     "AttentionBase",
     "AttentionPooling",
     "AttentionRNN",
+    "AttentionStep",
     "BahdanauAttention",
+    "CoverageAttention",
     "Generator",
     "HashedDropout",
     "KeyValueCache",
+    "LocationSensitiveAttention",
     "LuongAttention",
+    "MonotonicAttention",
     "MultiHeadAttention",
     "PositionBias",
     "PreparedMemory",
@@ -39,6 +47,7 @@ __all__ = [
     "Rotary",
     "ScaledDotProductAttention",
     "SearchResult",
+    "StatefulAttention",
     "beam_search",
     "convert",
     "greedy_search",

@@ -61,6 +61,16 @@ QUERY_KEY_LAYERS = {
     "luong": lambda **kw: ka.LuongAttention(**kw),
     "custom": lambda **kw: Distance(**kw),
 }
+STATEFUL_LAYERS = {
+    "location": lambda **kw: ka.LocationSensitiveAttention(
+        13, **{"filters": 2, "kernel_size": 3, **kw}
+    ),
+    "monotonic": lambda **kw: ka.MonotonicAttention(13, **{"hard": False, **kw}),
+    "stepwise": lambda **kw: ka.MonotonicAttention(13, **{"hard": False, "stepwise": True, **kw}),
+    "coverage": lambda **kw: ka.CoverageAttention(13, **{"loss_weight": 0.5, **kw}),
+}
+STATELESS_LAYERS = [*QUERY_KEY_LAYERS]
+QUERY_KEY_LAYERS |= STATEFUL_LAYERS
 
 
 def normal(*shape, seed=0, dtype="float32"):

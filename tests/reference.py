@@ -77,9 +77,22 @@ def mechanism(layer, weights, key_width):
 
 
 def attention(
-    layer, query, value, key=None, *, weights=None, allowed=True, bias=0.0, causal=False, offset=0
+    layer,
+    query,
+    value,
+    key=None,
+    *,
+    weights=None,
+    allowed=True,
+    bias=0.0,
+    causal=False,
+    offset=0,
+    real=True,
 ):
-    """The output and the weights. `allowed` and `bias` have a heads axis."""
+    """The output and the weights. `allowed` and `bias` have a heads axis.
+
+    `real` is the mask of the memory, on whose first key a stateful layer starts.
+    """
     weights = [np.asarray(w, "float64") for w in weights or layer.trainable_weights]
     key = value if key is None else key
     heads, terms, score, project_value, project_output = mechanism(layer, weights, key.shape[-1])
@@ -90,6 +103,15 @@ def attention(
     shares = np.zeros((len(query), heads, query.shape[1], key.shape[1]))
     allowed, bias = (np.broadcast_to(x, shares.shape) for x in (allowed, bias))
     offset = np.broadcast_to(offset, len(query))
+    if isinstance(layer, ka.StatefulAttention):
+        reach = offset[:, None, None] + np.arange(query.shape[1])[:, None]
+        allowed = allowed[:, 0] & ((not causal) | (np.arange(key.shape[1]) <= reach))
+        given = zip(query, key, allowed & (bias[:, 0] > -np.inf), bias[:, 0], strict=True)
+        real = np.broadcast_to(real, key.shape[:2])
+        shares = np.array(
+            [in_order(layer, weights, factor, *x, m) for x, m in zip(given, real, strict=True)]
+        )
+        return shares @ value, shares
     for b, h, i, j in np.ndindex(shares.shape):
         position = i + offset[b]
         too_far = layer.sliding_window and abs(position - j) >= layer.sliding_window
@@ -109,6 +131,44 @@ def attention(
         for b in range(len(query))
     ]
     return np.array(output), shares if isinstance(layer, ka.MultiHeadAttention) else shares[:, 0]
+
+
+def in_order(layer, weights, factor, queries, keys, allowed, bias, real):
+    """The weights of a stateful layer on one example: (queries, keys)."""
+    w, u, b, v, *own = weights
+    last, total, shares = np.zeros(len(keys)), np.zeros(len(keys)), np.zeros(allowed.shape)
+    last[np.flatnonzero(real)[:1]] = 1
+    for i in np.flatnonzero(allowed.any(axis=1)):
+        inside = queries[i] @ w + keys @ u + b
+        if isinstance(layer, ka.CoverageAttention):
+            inside += np.outer(total, own[0])
+        if isinstance(layer, ka.LocationSensitiveAttention):
+            size, channels, _ = own[0].shape
+            wide = np.pad(np.c_[last, total][:, :channels], (((size - 1) // 2, size), (0, 0)))
+            inside += [
+                np.tensordot(wide[j : j + size], own[0], 2) @ own[1] for j in range(len(keys))
+            ]
+        e = factor * np.tanh(inside) @ v + bias[i]
+        if isinstance(layer, ka.MonotonicAttention):
+            stop = allowed[i] * (e + own[0] > 0 if layer.hard else 1 / (1 + np.exp(-e - own[0])))
+            last = monotonic(last, stop, allowed[i], layer.stepwise)
+        else:
+            last = np.where(allowed[i], np.exp(e), 0)
+            last /= last.sum()
+        shares[i], total = last, total + last
+    return shares
+
+
+def monotonic(last, stop, allowed, stepwise):
+    """One key at a time."""
+    weights, walking = np.zeros(len(last)), 0.0
+    for j in range(len(last)):
+        if stepwise:
+            weights[j] = last[j] * stop[j] + walking * allowed[j]
+            walking = last[j] * (1 - stop[j]) + walking * (not allowed[j])
+        else:
+            weights[j], walking = (walking + last[j]) * np.array([stop[j], 1 - stop[j]])
+    return weights
 
 
 def gru(weights, x, h):

@@ -17,6 +17,7 @@ from keras_attention._core.kernels.tiled.gradient import tiled_mix
 from keras_attention._core.kernels.tiled.grid import at_least_one
 from keras_attention._core.portable import select, softmax
 from keras_attention._core.problem import Modifier, Problem, Score, modify
+from keras_attention._core.recomputation import recomputed
 from keras_attention._core.tensorflow_ops import on_tensorflow
 from keras_attention._core.tensors import Tensor, constant, dtype_of, widen
 
@@ -33,8 +34,9 @@ def attention(
     modifiers: Sequence[Modifier] = (),
     dropout: Dropout | None = None,
     implementation: str = "plain",
+    needs_weights: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The mix, and the weights before dropout, which are None unless the path is plain.
+    """The mix, and the weights before dropout, which may be None unless it `needs_weights`.
 
     `query` is (batch, heads, queries, width). `key` and `value` are (batch, heads, keys, width),
     and may have fewer heads. The weights are (batch, heads, queries, keys).
@@ -43,36 +45,57 @@ def attention(
     if scale is not None:
         score, query = score.scaled(query, scale)
     problem = Problem(query, key, value, score, tuple(modifiers), dropout)
-    use_tiles = tiles_pay(problem, implementation)
+    if is_one_step(problem) and recomputing_pays(problem, implementation):
+        return plain(problem, *recomputed(lambda x: [x.score(x.query, x.key)], problem.of_scores()))
+    use_tiles = not needs_weights and tiles_pay(problem, implementation)
     if use_tiles is False:
         return plain(problem)
     return tiled_mix(problem, use_tiles, otherwise=lambda problem: plain(problem)[0]), None
 
 
-def plain(problem: Problem) -> tuple[Tensor, Tensor]:
-    scores = problem.score(problem.query, problem.key)
-    logits, allowed = modify(scores, problem.modifiers)
-    if allowed is not None:
-        # A softmax over nothing but -inf is NaN, so an empty row gets zeros here, and loses its
-        # (uniform) weights below.
-        has_keys = ops.any(allowed, axis=-1, keepdims=True)
-        hidden = ops.where(has_keys, constant(-math.inf, logits), constant(0.0, logits))
-        logits = select(allowed, logits, hidden)
+def plain(problem: Problem, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    scores = problem.score(problem.query, problem.key) if scores is None else scores
+    logits, has_keys = hide(*modify(scores, problem.modifiers))
     weights = softmax(logits)
-    kept = weights if problem.dropout is None else problem.dropout(weights)
-    mix = grouped_matmul(ops.cast(kept, dtype_of(problem.value)), problem.value)
-    if allowed is not None:
+    mix = mixed(weights, problem)
+    if has_keys is not None:
         # Clearing the mix separately saves a pass over the weights when no one asks for them.
         mix = ops.where(has_keys, mix, constant(0.0, mix))
         weights = ops.where(has_keys, weights, constant(0.0, weights))
     return mix, weights
 
 
+def hide(logits: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """-inf for each hidden pair, and whether each query has a key left.
+
+    A softmax over nothing but -inf is NaN, so an empty row gets zeros, and must lose its weights.
+    """
+    if allowed is None:
+        return logits, None
+    has_keys = ops.any(allowed, axis=-1, keepdims=True)
+    hidden = ops.where(has_keys, constant(-math.inf, logits), constant(0.0, logits))
+    return select(allowed, logits, hidden), has_keys
+
+
+def mixed(weights: Tensor, problem: Problem) -> Tensor:
+    kept = weights if problem.dropout is None else problem.dropout(weights)
+    return grouped_matmul(ops.cast(kept, dtype_of(problem.value)), problem.value)
+
+
+def is_one_step(problem: Problem) -> bool:
+    """Its scores are linear in the keys already."""
+    return bool(problem.query.shape[2] == 1)
+
+
+def recomputing_pays(problem: Problem, implementation: str) -> bool:
+    """Whether a decoder had better not keep, for every step, what lies behind its scores."""
+    return implementation != "plain" and problem.score.numbers_per_pair(problem.query.shape[3]) > 1
+
+
 def tiles_pay(problem: Problem, implementation: str) -> Tensor:
     """A Python boolean, or a tensor if it depends on lengths that are not known yet."""
     is_empty = any(size == 0 for x in (problem.query, problem.key) for size in x.shape)
-    one_query = problem.query.shape[2] == 1  # its scores are linear in the keys already
-    if implementation == "plain" or is_empty or one_query or not on_tensorflow():
+    if implementation == "plain" or is_empty or is_one_step(problem) or not on_tensorflow():
         return False
     (_, _, queries, width), keys = ops.shape(problem.query), ops.shape(problem.key)[2]
     # Not queries · keys, which can overflow an int32.

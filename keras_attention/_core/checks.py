@@ -44,6 +44,12 @@ def positive(name: str, value: Any, alternative: str = "") -> float:
     return float(value)
 
 
+def not_negative(name: str, value: Any) -> float:
+    if not is_number(value) or value < 0:
+        refuse(name, "be a number of at least 0", value)
+    return float(value)
+
+
 def optional_positive(name: str, value: Any) -> float | None:
     return None if value is None else positive(name, value, " or None")
 

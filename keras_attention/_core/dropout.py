@@ -26,27 +26,39 @@ def fold_in(seed: Tensor, data: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Dropout(Part):
-    rate: float
+class Draws(Part):
+    """A random number for each element of a tensor."""
+
     rows: Tensor = tensor(BY_PAIR)  # (..., 1)
     columns: Tensor = tensor(BY_PAIR)  # (1, ..., n)
 
     @classmethod
-    def draw(cls, rate: float, seed: Tensor, shape: tuple[Tensor, ...]) -> "Dropout":
-        """The keys for a tensor of `shape`, from an int32 scalar."""
+    def of(cls, seed: Tensor, shape: tuple[Tensor, ...]) -> "Draws":
+        """`seed` is an int32 scalar."""
         *leading, last = shape
         rows = fold_in(fold_in(seed, 1), ops.arange(math.prod(leading), dtype="int32"))
         columns = fold_in(fold_in(seed, 2), ops.arange(last, dtype="int32"))
         return cls(
-            rate,
-            ops.reshape(rows, (*leading, 1)),
-            ops.reshape(columns, (*(1 for _ in leading), last)),
+            ops.reshape(rows, (*leading, 1)), ops.reshape(columns, (*(1 for _ in leading), last))
         )
+
+    def bits(self) -> Tensor:
+        return scramble(self.rows + self.columns)
+
+    def uniform(self) -> Tensor:
+        """In float32, between 0 and 1 and never either."""
+        return (ops.cast(ops.right_shift(scramble(self.bits()), 9), "float32") + 0.5) / 2**23 + 0.5
+
+
+@dataclass(frozen=True)
+class Dropout(Part):
+    rate: float
+    draws: Draws
 
     def __call__(self, x: Tensor) -> Tensor:
         return x * self.factors(dtype_of(x))
 
     def factors(self, dtype: str) -> Tensor:
         """0 where dropped, and 1 / (1 - rate) elsewhere."""
-        kept = scramble(self.rows + self.columns) >= int(self.rate * 2**32) - 2**31
+        kept = self.draws.bits() >= int(self.rate * 2**32) - 2**31
         return ops.cast(kept, dtype) * (1 / (1 - self.rate))

@@ -3,7 +3,7 @@
 from keras import ops
 
 from keras_attention._core.portable import per_query, select
-from keras_attention._core.tensors import Tensor, constant
+from keras_attention._core.tensors import Tensor, constant, dtype_of
 
 
 def all_of(*masks: Tensor | None) -> Tensor | None:
@@ -20,3 +20,11 @@ def clear_padding(x: Tensor, mask: Tensor | None) -> Tensor:
         return x
     has_heads = len(x.shape) == 4 and len(mask.shape) == 2
     return select(per_query(mask) if has_heads else ops.expand_dims(mask, -1), x, constant(0.0, x))
+
+
+def keep_rows(mask: Tensor | None, new: Tensor, old: Tensor) -> Tensor:
+    """`new`, in `old`'s dtype, for the examples that `mask` has; `old` for the others."""
+    new = ops.cast(new, dtype_of(old))
+    if mask is None:
+        return new
+    return ops.where(ops.reshape(mask, (-1, *(1 for _ in old.shape[1:]))), new, old)

@@ -62,7 +62,8 @@ def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1
     """
     width, dtype = math.prod(kernel.shape[:axes]), dtype_of(x)
     leading = ops.shape(x)[:-axes]
-    matrix = ops.reshape(ops.cast(kernel, dtype), (width, -1))
+    matrix = ops.cast(kernel, dtype)
+    matrix = matrix if len(matrix.shape) == axes + 1 == 2 else ops.reshape(matrix, (width, -1))
     y = ops.matmul(ops.reshape(x, (math.prod(leading), width)), matrix)
     if bias is not None:
         y = ops.add(y, ops.reshape(ops.cast(bias, dtype), (-1,)))

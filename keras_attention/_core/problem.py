@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol, Self
 
 from keras_attention._core.masks import all_of
-from keras_attention._core.tensors import Tensor
+from keras_attention._core.tensors import Tensor, is_floating
 
 BATCH, QUERIES, KEYS = range(3)
 
@@ -46,6 +46,14 @@ class Part:
         found: list[tuple[Tensor, Layout]] = []
         self.map(lambda x, layout: found.append((x, layout)))
         return found
+
+    def sources(self) -> list[Tensor]:
+        """The tensors that have a gradient."""
+        return [x for x, _ in self.tensors() if is_floating(x)]
+
+    def with_sources(self, sources: Iterable[Tensor]) -> Self:
+        remaining = iter(sources)
+        return self.map(lambda x, _: next(remaining) if is_floating(x) else x)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Self:
         remaining = iter(tensors)
@@ -125,3 +133,6 @@ class Problem(Part):
     score: Score = dataclasses.field(default_factory=Score)
     modifiers: tuple[Modifier, ...] = ()
     dropout: Any = None  # a part that is called on weights
+
+    def of_scores(self) -> "Problem":
+        return Problem(self.query, self.key, None, self.score)

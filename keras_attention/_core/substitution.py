@@ -25,6 +25,6 @@ def substituted(layer: Any, values: Sequence[Tensor]) -> Iterator[None]:
         yield
     if scope.losses or any(x is not before.get(key) for key, x in scope.state_mapping.items()):
         raise ValueError(
-            f"'{layer.name}' draws random numbers, updates a variable or adds a loss. The tiled "
-            'path would do that for every tile, and twice: use `implementation="plain"`.'
+            f"'{layer.name}' draws random numbers, updates a variable or adds a loss. That code is "
+            'run again in the backward pass, and for every tile: use `implementation="plain"`.'
         )

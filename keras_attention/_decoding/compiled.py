@@ -6,24 +6,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras import tree
 
-from keras_attention._core.tensorflow_ops import is_traced, on_tensorflow
+from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow
 from keras_attention._core.tensors import Nest
 from keras_attention._layers.keras_private import in_stateless_scope
-
-
-def on_jax() -> bool:
-    return bool(keras.backend.backend() == "jax")
-
-
-def is_abstract(tensors: Nest) -> bool:
-    """Whether the caller is being traced."""
-    if not on_jax():
-        return is_traced()
-    import jax
-
-    return any(isinstance(x, jax.core.Tracer) for x in tree.flatten(tensors))
 
 
 def needs_known_shapes() -> bool:

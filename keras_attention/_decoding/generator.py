@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import on_tensorflow
+from keras_attention._core.tensorflow_ops import is_abstract, on_tensorflow
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._decoding import compiled
 from keras_attention._decoding.beam import Width
@@ -116,7 +116,7 @@ class Generator:
         prompts = Prompts.read(prompt, self._pad_id, passes.vocabulary, passes.filler)
         seed = ops.zeros((), "int32") if self._seeds is None else next_seed(self._seeds)
         job = Job(others, prompts, goal.limit, seed)
-        return runner.in_a_trace(job) if compiled.is_abstract(job) else runner.from_python(job)
+        return runner.in_a_trace(job) if is_abstract(job) else runner.from_python(job)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
         """Prints how each layer is computed: once, at each step, from a cache, or all again."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import fold_in, scramble
+from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._core.tensorflow_ops import on_tensorflow
 from keras_attention._core.tensors import Tensor
 from keras_attention._layers.seeds import next_seed
@@ -21,8 +21,7 @@ class Sampling(NamedTuple):
 
     @classmethod
     def read(cls, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
-        if not checks.is_number(temperature) or temperature < 0:
-            checks.refuse("temperature", "be a number of at least 0", temperature)
+        checks.not_negative("temperature", temperature)
         if top_p is not None and not (checks.is_number(top_p) and 0 < top_p <= 1):
             checks.refuse("top_p", "be a number above 0 and up to 1, or None", top_p)
         if not temperature and (top_k, top_p) != (None, None):
@@ -32,7 +31,8 @@ class Sampling(NamedTuple):
     def __call__(self, logits: Tensor, seed: Tensor, step: Tensor) -> Tensor:
         if not self.temperature:
             return logits
-        return self.narrow(logits) + gumbel(fold_in(seed, step), *ops.shape(logits))
+        uniform = Draws.of(fold_in(seed, step), ops.shape(logits)).uniform()
+        return self.narrow(logits) - ops.log(-ops.log(uniform))
 
     def narrow(self, logits: Tensor) -> Tensor:
         """Tempered, and -inf for what may not be drawn. Tokens that tie stay or go together."""
@@ -46,14 +46,6 @@ class Sampling(NamedTuple):
             shares = ops.exp(ops.log_softmax(best, axis=-1))
             best = ops.where(ops.cumsum(shares, axis=-1) - shares < self.top_p, best, math.inf)
         return ops.where(logits >= ops.min(best, axis=-1, keepdims=True), logits, -math.inf)
-
-
-def gumbel(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    by_row = fold_in(fold_in(seed, 1), ops.arange(rows, dtype="int32"))
-    by_column = fold_in(fold_in(seed, 2), ops.arange(columns, dtype="int32"))
-    bits = scramble(scramble(ops.expand_dims(by_row, 1) + by_column))
-    uniform = (ops.cast(ops.right_shift(bits, 9), "float32") + 0.5) / 2**23 + 0.5  # never 0 or 1
-    return -ops.log(-ops.log(uniform))
 
 
 def read_seed(seed: Any) -> Tensor:

@@ -110,7 +110,7 @@ class AttentionBase(Layer):
 
     def _attend(
         self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Any, ...]:
         """The output and the weights of queries at the positions `at`."""
         score = OwnScore(Live(self.weights), None, self)
         mix, weights = attention(one_head(query), memory.key, memory.value, score=score, **rules)
@@ -227,14 +227,7 @@ class AttentionBase(Layer):
         segment_ids: Any = None,
     ) -> Any:
         """Equals a full call on the memory that `prepare` was given."""
-        self._require_built(
-            "attend", query, prepared, query_mask, attention_mask, attention_bias, segment_ids
-        )
-        request = Request.among({**locals(), "query_mask": inputs.mask_of(query, query_mask)})
-        memory = PreparedMemory.read(prepared)
-        self._layout.check("prepared", "prepare", memory, self.compute_dtype)
-        self._check_request(request, tuple(memory.mask.shape))
-        return self._read(request, memory)
+        return self._read(*self._against(Request.among(locals()), prepared))
 
     def get_initial_state(self, prepared: PreparedMemory) -> tuple[Tensor, ...]:
         """What a decoder carries from one `attend_step` to the next: here, nothing."""
@@ -317,6 +310,15 @@ class AttentionBase(Layer):
         self._check_call(request, source)
         return self._read(request, self._remember(source))
 
+    def _against(self, request: Request, prepared: Any) -> tuple[Request, PreparedMemory]:
+        """The arguments of `attend`, once checked."""
+        self._require_built("attend", *request, prepared)
+        request = request._replace(query_mask=inputs.mask_of(request.query, request.query_mask))
+        memory = PreparedMemory.read(prepared)
+        self._layout.check("prepared", "prepare", memory, self.compute_dtype)
+        self._check_request(request, tuple(memory.mask.shape))
+        return request, memory
+
     def _remember(self, source: Source, offset: Tensor | None = None) -> PreparedMemory:
         value, key, value_mask, key_mask = source
         shared = key is None or key is value
@@ -363,19 +365,19 @@ class AttentionBase(Layer):
             modifiers.append(Bias(bias))
         modifiers += self._held_biases.modifiers(at, keys_at)
 
-        may_tile = self._may_tile and not request.return_attention_scores
-        output, weights = self._attend(
+        output, weights, *state = self._attend(
             self._clear(query, mask),
             memory,
             at,
             scale=self._scale_factor(memory.key.shape[-1]),
             modifiers=modifiers,
             dropout=self._draw_dropout(self.dropout, request.training, shape),
-            implementation=self.implementation if may_tile else "plain",
+            implementation=self.implementation if self._may_tile else "plain",
+            needs_weights=bool(request.return_attention_scores),
             **options,
         )
         mask = mask if self._marks_output(request) else None
-        return request.result(output, weights, mask, has_heads=bool(heads))
+        return request.result(output, state, weights, mask, has_heads=bool(heads))
 
     def _scale_factor(self, terms: int) -> Tensor | None:
         if self.scale != "learned":

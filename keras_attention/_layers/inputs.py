@@ -148,6 +148,12 @@ def check_pairwise(name: str, x: Any, scores: Shape, has_heads: bool) -> None:
         refuse_shape(name, f"{rule}, here {expected}, where any axis may be 1", shape)
 
 
+def check_states(name: str, states: Any, expected: list[Any]) -> None:
+    shapes = [shape_of(x) for x in states] if isinstance(states, list | tuple) else None
+    if shapes is None or len(shapes) != len(expected) or not all(map(same_shape, shapes, expected)):
+        refuse(name, f"hold tensors of the shapes {expected}", shapes or type(states))
+
+
 def check_offset(offset: Any, batch: int | None) -> None:
     if offset is None:
         return

@@ -1,11 +1,13 @@
 """All use of Keras's private names. `tests/test_keras_private.py` fails if one moves."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.models.functional import Functional
@@ -21,6 +23,26 @@ def sublayers(layer: Any) -> list[Any]:
 
 def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
+
+
+def weights_read_once(layer: Any) -> Any:
+    """For a graph's loop, whose gradient would keep a copy of every weight for every step."""
+    if not all(part.built for part in all_layers(layer)):
+        return contextlib.nullcontext()  # a scope would put off making their weights
+    return WritingThrough([(x, tf.convert_to_tensor(x)) for x in layer.trainable_variables])
+
+
+class WritingThrough(keras.StatelessScope):
+    """Other variables are read, and all are assigned, as they are outside it."""
+
+    def get_current_value(self, variable: Any) -> Any:
+        value, outer = super().get_current_value(variable), self.original_scope
+        return outer.get_current_value(variable) if value is None and outer else value
+
+    def add_update(self, update: Any) -> None:
+        self.__exit__()
+        update[0].assign(update[1])
+        self.__enter__()
 
 
 def take_inputs_unconverted(layer: Any) -> None:

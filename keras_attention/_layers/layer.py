@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.dropout import Dropout
+from keras_attention._core.dropout import Draws, Dropout
 from keras_attention._core.tensors import Tensor, wide_dtype
 from keras_attention._layers.inputs import check_concrete
 from keras_attention._layers.keras_private import sublayers
@@ -70,7 +70,7 @@ class Layer(keras.layers.Layer):
     ) -> Dropout | None:
         if not rate or not training:
             return None
-        return Dropout.draw(rate, next_seed(self.seed_generator), shape)
+        return Dropout(rate, Draws.of(next_seed(self.seed_generator), shape))
 
 
 class WeightOptions:
@@ -102,7 +102,7 @@ class WeightOptions:
     def add(self, layer: Layer, name: str, shape: tuple[int, ...]) -> Any:
         """Adds a weight to `layer`: a bias if so named, else a kernel."""
         options = self.of("bias" if name == "bias" else "kernel")
-        options["initializer"] = as_matrix(options["initializer"], shape)
+        options["initializer"] = as_matrix(options["initializer"], shape, max(len(shape) - 1, 1))
         return layer.add_weight(shape=shape, name=name, **options)
 
 

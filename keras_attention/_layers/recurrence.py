@@ -1,17 +1,21 @@
 """A loop over the steps of a decoder, through which seeds go in and losses come out."""
 
+import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 from keras import ops, tree
 
 from keras_attention._core.dropout import fold_in
-from keras_attention._core.tensorflow_ops import scan
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._layers import inputs
-from keras_attention._layers.scopes import intercepting
+from keras_attention._layers.scan import scan
+from keras_attention._layers.scopes import holding, intercepting
 from keras_attention._layers.seeds import fixed_seed, next_seed
+
+REAL_STEPS: ContextVar[Tensor | None] = ContextVar("real steps", default=None)  # of the whole loop
 
 
 def recur(
@@ -30,6 +34,8 @@ def recur(
     given = {name: x for name, x in sequences.items() if x is not None}
     seed = None if generator is None else next_seed(generator)
     losses: list[Tensor] = []
+    batch_and_steps = ops.shape(next(iter(given.values())))[:2]
+    real_steps = count_real(given.get("query_mask"), batch_and_steps)
 
     def collect(add_loss: Any, owner: Any, loss: Nest) -> None:
         losses.extend(tree.flatten(loss))
@@ -42,12 +48,24 @@ def recur(
             total += ops.cast(ops.sum(loss), "float32")
         return (state, total), outputs
 
-    with intercepting(keras.layers.Layer, "add_loss", collect):
+    with intercepting(keras.layers.Layer, "add_loss", collect), holding(REAL_STEPS, real_steps):
         start = (state, ops.zeros((), "float32"))
-        (state, total), outputs = scan(one_step, start, list(given.values()), output_specs)
+        (state, total), outputs = scan(one_step, start, list(given.values()), output_specs, layer)
     if losses:
         layer.add_loss(total)
     return state, outputs
+
+
+def count_real(mask: Tensor | None, shape: tuple[Tensor, ...]) -> Tensor:
+    count = math.prod(shape) if mask is None else ops.sum(ops.cast(mask, "int32"))
+    return ops.maximum(ops.convert_to_tensor(count), 1)
+
+
+def share_of_mean(losses: Tensor, mask: Tensor | None) -> Tensor:
+    """What one step's (batch,) `losses` add to the mean over all real steps."""
+    count = REAL_STEPS.get()
+    count = count_real(mask, ops.shape(losses)) if count is None else count
+    return ops.sum(losses) / ops.cast(count, losses.dtype)
 
 
 def by_step(x: Tensor | None, dtype: str, steps: Tensor) -> Tensor | None:

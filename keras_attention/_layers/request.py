@@ -63,8 +63,15 @@ class Request(NamedTuple):
             )
             checks.refuse("query_offset", rule, None)
 
-    def result(self, output: Tensor, weights: Tensor, mask: Tensor | None, has_heads: bool) -> Any:
-        """In the query's form (one step, ragged or masked), with the weights if asked for."""
+    def result(
+        self,
+        output: Tensor,
+        state: list[Any],
+        weights: Tensor,
+        mask: Tensor | None,
+        has_heads: bool,
+    ) -> Any:
+        """In the query's form (one step, ragged or masked), then any state, then any weights."""
         if self.one_step:
             output, mask = ops.squeeze(output, 1), None if mask is None else ops.squeeze(mask, 1)
         if is_ragged(self.query):
@@ -72,6 +79,6 @@ class Request(NamedTuple):
         elif mask is not None:
             set_keras_mask(output, mask)
         if not self.return_attention_scores:
-            return output
+            return (output, *state) if state else output
         weights = ops.squeeze(weights, 2) if self.one_step else weights
-        return output, weights if has_heads else ops.squeeze(weights, 1)
+        return output, *state, weights if has_heads else ops.squeeze(weights, 1)

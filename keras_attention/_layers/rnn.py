@@ -7,9 +7,9 @@ import keras
 from keras import ops, tree
 
 from keras_attention._core import checks
-from keras_attention._core.masks import all_of, clear_padding
+from keras_attention._core.masks import all_of, clear_padding, keep_rows
 from keras_attention._core.tensorflow_ops import is_ragged, to_ragged
-from keras_attention._core.tensors import Nest, Shape, Tensor, dtype_of, same_shape, wide_dtype
+from keras_attention._core.tensors import Nest, Shape, Tensor, dtype_of, wide_dtype
 from keras_attention._layers import cells
 from keras_attention._layers import inputs as arguments
 from keras_attention._layers.base import AttentionBase
@@ -229,12 +229,6 @@ class AttentionRNN(Layer):
         def join(*parts: Tensor) -> Tensor:
             return ops.concatenate([ops.cast(part, self.compute_dtype) for part in parts], axis=-1)
 
-        def unless_padded(now: Tensor, old: Tensor) -> Tensor:
-            now = ops.cast(now, dtype_of(old))
-            if mask is None:
-                return now
-            return ops.where(ops.reshape(mask, (-1, *(1 for _ in old.shape[1:]))), now, old)
-
         if self.input_feeding:
             output, new = cells.advance(self.cell, join(x, states[count]), own, training)
             context, weights, looked = read(output)
@@ -243,7 +237,7 @@ class AttentionRNN(Layer):
             context, weights, looked = read(cells.top_state(self.cell, own))
             output, new = cells.advance(self.cell, join(x, context), own, training)
         outputs = [clear_padding(join(output, context), mask), weights]
-        new = tree.map_structure(unless_padded, [*new, *looked], states)
+        new = tree.map_structure(functools.partial(keep_rows, mask), [*new, *looked], states)
         return new, outputs[: 1 + options["return_attention_scores"]]
 
     @property
@@ -258,7 +252,7 @@ class AttentionRNN(Layer):
         """`given` in the layout of `get_initial_state`, which also supplies what is left out."""
         layout = self.get_initial_state(batch, prepared)
         flat, defaults = [] if given is None else tree.flatten(given), tree.flatten(layout)
-        check_shapes(name, flat, [tuple(x.shape) for x in defaults[: len(flat)]])
+        arguments.check_states(name, flat, [tuple(x.shape) for x in defaults[: len(flat)]])
         # Copies, since a mask that Keras left on a state would be taken for the query's.
         flat = [
             ops.copy(ops.convert_to_tensor(x, dtype_of(like)))
@@ -280,7 +274,9 @@ class AttentionRNN(Layer):
         expected = [(batch, width) for width in tree.flatten(self._state_widths())]
         if self.input_feeding and len(given) == len(expected) - 1:
             expected.pop()  # an encoder has no context to hand over
-        check_shapes(name, given[: len(expected) if self._attention_has_state else None], expected)
+        arguments.check_states(
+            name, given[: len(expected) if self._attention_has_state else None], expected
+        )
 
     def _check_call(self, given: dict[str, Any]) -> Any:
         """Checks the arguments of `call`, and returns the weights' spec."""
@@ -362,9 +358,3 @@ class FirstState(keras.Operation):
 
     def call(self, memory: Tensor, key: Tensor | None) -> list[Tensor]:
         return list(self.attention.get_initial_state(self.attention.prepare(memory, key)))
-
-
-def check_shapes(name: str, states: list[Tensor], expected: list[Any]) -> None:
-    shapes = [tuple(state.shape) for state in states]
-    if len(shapes) != len(expected) or not all(map(same_shape, shapes, expected)):
-        checks.refuse(name, f"hold tensors of the shapes {expected}", shapes)

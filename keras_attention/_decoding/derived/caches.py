@@ -37,7 +37,7 @@ def attend(call: Call, memory: PreparedMemory, position: Tensor, **changes: Any)
     offset = (
         0 if request.query_offset is None else ops.cast(as_tensor(request.query_offset), "int32")
     )
-    options = request._replace(query_offset=position + offset, **changes)._asdict()
+    options = {**request._asdict(), "query_offset": position + offset, **changes}
     return call.layer.attend(options.pop("query"), memory, **options)
 
 

@@ -1,12 +1,12 @@
-"""Recurrent layers, carried by their states."""
+"""Recurrent layers and stateful attention, carried by their states."""
 
 from typing import Any
 
 from keras import ops, tree
 
-from keras_attention._core.masks import all_of
-from keras_attention._core.tensors import Nest, Tensor, dtype_of
-from keras_attention._decoding.derived.caches import joined_mask
+from keras_attention._core.masks import all_of, keep_rows
+from keras_attention._core.tensors import Nest, Tensor
+from keras_attention._decoding.derived.caches import attend, joined_mask, pairs_of, prepare
 from keras_attention._decoding.derived.sites import Site
 from keras_attention._decoding.derived.strategies import Kept, Strategy
 from keras_attention._layers import cells
@@ -34,10 +34,9 @@ class Recurrence(Strategy):
         output, states = cells.advance(
             layer.cell, call.arguments["sequences"][:, 0], kept.state, False
         )
-        states = tree.map_structure(lambda x, old: ops.cast(x, dtype_of(old)), states, kept.state)
-        if mask is not None:
-            real = ops.reshape(ops.cast(mask, "bool"), (-1, 1))
-            states = tree.map_structure(lambda x, old: ops.where(real, x, old), states, kept.state)
+        real = None if mask is None else ops.reshape(ops.cast(mask, "bool"), (-1, 1))
+        states = tree.map_structure(lambda x, old: keep_rows(real, x, old), states, kept.state)
+        if real is not None:
             earlier = cells.top_state(layer.cell, kept.state)
             output = ops.where(
                 real, output, ops.zeros_like(output) if layer.zero_output_for_mask else earlier
@@ -45,10 +44,28 @@ class Recurrence(Strategy):
         return (output, ops.expand_dims(output, 1), states), states
 
 
+class StatefulCrossAttention(Strategy):
+    label = "by its state, from a prepared memory"
+
+    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
+        memory, given = prepare(call), call.arguments
+        mask = up_to(read, given["query"], given.get("query_mask"))
+        first = call.layer.get_initial_state(memory)
+        _, state, *_ = attend(call, memory, 0, state=first, query_mask=mask)
+        return call.run(), Kept(state, memory)
+
+    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
+        mask = pairs_of(call.arguments.get("attention_mask"))
+        output, state, *weights = attend(
+            call, kept.rows, position, state=kept.state, attention_mask=mask
+        )
+        return (output, *weights) if weights else output, state
+
+
 class Decoder(Strategy):
     """`AttentionRNN`."""
 
-    label = "by its state, from a prepared memory"
+    label = StatefulCrossAttention.label
 
     @staticmethod
     def as_asked(call: Call, output: Tensor, states: Nest, weights: list[Tensor]) -> Any:

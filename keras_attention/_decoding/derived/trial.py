@@ -29,8 +29,9 @@ from keras_attention._decoding.derived.roles import (
     values,
 )
 from keras_attention._decoding.derived.sites import Record, Site, listening, record
-from keras_attention._decoding.derived.states import Decoder, Recurrence
+from keras_attention._decoding.derived.states import Decoder, Recurrence, StatefulCrossAttention
 from keras_attention._decoding.derived.strategies import Again, Once
+from keras_attention._layers.stateful import StatefulAttention
 from keras_attention._layers.tap import Call
 
 LONG, SHORT = 9, 6
@@ -227,7 +228,10 @@ def first_guess(site: Site, own: Record) -> Any:
     if site.point in sites.KERAS_ATTENTION:
         return KerasSelfAttention() if reads_tokens else None
     if site.point == sites.ATTENTION and given.get("segment_ids") is None:
-        return SelfAttention() if reads_tokens else CrossAttention()
+        if not isinstance(site.layer, StatefulAttention):
+            return SelfAttention() if reads_tokens else CrossAttention()
+        if not reads_tokens:
+            return StatefulCrossAttention()
     if site.point == sites.DECODER and not reads_tokens:
         return Decoder()
     if site.point in sites.RECURRENCE:

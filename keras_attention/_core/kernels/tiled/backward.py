@@ -28,11 +28,6 @@ class Row(NamedTuple):
     pullback: Callable[..., list[Tensor]] | None
 
 
-def sources(problem: Problem) -> list[Tensor]:
-    """The tensors that have a gradient. The first three are the query, the key and the value."""
-    return [x for x, _ in problem.tensors() if is_floating(x)]
-
-
 def backward(
     problem: Problem, mix: Tensor, peak: Tensor, share: Tensor, upstream: Tensor
 ) -> list[Tensor]:
@@ -65,13 +60,13 @@ def backward(
     totals = tiled.for_each_row(add_row, start)
     return [
         tiled.grid.join(oriented(totals[i].stack(), i), ops.shape(x), layouts[i])
-        for i, x in enumerate(sources(problem))
+        for i, x in enumerate(problem.sources())
     ]
 
 
 def tile_gradients(tile: Problem, row: Row, index: Index) -> list[Tensor]:
     """One tile's part of the gradient of each source."""
-    others = sources(tile)[3:]
+    others = tile.sources()[3:]  # after the query, the key and the value
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(others if row.pullback else [row.query, tile.key, *others])
         scores = tile.score(row.query, tile.key)

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_attention._core.kernels.tiled.backward import backward, sources
+from keras_attention._core.kernels.tiled.backward import backward
 from keras_attention._core.kernels.tiled.forward import forward
 from keras_attention._core.problem import BY_QUERY, Layout, Problem
-from keras_attention._core.tensors import Tensor, is_floating
+from keras_attention._core.tensors import Tensor
 
 NO_SECOND_DERIVATIVE = (
     'Tiled attention has no second derivative. Give the layer `implementation="plain"`.'
@@ -29,17 +29,13 @@ def tiled_mix(
     problem = dataclasses.replace(problem, value=tf.cast(problem.value, problem.query.dtype))
     problem = problem.map(lambda x, _: tf.convert_to_tensor(x))
 
-    def with_sources(tensors: Iterable[Tensor]) -> Problem:
-        remaining = iter(tensors)
-        return problem.map(lambda x, _: next(remaining) if is_floating(x) else x)
-
     def plain_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         mix = otherwise(problem)
         # The backward pass reads neither. They differ, as tf2onnx fails on a repeated result.
         return mix, tf.zeros_like(mix[..., :1]), tf.ones_like(mix[..., :1])
 
     def plain_backward(problem: Problem, *results_and_upstream: Tensor) -> list[Tensor]:
-        watched = sources(problem)
+        watched = problem.sources()
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(watched)
             mix = otherwise(problem)
@@ -54,7 +50,7 @@ def tiled_mix(
     @tf.custom_gradient
     def mix(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
         # Unless stopped on both sides, a tape would record the loop and keep every tile.
-        detached = with_sources(map(tf.stop_gradient, inputs))
+        detached = problem.with_sources(map(tf.stop_gradient, inputs))
         results = [tf.stop_gradient(x) for x in run(forward, plain_forward, detached)]
 
         def gradient(upstream: Tensor) -> Any:
@@ -63,11 +59,11 @@ def tiled_mix(
                 tf.raw_ops.PreventGradient(input=x, message=NO_SECOND_DERIVATIVE)
                 for x in (upstream, *inputs)
             )
-            return run(backward, plain_backward, with_sources(guarded), *results, upstream)
+            return run(backward, plain_backward, problem.with_sources(guarded), *results, upstream)
 
         return results[0], gradient
 
-    return tf.cast(mix(*sources(problem)), value_dtype)
+    return tf.cast(mix(*problem.sources()), value_dtype)
 
 
 def as_graph(function: Any, problem: Problem, *by_query: Tensor) -> Any:

@@ -1,0 +1,40 @@
+"""Trades memory for time: the backward pass computes again what lies between some tensors."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from keras_attention._core.problem import Part
+from keras_attention._core.tensorflow_ops import on_tensorflow
+from keras_attention._core.tensors import Tensor, is_floating
+
+Given = TypeVar("Given", bound=Part)
+
+
+def recomputed(function: Callable[[Given], list[Tensor]], given: Given) -> list[Tensor]:
+    """`function(given)`, of which training keeps only the tensors of `given`."""
+    read = tf.convert_to_tensor if on_tensorflow() else keras.ops.convert_to_tensor
+    given = given.map(lambda x, _: read(x))
+
+    def run(*sources: Tensor) -> list[Tensor]:
+        return function(given.with_sources(sources))
+
+    if not on_tensorflow():
+        return list(keras.remat(run)(*given.sources()))
+
+    # Not `tf.recompute_grad`, which has no second derivative.
+    @tf.custom_gradient
+    def forgetful(*sources: Tensor) -> tuple[list[Tensor], Any]:
+        def gradient(*upstream: Tensor) -> list[Tensor]:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(sources)
+                results = run(*sources)
+            pairs = [pair for pair in zip(results, upstream, strict=True) if is_floating(pair[0])]
+            targets, seeds = map(list, zip(*pairs, strict=True))
+            return list(tape.gradient(targets, sources, seeds))
+
+        return run(*sources), gradient
+
+    return list(forgetful(*given.sources()))
