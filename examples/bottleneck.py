@@ -1,4 +1,7 @@
-"""One vector for the whole sequence, against attention: accuracy by length and by position."""
+"""One vector for the whole sequence, against attention: accuracy by length and by position.
+
+With --length-test: which attention holds on inputs far longer than it was trained on?
+"""
 
 from typing import Any
 
@@ -13,7 +16,8 @@ import tensorflow as tf
 
 import keras_attention as ka
 from ka_examples.data.batching import Batcher
-from ka_examples.data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, draw
+from ka_examples.data.copying import END_ID, FIRST_LETTER, START_ID, SYMBOLS, copied_right, draw
+from ka_examples.experiments import length
 from ka_examples.experiments.command import Experiment
 from ka_examples.models import probes, recurrent
 from ka_examples.models.decoding import Decoder
@@ -39,11 +43,7 @@ def build(name: str) -> keras.Model:
 def copy_accuracy(model: keras.Model, tests: dict[int, np.ndarray]) -> dict[str, list[float]]:
     """From free decoding. A copy is exact if it also ends in the right place."""
     copy = Decoder(model, START_ID, END_ID)
-    right = {
-        n: copy(rows).ids.numpy()[:, : n + 1]
-        == np.pad(rows, ((0, 0), (0, 1)), constant_values=END_ID)
-        for n, rows in tests.items()
-    }
+    right = {n: copied_right(copy(rows).ids, rows) for n, rows in tests.items()}
     return {
         "exact": [x.all(axis=1).mean() for x in right.values()],
         "symbols": [x[:, :-1].mean() for x in right.values()],
@@ -71,7 +71,9 @@ def recall_accuracy(
 
 
 def main() -> None:
-    run = Experiment("bottleneck", __doc__, steps=3000)
+    run = Experiment("bottleneck", __doc__, steps=3000, other=("length-test", 1200))
+    if run.name == "length-test":
+        return run.finish(**length.measure(run.seed, run.steps))
     random = np.random.default_rng(run.seed)
     tests = {n: np.array(draw(random, [n] * TEST_SEQUENCES), "int32") for n in LENGTHS}
     unseen = {tuple(row) for rows in tests.values() for row in rows.tolist()}

@@ -11,24 +11,30 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import keras_attention as ka
 from ka_examples.data.batching import MATRIX, Batcher, pad
-from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, draw, labels
+from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, copied_right, draw, labels
 from ka_examples.files import replacing, save_figure
 from ka_examples.models import recurrent
 from ka_examples.models.decoding import Decoder, draw_alignment
+from ka_examples.models.mechanisms import MECHANISMS
 from ka_examples.runs import Run
 from ka_examples.training import Budget, train
 
 UNITS = 64
+LONG_TESTS = 100
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = ["bahdanau", "dot", "multihead", "fixed"]
-    parser.add_argument("--model", choices=models, default=models[0], help="default: bahdanau")
+    parser.add_argument("--model", choices=MECHANISMS, default="bahdanau", help="default: bahdanau")
     parser.add_argument(
         "--length", type=process.integer(3, 256), default=20, help="the longest (default: 20)"
+    )
+    parser.add_argument(
+        "--test-length",
+        type=process.integer(1, 10_000),
+        metavar="N",
+        help=f"also copy {LONG_TESTS} strings of exactly this length",
     )
     process.add_steps_argument(parser, default=2000)
     process.add_scale_argument(parser)
@@ -46,16 +52,6 @@ def make_sequences(longest: int, seed: int) -> tuple[list[Any], list[Any], list[
     return [row for row in drawn if row not in unseen], held_out[:500], held_out[500:]
 
 
-def make_attention(name: str, scale: bool) -> ka.AttentionBase | None:
-    if name == "bahdanau":
-        return ka.BahdanauAttention(UNITS, scale=scale)
-    if name == "dot":
-        return ka.ScaledDotProductAttention(scale=scale)
-    if name == "multihead":
-        return ka.MultiHeadAttention(num_heads=4, key_dim=UNITS // 4, scale=scale)
-    return None
-
-
 def main() -> None:
     args = parse_arguments()
     out = args.out or Path("runs") / f"copy-{args.model}"
@@ -67,7 +63,7 @@ def main() -> None:
     training, validation, test = make_sequences(args.length, args.seed)
     batcher = Batcher(START_ID, END_ID, tokens_per_batch=1000, buckets=2)
 
-    attention = make_attention(args.model, scale=not args.no_scale)
+    attention = MECHANISMS[args.model](UNITS, scale=not args.no_scale)
     model = recurrent.build(len(SYMBOLS), attention, width=32, units=UNITS, dropout=0.0)
     budget = Budget(args.steps, minutes=np.inf, learning_rate=1e-2, warmup_steps=100)
     batches = batcher.endless(training, training, args.seed)
@@ -85,6 +81,12 @@ def main() -> None:
         print(f"\n  {''.join(labels(row))}\n  {''.join(labels(copied))}")
     exact = np.mean([row == tuple(copied) for row, copied in zip(test, copies, strict=True)])
     print(f"\nCopied exactly: {exact:.1%} of {len(test)} held-out sequences.")
+
+    if n := args.test_length:
+        rows = np.array(draw(np.random.default_rng([args.seed, n]), [n] * LONG_TESTS), "int32")
+        share = copied_right(decode(rows).ids, rows).all(axis=1).mean()
+        print(f"Copied exactly: {share:.1%} of {LONG_TESTS} sequences of {n} letters.")
+        metrics |= {"test_length": n, "exact_match_at_test_length": share}
 
     if attention:
         figure, _ = draw_alignment(decode, max(test, key=len), labels)

@@ -60,7 +60,7 @@ def add_form_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = ["bahdanau", "transformer", "fixed"]
+    models = ["bahdanau", "transformer", "fixed", "coverage"]
     parser.add_argument("--model", choices=models, default=models[0], help="default: bahdanau")
     for name, purpose in (
         ("train", "the corpus to learn from"),

@@ -33,6 +33,19 @@ class Distance(ka.AttentionBase):
         return -ops.sum(ops.square((query[:, :, None] - key[:, None]) * self.stretch), axis=-1)
 
 
+class NoisyCell(keras.layers.Layer):
+    """A user's cell, which advances a seed at every step."""
+
+    state_size = 64
+
+    def __init__(self):
+        super().__init__()
+        self.dropout = keras.layers.Dropout(0.5, seed=0)
+
+    def call(self, x, states, training=False):
+        return self.dropout(ops.ones_like(states[0]), training=training), states
+
+
 ALL_OPTIONS = {
     "num_key_value_heads": 2,
     "rotary_base": 100.0,

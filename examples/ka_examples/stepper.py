@@ -83,6 +83,7 @@ class Stepper:
         with tf.GradientTape() as tape:
             # Over the global batch's tokens: a mean of the replicas' means would be another loss.
             loss = self._loss_of(source, target, labels, training=True) / tokens
+            loss += tf.nn.scale_regularization_loss(sum(self.model.losses, 0.0))
         gradients = tape.gradient(loss, self.model.trainable_weights)
         return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
 

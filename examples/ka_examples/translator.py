@@ -3,10 +3,10 @@
 import keras
 import tensorflow as tf
 
-import keras_attention as ka
 from ka_examples.data import translation
 from ka_examples.data.batching import Batcher
 from ka_examples.models import recurrent, transformer
+from ka_examples.models.mechanisms import MECHANISMS
 from ka_examples.settings import Settings
 from keras_attention import text
 
@@ -28,10 +28,9 @@ def build(
             dropout=dropout,
             scale=scale,
         )
-    attention = ka.BahdanauAttention(width, scale=scale) if name == "bahdanau" else None
     return recurrent.build(
         vocabulary_size,
-        attention,
+        MECHANISMS[name](width, scale=scale),
         width=width,
         units=2 * width,
         dropout=dropout,

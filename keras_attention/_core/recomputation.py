@@ -7,14 +7,16 @@ import keras
 import tensorflow as tf
 
 from keras_attention._core.problem import Part
-from keras_attention._core.tensorflow_ops import on_tensorflow
-from keras_attention._core.tensors import Tensor, is_floating
+from keras_attention._core.tensorflow_ops import is_taped, on_tensorflow
+from keras_attention._core.tensors import Tensor
 
 Given = TypeVar("Given", bound=Part)
 
 
 def recomputed(function: Callable[[Given], list[Tensor]], given: Given) -> list[Tensor]:
     """`function(given)`, of which training keeps only the tensors of `given`."""
+    if on_tensorflow() and not is_taped():
+        return function(given)  # a SavedModel could not load a loop's custom gradient
     read = tf.convert_to_tensor if on_tensorflow() else keras.ops.convert_to_tensor
     given = given.map(lambda x, _: read(x))
 
@@ -28,12 +30,12 @@ def recomputed(function: Callable[[Given], list[Tensor]], given: Given) -> list[
     @tf.custom_gradient
     def forgetful(*sources: Tensor) -> tuple[list[Tensor], Any]:
         def gradient(*upstream: Tensor) -> list[Tensor]:
+            # In a loop these are tensors of another graph, whose gradients a tape would lose.
+            again = [tf.identity(x) for x in sources]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(sources)
-                results = run(*sources)
-            pairs = [pair for pair in zip(results, upstream, strict=True) if is_floating(pair[0])]
-            targets, seeds = map(list, zip(*pairs, strict=True))
-            return list(tape.gradient(targets, sources, seeds))
+                tape.watch(again)
+                results = run(*again)
+            return list(tape.gradient(results, again, list(upstream)))
 
         return run(*sources), gradient
 

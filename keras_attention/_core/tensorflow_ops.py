@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras import tree
+from tensorflow.python.eager import record
 
 from keras_attention._core.tensors import Nest, Tensor
 
@@ -29,6 +30,11 @@ def is_abstract(tensors: Nest) -> bool:
     import jax
 
     return any(isinstance(x, jax.core.Tracer) for x in tree.flatten(tensors))
+
+
+def is_taped() -> bool:
+    """Whether a `tf.GradientTape` is recording. One may yet differentiate a finished graph."""
+    return bool(record.could_possibly_record())
 
 
 def replica_id() -> Tensor | None:

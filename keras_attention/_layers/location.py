@@ -56,10 +56,13 @@ class LocationSensitiveAttention(StatefulAttention):
         return *super().first_state(mask), *[ops.zeros_like(mask)] * self.cumulative
 
     def state_terms(self, state: State) -> Tensor:
-        looked = ops.stack(state, axis=-1)
-        filters = ops.cast(self.location_filters, looked.dtype)
-        features = ops.conv(looked, filters, padding="same", data_format="channels_last")
-        return ops.matmul(features, self.location_kernel)
+        size = self.kernel_size
+        looked = ops.pad(ops.stack(state, axis=-1), ((0, 0), ((size - 1) // 2, size // 2), (0, 0)))
+        # As one product, which trains several times faster under XLA than a convolution does.
+        windows = ops.concatenate([looked[:, i : i + 1 - size or None] for i in range(size)], -1)
+        filters = ops.reshape(self.location_filters, (-1, self.filters))
+        features = ops.einsum("bkw,wf->bkf", windows, filters)
+        return ops.einsum("bkf,fu->bku", features, self.location_kernel)
 
     def weigh(self, step: AttentionStep) -> tuple[Tensor, State]:
         weights = step.softmax()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.attention import hide, mixed
+from keras_attention._core.attention import hide, mixed, plain
 from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._core.heads import one_head
 from keras_attention._core.masks import keep_rows
@@ -174,7 +174,8 @@ class StatefulAttention(BahdanauAttention):
         shapes = (batch, whole.value.shape[-1]), (batch, ops.shape(whole.key)[2])
         specs = list(zip(shapes, (self.compute_dtype, self._score_dtype), strict=True))
         if whole.query.shape[2] == 0:
-            return *(ops.zeros((batch, 0, shape[1]), dtype) for shape, dtype in specs), state
+            empty = dataclasses.replace(whole, query=project(whole.query, self.query_kernel))
+            return *(ops.squeeze(x, 1) for x in plain(empty)), state
         if whole.query.shape[2] == 1:
             state, outputs = self._step(whole, state, real, training)
             return *(ops.expand_dims(x, 1) for x in outputs), state

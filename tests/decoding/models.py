@@ -101,6 +101,16 @@ def captioner():
     return finish(inputs, ka.LuongAttention(position_bias=ka.ALiBi(1), name="luong")(x, cells))
 
 
+def stateful():
+    """Attention with a state, inside a decoder and on its own."""
+    source, target = ids("source"), ids("target")
+    memory, x = embed(source, mask_zero=True), embed(target, mask_zero=True)
+    location = ka.LocationSensitiveAttention(5, filters=2, kernel_size=3)
+    x = ka.AttentionRNN(layers.GRUCell(4), location, name="rnn")(x, memory)
+    covered, _ = ka.CoverageAttention(5, name="alone")(x, memory, return_attention_scores=True)
+    return finish([source, target], covered + ka.MonotonicAttention(5, stepwise=True)(x, memory))
+
+
 def convolutional():
     inner = keras.Sequential(
         [layers.Conv1D(WIDTH, 3, padding="causal", name="causal")], name="inner"

@@ -33,6 +33,12 @@ CASES = {
             "luong": "from a prepared memory",
         },
     ),
+    "stateful": (
+        models.stateful,
+        [SOURCE, PROMPTS],
+        1,
+        dict.fromkeys(["rnn", "alone"], f"{STATE}, from a prepared memory"),
+    ),
     "convolutional": (models.convolutional, PROMPTS, None, {"causal": AGAIN}),
     "subclassed": (models.subclassed, PROMPTS, None, {"own": CACHE}),
 }
@@ -55,18 +61,22 @@ def test_it_gives_the_whole_model_s_text_and_caches_what_it_can(name):
     assert (AGAIN in found.values()) == (AGAIN in ways.values())
 
 
-@pytest.mark.parametrize("mode", ["graph", "xla"])
-def test_beams_in_a_caller_s_graph_are_those_of_beam_search_on_the_whole_model(mode):
-    model, options = sharp(models.keras_io()), {"beam_size": 3, "length_penalty": 1.0}
+@pytest.mark.parametrize(
+    ("mode", "name"), [("graph", "keras.io"), ("xla", "keras.io"), ("graph", "stateful")]
+)
+def test_beams_in_a_caller_s_graph_are_those_of_beam_search_on_the_whole_model(mode, name):
+    model, options = sharp(CASES[name][0]()), {"beam_size": 3, "length_penalty": 1.0}
     generator = ka.Generator(model, end_id=(9, 4), **options)
     signature = [tf.TensorSpec((None, None), "int32")] * 2
     result = in_mode(mode, lambda *inputs: generator(inputs, 5), signature)(SOURCE, PROMPTS)
+    whole = tf.function(model, autograph=False, reduce_retracing=True)
     for i, prompt in enumerate(map(np.trim_zeros, PROMPTS)):
 
         def step(ids, state, source):
             tokens, at = state
             tokens = tf.where(tf.range(9) == at[:, None], ids[:, None], tokens)
-            return tf.math.log(model([source, tokens])[:, at[0]]), (tokens, at + 1)
+            output = whole([source, tokens])[:, at[0]]
+            return tf.math.log(output) if name == "keras.io" else output, (tokens, at + 1)
 
         state = np.pad(prompt, (0, 9 - len(prompt)))[None], np.array([len(prompt) - 1], "int32")
         found = ka.beam_search(

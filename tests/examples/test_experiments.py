@@ -9,7 +9,7 @@ import tensorflow as tf
 import keras_attention as ka
 from ka_examples.data import grammar
 from ka_examples.data.copying import END_ID
-from ka_examples.experiments import words
+from ka_examples.experiments import length, words
 from ka_examples.models import recurrent
 from tests.helpers import assert_close, script
 
@@ -42,6 +42,24 @@ def test_a_copy_is_exact_only_if_it_also_ends(monkeypatch):
     monkeypatch.setattr(bottleneck, "Decoder", lambda *_: lambda rows: result)
     measured = bottleneck.copy_accuracy(None, {30: rows})
     assert measured == {"exact": [0.5], "symbols": [119 / 120], "by_position": [0.75] + [1] * 29}
+
+
+def test_a_wrong_translation_is_judged_by_its_length():
+    outputs = np.array([[5, 6, 2, 0], [5, 2, 0, 0], [5, 5, 6, 6], [6, 5, 2, 0], [5, 6, 6, 2]])
+    expected = {"exact": 0.2, "short": 0.2, "long": 0.4, "other": 0.2}
+    assert length.judge(outputs, [(5, 6)] * 5) == expected
+
+
+def test_the_length_test_leaves_a_figure_and_each_mechanism_s_shares(tmp_path, monkeypatch):
+    small = {"LONGEST": 2, "LENGTHS": [2, 3], "CLAUSES": [2, 3], "TESTS": 2}
+    for name, value in {**small, "COMPARED": {"bahdanau": ka.BahdanauAttention}}.items():
+        monkeypatch.setattr(length, name, value)
+    monkeypatch.setattr("sys.argv", ["script", "--length-test", "--steps=1", f"--out={tmp_path}"])
+    bottleneck.main()
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["copying"]["bahdanau"]["exact"] == [0, 0]
+    assert np.sum([*metrics["translating"]["bahdanau"].values()], axis=0).tolist() == [1, 1]
+    assert (tmp_path / "length-test.png").exists()
 
 
 def test_baselines_have_about_as_many_weights():

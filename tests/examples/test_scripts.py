@@ -44,10 +44,19 @@ def main(monkeypatch, *arguments):
 
 def test_copy_task(tmp_path):
     command = ROOT / "examples/copy_task.py"
-    result = run_python(command, "--model=dot", "--length=5", "--steps=300", "--out", tmp_path)
+    result = run_python(
+        command,
+        "--model=stepwise",
+        "--length=5",
+        "--test-length=30",
+        "--steps=400",
+        "--out",
+        tmp_path,
+    )
     assert "gives the same copies" in result.stdout
     assert {path.name for path in tmp_path.iterdir()} == SAVED
-    assert json.loads((tmp_path / "metrics.json").read_text())["exact_match"] > 0.9
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert min(metrics["exact_match"], metrics["exact_match_at_test_length"]) > 0.9
 
 
 def train_with_interruptions(*command):

@@ -8,14 +8,15 @@ from tests.helpers import QUERY_KEY_LAYERS, assert_close, built, normal, sequenc
 
 @pytest.mark.parametrize("name", QUERY_KEY_LAYERS)
 def test_it_acts_in_training_only_and_the_returned_weights_come_before_it(name):
-    layer, inputs = built(name, dropout=0.5, seed=1), sequences()
+    quiet = {"noise": 0} if name in ("monotonic", "stepwise") else {}
+    layer, inputs = built(name, dropout=0.5, seed=1, **quiet), sequences()
     output, weights = built(name)(*inputs, return_attention_scores=True)
     assert_close(layer(*inputs), output)
     first, returned = layer(*inputs, training=True, return_attention_scores=True)
     assert_close(returned, weights)
     assert not np.allclose(first, output)
     assert not np.allclose(first, layer(*inputs, training=True))
-    assert_close(first, built(name, dropout=0.5, seed=1)(*inputs, training=True))
+    assert_close(first, built(name, dropout=0.5, seed=1, **quiet)(*inputs, training=True))
 
 
 def test_it_drops_weights_and_scales_up_the_rest():

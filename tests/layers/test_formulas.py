@@ -60,7 +60,16 @@ def test_all_masks_and_a_bias_together_with_their_gradients(name):
     def formula(arrays):
         q, v, k, b, *weights = arrays
         return reference.attention(
-            layer, q, v, k, weights=weights, allowed=allowed, bias=b, causal=True, offset=offset
+            layer,
+            q,
+            v,
+            k,
+            weights=weights,
+            allowed=allowed,
+            bias=b,
+            causal=True,
+            offset=offset,
+            real=keys[:, 0],
         )
 
     inputs = [query, value, key, bias]

@@ -11,6 +11,7 @@ from keras import layers
 import keras_attention as ka
 from tests.helpers import (
     QUERY_KEY_LAYERS,
+    STATEFUL_LAYERS,
     WIDTH,
     assert_close,
     normal,
@@ -89,7 +90,10 @@ def test_eager_graph_and_xla_agree_on_unknown_shapes(name):
         tf.function(results, signature, jit_compile=j, autograph=False) for j in (False, True)
     )
     # In the second batch, `auto` takes the tiled path at run time.
-    for inputs in (batch(), batch(2, 4, 3) if "rnn" in name else batch(2, 700, 710)):
+    for inputs in (
+        batch(),
+        batch(2, 4, 3) if "rnn" in name or name in STATEFUL_LAYERS else batch(2, 700, 710),
+    ):
         expected = results(*inputs)
         for compiled in (graph, xla):
             for actual, wanted in zip(compiled(*inputs), expected, strict=True):
@@ -154,10 +158,10 @@ def test_initializers_regularizers_and_constraints_reach_every_weight():
         "bias_regularizer": keras.regularizers.L1(1.0),
         "bias_constraint": "non_neg",
     }
-    for name in ("multi_head", "bahdanau", "pooling", "luong"):
+    for name in ("multi_head", "bahdanau", "pooling", "luong", "location", "coverage"):
         layer = LAYERS[name](**(options if name == "luong" else biased))
         layer = type(layer).from_config(layer.get_config())
-        apply(layer, *batch())
+        apply(layer, *(x[:, :1] for x in batch()))  # one step, which has no coverage loss
         assert sum(layer.losses) == layer.count_params()
         assert all(isinstance(w.constraint, keras.constraints.NonNeg) for w in layer.weights)
 

@@ -49,6 +49,16 @@ def test_padded_cross_attention_equals_each_pair_alone(name):
 
 
 @every_layer
+def test_a_memory_may_be_padded_on_either_side(name):
+    layer, (query, value) = built(name), sequences()
+    mask = padding([7, 6, 4], KEYS) & ~padding([0, 2, 3], KEYS)
+    together = layer(query, value, value_mask=mask)
+    for i, first in enumerate((0, 2, 3)):  # positions count from the padded memory's start
+        alone = layer(query[i : i + 1], value[i : i + 1, mask[i]], query_offset=np.array([-first]))
+        assert_close(together[i], alone[0])
+
+
+@every_layer
 @pytest.mark.parametrize("size", [2, 4])
 def test_no_mask_lands_on_the_wrong_axis_when_all_sizes_are_equal(name, size):
     layer, x = built(name), normal(size, size, WIDTH)
@@ -123,7 +133,8 @@ def test_a_masked_key_gets_exactly_nothing_beside_the_lowest_bias(name):
     arguments = {"attention_mask": mask[:, None], "attention_bias": bias}
     output, weights = layer(query, value, **arguments, return_attention_scores=True)
     assert not np.any(weights[..., 3:])
-    assert_close(np.sum(weights, -1), np.ones(weights.shape[:-1]))
+    if not isinstance(layer, ka.MonotonicAttention):  # which walks past such keys
+        assert_close(np.sum(weights, -1), np.ones(weights.shape[:-1]))
     assert_close(layer(query, value, **arguments), output)
 
 

@@ -12,7 +12,9 @@ from tests.helpers import (
     KEYS,
     QUERIES,
     QUERY_KEY_LAYERS,
+    STATEFUL_LAYERS,
     WIDTH,
+    NoisyCell,
     assert_close,
     assert_gradients_match_differences,
     in_mode,
@@ -109,7 +111,8 @@ def test_steps_equal_the_whole_sequence(attention, input_feeding, small_tiles):
     output, *last, weights = rnn(
         x, memory, None, REAL_STEPS, REAL_KEYS, return_attention_scores=True
     )
-    states, prepared = rnn.get_initial_state(BATCH), rnn.attention.prepare(memory, mask=REAL_KEYS)
+    prepared = rnn.attention.prepare(memory, mask=REAL_KEYS)
+    states = rnn.get_initial_state(BATCH, *[prepared] * (attention in STATEFUL_LAYERS))
     for t in range(QUERIES):
         step_input = layers.Masking()(x[:, t] * REAL_STEPS[:, t, None])
         step_output, states, step_weights = rnn.step(
@@ -127,6 +130,57 @@ def test_steps_equal_the_whole_sequence(attention, input_feeding, small_tiles):
 
 
 every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+
+
+def kept_for_each_step(rnn):
+    """The shapes that a graph's loop stores for its backward pass."""
+    step = tf.function(lambda *xs: with_gradients(lambda *xs: rnn(*xs)[0], xs, rnn.weights))
+    graph = step.get_concrete_function(*map(tf.constant, sequences())).graph
+    functions = graph.as_graph_def(add_shapes=True).library.function
+    nodes = [node for f in functions for node in f.node_def if node.op == "TensorListPopBack"]
+    return [[d.size for d in node.attr["_output_shapes"].list.shape[1].dim] for node in nodes]
+
+
+@pytest.mark.parametrize("name", ["bahdanau", "location"])
+def test_the_backward_pass_keeps_no_tanh_and_no_copies_of_weights(name):
+    kept, plain = (
+        kept_for_each_step(built_rnn(layers.GRUCell(4), QUERY_KEY_LAYERS[name](implementation=x)))
+        for x in ("auto", "plain")
+    )
+    assert max(map(np.prod, kept)) < BATCH * KEYS * 13 <= max(map(np.prod, plain))
+    assert [2 * WIDTH, 12] not in kept  # the cell's kernel
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.parametrize("name", ["bahdanau", "coverage"])
+def test_second_derivatives_are_the_plain_path_s(name, mode):
+    def penalized(implementation):
+        rnn = built_rnn(layers.GRUCell(4), QUERY_KEY_LAYERS[name](implementation=implementation))
+        x, memory = (x[:, :2] for x in sequences())
+
+        def slope(memory):
+            return with_gradients(lambda memory: rnn(x, memory)[0], [memory])[1]
+
+        return in_mode(mode, lambda: with_gradients(slope, [memory], rnn.weights))()
+
+    assert_close(penalized("auto"), penalized("plain"), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["bahdanau", "monotonic"])
+def test_a_loaded_saved_model_has_the_same_gradients(name, tmp_path):
+    rnn, inputs = built_rnn(layers.GRUCell(4), QUERY_KEY_LAYERS[name]()), sequences()
+    symbols = [keras.Input((None, WIDTH)) for _ in inputs]
+    keras.Model(symbols, rnn(*symbols)[0]).export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path))
+    expected = with_gradients(lambda *xs: rnn(*xs)[0], inputs)
+    assert_close(with_gradients(lambda *xs: loaded.serve(list(xs)), inputs), expected)
+
+
+def test_a_cell_that_draws_for_itself_draws_anew_in_a_graph():
+    rnn = ka.AttentionRNN(NoisyCell(), ka.LuongAttention())
+    call = tf.function(lambda: rnn(*sequences(), training=True)[..., :64])
+    draws = np.concatenate([call()[0], call()[0]])
+    assert len(np.unique(draws, axis=0)) == 2 * QUERIES
 
 
 @every_mode

@@ -12,6 +12,7 @@ from tests.helpers import (
     KEYS,
     QUERIES,
     QUERY_KEY_LAYERS,
+    STATELESS_LAYERS,
     WIDTH,
     assert_close,
     built,
@@ -25,7 +26,7 @@ every_layer = pytest.mark.parametrize("name", QUERY_KEY_LAYERS)
 LEFT_PADDED = padding([7, 3, 5], KEYS)[:, ::-1]
 
 
-@every_layer
+@pytest.mark.parametrize("name", STATELESS_LAYERS)
 def test_one_step_equals_that_row_of_a_full_call(name, small_tiles):
     layer, (query, value) = built(name), sequences()
     common = {"use_causal_mask": True, "return_attention_scores": True, "value_mask": LEFT_PADDED}

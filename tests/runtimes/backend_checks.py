@@ -9,7 +9,7 @@ from keras import ops
 import keras_attention as ka
 from tests import reference, stock
 from tests.decoding import models as decoding
-from tests.helpers import WIDTH, built, normal
+from tests.helpers import STATEFUL_LAYERS, WIDTH, NoisyCell, built, normal, padding, sequences
 from tests.released import models
 
 assert keras.backend.backend() == sys.argv[1]
@@ -78,6 +78,43 @@ ids, cache = np.zeros((2, 9), "int32"), layer.init_cache(2, 3)
 for part in (slice(0, 4), slice(4, 5), slice(5, 9)):
     output, cache = layer.step(x[:, part], cache, segment_ids=ids)
     assert_close(output, expected[:, part])
+
+# Attention with a state: against the formula, and in a decoder that trains.
+real, (query, value) = padding([7, 6, 4], 7) & ~padding([0, 2, 1], 7), sequences()
+symbols, decoders = [keras.Input((None, WIDTH)) for _ in range(2)], []
+for name in STATEFUL_LAYERS:
+    layer = built(name)
+    numbers, masks = layer.get_weights(), {"allowed": real[:, None, None], "real": real}
+    expected, _ = reference.attention(layer, query, value, weights=numbers, **masks)
+    alone = keras.Model(symbols, layer(*symbols, value_mask=real))
+    assert_close(alone.predict_on_batch([query, value]), expected)
+    decoders.append(
+        ka.AttentionRNN(keras.layers.GRUCell(4), layer, input_feeding=len(decoders) % 2)
+    )
+model = keras.Model(symbols, keras.layers.Add()([x(*symbols) for x in decoders]))
+model.compile(keras.optimizers.Adam(0.01), "mse")
+before = model.get_weights()
+model.train_on_batch([query, value], np.ones((3, 5, 4 + WIDTH)))
+assert all(
+    (abs(new - old) > 1e-4).any() for new, old in zip(model.get_weights(), before, strict=True)
+)
+
+# JAX traces a decoder's step once, whatever its length, and a cell's own seed still advances.
+if sys.argv[1] == "jax":
+    import jax
+
+    noisy = ka.AttentionRNN(NoisyCell(), ka.BahdanauAttention(4))
+    noisy(query, value)
+
+    def run(seeds, x):
+        return noisy.stateless_call(noisy.get_weights(), seeds, x, value, training=True)
+
+    seeds = [x.value for x in noisy.non_trainable_variables]
+    sizes = {len(jax.make_jaxpr(run)(seeds, normal(3, n, WIDTH)).eqns) for n in (5, 50)}
+    assert len(sizes) == 1, sizes
+    first, seeds = jax.jit(run)(seeds, query)
+    draws = np.concatenate([first[0], jax.jit(run)(seeds, query)[0][0]])[:, :64]
+    assert len(np.unique(draws, axis=0)) == 10
 
 # A converted model predicts the same, and trains its own weights.
 original = stock.trained(stock.nested)

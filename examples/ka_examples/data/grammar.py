@@ -210,9 +210,10 @@ def elide(words: list[str]) -> list[str]:
     ]
 
 
-def sentence(rng: random.Random) -> Aligned:
+def sentence(rng: random.Random, clauses: int | None = None) -> Aligned:
+    """Of one or two clauses, unless told."""
     english, french, _ = clause(rng)
-    if rng.random() < 0.4:
+    for _ in range(rng.random() < 0.4 if clauses is None else clauses - 1):
         conjunction, more = Word(rng.choice(list(CONJUNCTIONS))), clause(rng)
         english += [conjunction, *more.english]
         french += [Word(text, conjunction) for text in CONJUNCTIONS[conjunction.text].split()]

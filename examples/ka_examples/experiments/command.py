@@ -11,15 +11,30 @@ from ka_examples.runs import Run
 
 class Experiment:
     def __init__(
-        self, name: str, about: str | None, steps: int, also: tuple[str, ...] = ()
+        self,
+        name: str,
+        about: str | None,
+        steps: int,
+        also: tuple[str, ...] = (),
+        other: tuple[str, int] | None = None,
     ) -> None:
-        """`also` names any pictures that the script draws itself."""
+        """`also` names any pictures that the script draws itself.
+
+        `other` is the name and the steps of a second experiment, which a flag of that name picks.
+        """
         parser = argparse.ArgumentParser(description=about)
         process.add_steps_argument(parser, default=steps)
         process.add_run_arguments(parser, out=f"runs/{name}")
+        if other:
+            advice = f"run this instead, for {other[1]} steps, into runs/{other[0]}"
+            parser.add_argument(f"--{other[0]}", action="store_true", dest="other", help=advice)
+            if parser.parse_args().other:
+                name = other[0]
+                parser.set_defaults(steps=other[1])
         args = parser.parse_args()
         process.require("matplotlib", extra="plot")
-        self.seed, self.steps, self.out = args.seed, args.steps, args.out or Path("runs") / name
+        self.name, self.seed, self.steps = name, args.seed, args.steps
+        self.out = args.out or Path("runs") / name
         self._command = {"script": name, "seed": self.seed, "steps": self.steps}
         self._run = Run(self.out, self._command, (*figures.FIGURES[name], *also))
 

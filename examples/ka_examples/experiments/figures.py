@@ -63,6 +63,27 @@ def by_length(runs: Runs) -> Any:
     return figure
 
 
+def beyond_training(runs: Runs) -> Any:
+    figure, axes = panels(2, sharey=True)
+    tasks = (("copying", "lengths", "letters"), ("translating", "clauses", "clauses"))
+    for ax, (task, sizes, unit) in zip(axes, tasks, strict=True):
+        x = runs[0][sizes]
+        for name, marker in zip(runs[0][task], "osD^vx", strict=False):
+            curve(ax, x, gather(runs, task, name, "exact"), name, marker=marker, fillstyle="none")
+        ax.set(title=task, xlabel=f"{unit} (trained on up to {x[0]})", xscale="log")
+        ax.set_xticks(x, x)
+        ax.minorticks_off()
+    axes[0].set(ylabel="exactly right", ylim=(-0.03, 1.03))
+    figure.legend(
+        *axes[0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=6,
+        frameon=False,
+        fontsize=9,
+    )
+    return figure
+
+
 def by_position(runs: Runs) -> Any:
     figure, (copying, recall) = panels(2, sharey=True)
     probed = runs[0]["probed"]
@@ -126,6 +147,7 @@ def weights(runs: Runs) -> Any:
 
 FIGURES: dict[str, dict[str, Callable[[Runs], Any]]] = {
     "bottleneck": {"length.png": by_length, "position.png": by_position},
+    "length-test": {"length-test.png": beyond_training},
     "scaling": {"softmax.png": softmax, "learning.png": learning},
     "weights": {"weights.png": weights},
 }
