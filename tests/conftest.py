@@ -9,7 +9,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import keras
 import pytest
 
-from keras_attention._core import attention, scores
+from keras_attention._core import attention, costs, scores
 
 # Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.
 gc.freeze()
@@ -25,10 +25,19 @@ def seeded():
 def small_tiles(monkeypatch):
     """So that small inputs span several tiles on every axis. Lists the tiled calls."""
     calls, tiled_mix = [], attention.tiled_mix
-    monkeypatch.setattr(
-        attention, "tiled_mix", lambda *args, **kw: calls.append(1) or tiled_mix(*args, **kw)
-    )
+
+    def listed(problem, in_tiles, plain):
+        calls.extend([] if in_tiles(problem) is False else [1])
+        return tiled_mix(problem, in_tiles, plain)
+
+    monkeypatch.setattr(attention, "tiled_mix", listed)
     monkeypatch.setattr(scores.DotProduct, "TILE", (4, 3, 100))
     monkeypatch.setattr(scores.Additive, "TILE", (3, 4, 130))
     monkeypatch.setattr(scores.OwnScore, "TILE", (3, 4, 130))
     return calls
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    """So that `auto` tiles the scores of 2 × 100 × 100 pairs, and not those of the usual inputs."""
+    monkeypatch.setitem(costs.PLAIN_BYTES, "cpu", 2**14)

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_attention._core.costs import is_too_large, wants_gradients
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.heads import grouped_matmul
+from keras_attention._core.kernels.blocked import fused_or_blocked_mix
 from keras_attention._core.kernels.tiled.gradient import tiled_mix
-from keras_attention._core.kernels.tiled.grid import at_least_one
 from keras_attention._core.portable import select, softmax
 from keras_attention._core.problem import Modifier, Problem, Score, modify
 from keras_attention._core.recomputation import recomputed
@@ -41,16 +42,26 @@ def attention(
     `query` is (batch, heads, queries, width). `key` and `value` are (batch, heads, keys, width),
     and may have fewer heads. The weights are (batch, heads, queries, keys).
     """
-    query, key = widen(query), widen(key)
+    # bfloat16 has float32's range, so its products cannot overflow. Those of float16 can.
+    if not (score.is_dot_product and dtype_of(query) == dtype_of(key) == "bfloat16"):
+        query, key = widen(query), widen(key)
     if scale is not None:
         score, query = score.scaled(query, scale)
     problem = Problem(query, key, value, score, tuple(modifiers), dropout)
-    if is_one_step(problem) and recomputing_pays(problem, implementation):
-        return plain(problem, *recomputed(lambda x: [x.score(x.query, x.key)], problem.of_scores()))
-    use_tiles = not needs_weights and tiles_pay(problem, implementation)
-    if use_tiles is False:
+
+    if implementation == "plain" or any(size == 0 for x in (query, key) for size in x.shape):
         return plain(problem)
-    return tiled_mix(problem, use_tiles, otherwise=lambda problem: plain(problem)[0]), None
+    if query.shape[2] == 1:
+        return one_step(problem)
+    if needs_weights:
+        return plain(problem)
+    with_gradients = wants_gradients(problem)
+
+    def in_parts(problem: Problem) -> Tensor:
+        return implementation == "tiled" or is_too_large(problem, with_gradients)
+
+    kernel = tiled_mix if on_tensorflow() else fused_or_blocked_mix
+    return kernel(problem, in_parts, plain), None
 
 
 def plain(problem: Problem, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -82,22 +93,9 @@ def mixed(weights: Tensor, problem: Problem) -> Tensor:
     return grouped_matmul(ops.cast(kept, dtype_of(problem.value)), problem.value)
 
 
-def is_one_step(problem: Problem) -> bool:
-    """Its scores are linear in the keys already."""
-    return bool(problem.query.shape[2] == 1)
-
-
-def recomputing_pays(problem: Problem, implementation: str) -> bool:
-    """Whether a decoder had better not keep, for every step, what lies behind its scores."""
-    return implementation != "plain" and problem.score.numbers_per_pair(problem.query.shape[3]) > 1
-
-
-def tiles_pay(problem: Problem, implementation: str) -> Tensor:
-    """A Python boolean, or a tensor if it depends on lengths that are not known yet."""
-    is_empty = any(size == 0 for x in (problem.query, problem.key) for size in x.shape)
-    if implementation == "plain" or is_empty or is_one_step(problem) or not on_tensorflow():
-        return False
-    (_, _, queries, width), keys = ops.shape(problem.query), ops.shape(problem.key)[2]
-    # Not queries · keys, which can overflow an int32.
-    most_queries = problem.score.most_plain_pairs(width) // at_least_one(keys)
-    return implementation == "tiled" or queries > most_queries
+def one_step(problem: Problem) -> tuple[Tensor, Tensor]:
+    """A decoder had better not keep, for every step, a vector for each key."""
+    if problem.score.numbers_per_pair(problem.query.shape[3]) == 1:
+        return plain(problem)
+    scoring = Problem(problem.query, problem.key, None, problem.score)
+    return plain(problem, *recomputed(lambda x: [x.score(x.query, x.key)], scoring))

@@ -6,23 +6,26 @@ generator is slow on a CPU.
 """
 
 import math
+import operator
 from dataclasses import dataclass
 
 from keras import ops
 
+from keras_attention._core.devices import is_at_least, wrapping
 from keras_attention._core.problem import BY_PAIR, Part, tensor
 from keras_attention._core.tensors import Tensor, dtype_of
 
 
 def scramble(x: Tensor) -> Tensor:
     """Two xorshift-multiply rounds on int32. The high bits come out well mixed."""
-    x = ops.bitwise_xor(x, ops.right_shift(x, 16)) * 0x7FEB352D
-    return ops.bitwise_xor(x, ops.right_shift(x, 15)) * 0x2C1B3C6D
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x2C1B3C6D)):
+        x = wrapping(operator.mul, ops.bitwise_xor(x, ops.right_shift(x, shift)), factor)
+    return x
 
 
 def fold_in(seed: Tensor, data: Tensor) -> Tensor:
     """A new seed for each integer in `data`."""
-    return scramble(scramble(seed) + ops.cast(data, "int32"))
+    return scramble(wrapping(operator.add, scramble(seed), ops.cast(data, "int32")))
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Draws(Part):
         )
 
     def bits(self) -> Tensor:
-        return scramble(self.rows + self.columns)
+        return scramble(wrapping(operator.add, self.rows, self.columns))
 
     def uniform(self) -> Tensor:
         """In float32, between 0 and 1 and never either."""
@@ -60,5 +63,5 @@ class Dropout(Part):
 
     def factors(self, dtype: str) -> Tensor:
         """0 where dropped, and 1 / (1 - rate) elsewhere."""
-        kept = self.draws.bits() >= int(self.rate * 2**32) - 2**31
+        kept = is_at_least(self.draws.bits(), int(self.rate * 2**32) - 2**31)
         return ops.cast(kept, dtype) * (1 / (1 - self.rate))

@@ -5,6 +5,7 @@ from typing import Any
 
 from keras import ops
 
+from keras_attention._core.devices import comparable
 from keras_attention._core.masks import all_of
 from keras_attention._core.portable import is_minus_infinity
 from keras_attention._core.positions import LAST_POSITION
@@ -17,6 +18,7 @@ from keras_attention._core.tensors import Tensor, dtype_of
 class Mask(Modifier):
     """The padding of queries or of keys, or `attention_mask`."""
 
+    only_hides = True
     allowed: Tensor = tensor(BY_PAIR)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,22 +32,33 @@ class Mask(Modifier):
 class Band(Modifier):
     """A causal mask, a sliding window, or both: the first and the last key that a query reads."""
 
+    only_hides = True
     first: Tensor | None = tensor(BY_PAIR)
     last: Tensor = tensor(BY_PAIR)
     key_positions: Tensor = tensor(BY_PAIR)
+    is_triangle: bool = False
 
     @classmethod
-    def of(cls, queries: Tensor, keys: Tensor, causal: bool, window: int | None) -> "Band":
+    def of(
+        cls,
+        queries: Tensor,
+        keys: Tensor,
+        causal: bool,
+        window: int | None,
+        from_zero: bool = False,
+    ) -> "Band":
+        """`from_zero` says that both queries and keys are at 0, 1, 2…."""
         if window is None:
-            return cls(None, queries, keys)
+            return cls(None, queries, keys, from_zero)
         span = min(window - 1, LAST_POSITION)
         # Both saturate: an overflow would hide everything.
         last = queries if causal else ops.minimum(queries, LAST_POSITION - span) + span
         return cls(ops.maximum(queries, span) - span, last, keys)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        late_enough = None if self.first is None else self.key_positions >= self.first
-        return logits, all_of(late_enough, self.key_positions <= self.last)
+        keys = comparable(self.key_positions)
+        late_enough = None if self.first is None else keys >= comparable(self.first)
+        return logits, all_of(late_enough, keys <= comparable(self.last))
 
     def reach(self, tiles: Survey) -> Tensor:
         return tiles.overlap(self.first, self.last, self.key_positions)
@@ -55,11 +68,12 @@ class Band(Modifier):
 class Segments(Modifier):
     """`segment_ids`: a query reads only keys of its own id."""
 
+    only_hides = True
     queries: Tensor = tensor(BY_PAIR)
     keys: Tensor = tensor(BY_PAIR)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return logits, ops.equal(self.queries, self.keys)
+        return logits, ops.equal(comparable(self.queries), comparable(self.keys))
 
     def reach(self, tiles: Survey) -> Tensor:
         return tiles.overlap(self.queries, self.queries, self.keys)

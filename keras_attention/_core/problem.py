@@ -64,6 +64,7 @@ class Part:
 class Score(Part):
     # A tile's usual rows and columns, and how many numbers to fill it up to with more examples.
     TILE: ClassVar[tuple[int, int, int]]
+    is_dot_product: ClassVar[bool] = False  # the one score that fused kernels and bfloat16 suit
 
     def __call__(self, query: Tensor, key: Tensor) -> Tensor:
         """(batch, heads, queries, keys)."""
@@ -75,10 +76,6 @@ class Score(Part):
 
     def numbers_per_pair(self, width: int) -> int:
         return 1
-
-    def most_plain_pairs(self, width: int) -> int:
-        """Where `auto` starts to tile, as `python -m benchmarks.crossover` measures it."""
-        return 256**2
 
     def pullback(self, query: Tensor, key_heads: int) -> Callable[..., list[Tensor]] | None:
         """A quicker way than automatic differentiation, if there is one.
@@ -103,6 +100,8 @@ class Survey(Protocol):
 class Modifier(Part):
     """Changes logits, hides pairs, or both."""
 
+    only_hides: ClassVar[bool] = False
+
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """The new logits, and True where a query may read a key, or None if it may everywhere."""
         raise NotImplementedError
@@ -110,6 +109,11 @@ class Modifier(Part):
     def reach(self, tiles: Survey) -> Tensor | None:
         """False for the tiles that it hides whole, or None if it cannot tell of any."""
         return None
+
+    @property
+    def is_triangle(self) -> bool:
+        """Whether it is known to hide just the keys whose index is above the query's."""
+        return False
 
     @property
     def hides_beyond_reach(self) -> bool:
@@ -134,5 +138,5 @@ class Problem(Part):
     modifiers: tuple[Modifier, ...] = ()
     dropout: Any = None  # a part that is called on weights
 
-    def of_scores(self) -> "Problem":
-        return Problem(self.query, self.key, None, self.score)
+
+Plain = Callable[[Problem], tuple[Tensor, Tensor]]  # the equation itself: the mix and the weights

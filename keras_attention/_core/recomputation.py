@@ -1,6 +1,6 @@
 """Trades memory for time: the backward pass computes again what lies between some tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -29,14 +29,19 @@ def recomputed(function: Callable[[Given], list[Tensor]], given: Given) -> list[
     # Not `tf.recompute_grad`, which has no second derivative.
     @tf.custom_gradient
     def forgetful(*sources: Tensor) -> tuple[list[Tensor], Any]:
-        def gradient(*upstream: Tensor) -> list[Tensor]:
-            # In a loop these are tensors of another graph, whose gradients a tape would lose.
-            again = [tf.identity(x) for x in sources]
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch(again)
-                results = run(*again)
-            return list(tape.gradient(results, again, list(upstream)))
-
-        return run(*sources), gradient
+        return run(*sources), lambda *upstream: pull_back(run, sources, upstream)
 
     return list(forgetful(*given.sources()))
+
+
+def pull_back(
+    function: Callable[..., list[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor]
+) -> list[Tensor]:
+    """The gradients of `function(*sources)`, by TensorFlow's automatic differentiation."""
+    # In a loop these are tensors of another graph, whose gradients a tape would lose.
+    sources = [tf.identity(x) for x in sources]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        results = function(*sources)
+    found = tape.gradient(results, sources, list(upstream), unconnected_gradients="zero")
+    return [tf.convert_to_tensor(x) for x in found]

@@ -13,7 +13,7 @@ from keras_attention._core.portable import project
 from keras_attention._core.problem import WHOLE, Score, tensor
 from keras_attention._core.substitution import substituted
 from keras_attention._core.tensorflow_ops import is_traced, on_tensorflow
-from keras_attention._core.tensors import Tensor, dtype_of, same_shape
+from keras_attention._core.tensors import Tensor, dtype_of, same_shape, widen
 
 MOST_HIDDEN_ELEMENTS = 2**24
 
@@ -23,17 +23,19 @@ class DotProduct(Score):
     """q·k."""
 
     TILE = (256, 256, 2**18)
+    is_dot_product = True
 
     def __call__(self, query: Tensor, key: Tensor) -> Tensor:
-        return grouped_matmul(query, turn(key))
+        return widen(grouped_matmul(query, turn(key)))
 
     def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
-        return self, query * factor
+        return self, query * ops.convert_to_tensor(factor, dtype_of(query))
 
     def pullback(self, query: Tensor, key_heads: int) -> Callable[..., list[Tensor]]:
         turned = turn(regroup(query, key_heads))  # once for all keys
 
         def gradients(key: Tensor, of_scores: Tensor) -> list[Tensor]:
+            of_scores = ops.cast(of_scores, dtype_of(key))
             return [grouped_matmul(of_scores, key), turned @ regroup(of_scores, key_heads)]
 
         return gradients
@@ -64,9 +66,6 @@ class Additive(Score):
 
     def numbers_per_pair(self, width: int) -> int:
         return width
-
-    def most_plain_pairs(self, width: int) -> int:
-        return 12**2 * 256 // width
 
 
 @dataclass(frozen=True)

@@ -342,7 +342,7 @@ class AttentionBase(Layer):
         )
         (batch, *_, queries, _), heads = ops.shape(query), self._heads_for(query.shape)
         shape = (batch, heads or 1, queries, keys)
-        at = None
+        at, from_zero = None, request.query_offset is None and keys_at is None
         if request.use_causal_mask or self._uses_positions:
             at = positions(queries, inputs.read_offset(request.query_offset, queries))
             keys_at = turn(positions(keys)) if keys_at is None else keys_at
@@ -353,7 +353,8 @@ class AttentionBase(Layer):
             if x is not None
         ]
         if request.use_causal_mask or self.sliding_window:
-            modifiers.append(Band.of(at, keys_at, request.use_causal_mask, self.sliding_window))
+            causal, window = request.use_causal_mask, self.sliding_window
+            modifiers.append(Band.of(at, keys_at, causal, window, from_zero))
         if request.segment_ids is not None:
             modifiers.append(read_segments(request.segment_ids, queries, keys))
         if request.attention_mask is not None:

@@ -118,10 +118,11 @@ def write(cache: KeyValueCache, new: PreparedMemory, slots: Tensor) -> KeyValueC
     where = ops.concatenate(
         [ops.broadcast_to(x, (batch, heads, steps, 1)) for x in (rows, head_ids, slots)], axis=-1
     )
+    real, added = (ops.cast(x, "float32") for x in (cache.mask, mask))  # a GPU scatters no bools
     return KeyValueCache(
         key=scatter(cache.key, where, key),
         value=scatter(cache.value, where, value),
-        mask=scatter(cache.mask, where[:, 0, :, ::2], mask),
+        mask=scatter(real, where[:, 0, :, ::2], added) > 0,
         index=index,
     )
 

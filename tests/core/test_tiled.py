@@ -8,7 +8,16 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from tests.helpers import assert_close, normal, randomize, run_python, with_gradients
+from tests.helpers import (
+    WIDTH,
+    assert_close,
+    built,
+    in_mode,
+    normal,
+    randomize,
+    run_python,
+    with_gradients,
+)
 
 
 def random_case(seed):
@@ -85,6 +94,14 @@ def test_the_paths_agree_on_outputs_and_every_gradient(seed, small_tiles):
     plain = results(make(implementation="plain", dtype="float64"), inputs, arguments)
     assert len(small_tiles) == 1
     assert_close(tiled, plain, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(200, 206))
+def test_short_sequences_of_unknown_length_have_the_plain_gradients(seed):
+    make, inputs, arguments = random_case(seed)
+    compile_as = ("xla" if seed % 2 else "graph", False)
+    auto = results(make(implementation="auto", dtype="float64"), inputs, arguments, compile_as)
+    assert_close(auto, results(make(implementation="plain", dtype="float64"), inputs, arguments))
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
@@ -166,20 +183,23 @@ def test_a_compiled_layer_under_a_persistent_eager_tape():
 
 
 def second_derivative(layer, x):
-    with tf.GradientTape() as outer:
-        outer.watch(x)
-        penalty = tf.reduce_sum(with_gradients(lambda x: layer(x, x), [x])[1] ** 2)
-    return outer.gradient(penalty, x)
+    def slope(x):
+        return with_gradients(lambda x: layer(x, x, use_causal_mask=True), [x])[1]
+
+    return with_gradients(slope, [x], layer.weights)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_second_derivatives_are_right_or_refused(compiled):
-    run = tf.function(second_derivative, autograph=False) if compiled else second_derivative
-    auto, plain = (ka.ScaledDotProductAttention(implementation=i) for i in ("auto", "plain"))
-    short = tf.constant(normal(1, 5, 3))
-    assert_close(run(auto, short), second_derivative(plain, short))
-    with pytest.raises(LookupError, match='implementation="plain"'):
-        run(auto, tf.constant(normal(1, 2000, 3)))
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_second_derivatives_are_the_plain_path_s(mode, small_budget, small_tiles):
+    auto, plain = (
+        built("multi_head", implementation=i, dtype="float64") for i in ("auto", "plain")
+    )
+    spec = tf.TensorSpec((None, None, WIDTH), "float64")
+    run = in_mode(mode, lambda x: second_derivative(auto, x), [spec])
+    for length in (5, 40):
+        x = normal(1, length, WIDTH, dtype="float64")
+        assert_close(run(x), second_derivative(plain, x), 1e-8)
+    assert small_tiles
 
 
 def test_an_exported_model_keeps_its_linear_memory_and_its_gradient(tmp_path):

@@ -77,7 +77,7 @@ def test_config_round_trip(name):
 
 
 @every_layer
-def test_eager_graph_and_xla_agree_on_unknown_shapes(name):
+def test_eager_graph_and_xla_agree_on_unknown_shapes(name, small_budget):
     model = model_of(LAYERS[name]())
 
     def results(*inputs):
@@ -92,7 +92,7 @@ def test_eager_graph_and_xla_agree_on_unknown_shapes(name):
     # In the second batch, `auto` takes the tiled path at run time.
     for inputs in (
         batch(),
-        batch(2, 4, 3) if "rnn" in name or name in STATEFUL_LAYERS else batch(2, 700, 710),
+        batch(2, 4, 3) if "rnn" in name or name in STATEFUL_LAYERS else batch(2, 100, 270),
     ):
         expected = results(*inputs)
         for compiled in (graph, xla):

@@ -5,7 +5,7 @@ operand, and this way only a row's queries need turning, once.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras import ops
@@ -14,7 +14,7 @@ from keras_attention._core.heads import grouped_matmul, regroup, turn
 from keras_attention._core.kernels.tiled.grid import Index, zero_totals
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
 from keras_attention._core.problem import BY_KEY, BY_QUERY, Problem, modify
-from keras_attention._core.tensors import Tensor, is_floating
+from keras_attention._core.tensors import Tensor, is_floating, widen
 
 
 class Row(NamedTuple):
@@ -22,16 +22,30 @@ class Row(NamedTuple):
 
     query: Tensor
     upstream: Tensor
-    peak: Tensor
     mean: Tensor
     turned_upstream: Tensor
     pullback: Callable[..., list[Tensor]] | None
+
+    @classmethod
+    def of(cls, problem: Problem, query: Tensor, upstream: Tensor, mean: Tensor) -> "Row":
+        heads, upstream = problem.key.shape[1], tf.cast(upstream, query.dtype)
+        turned = turn(regroup(upstream, heads))
+        return cls(query, upstream, mean, turned, problem.score.pullback(query, heads))
+
+
+def whole_backward(problem: Problem, mix: Tensor, weights: Tensor, upstream: Tensor) -> Any:
+    """The whole matrix as one tile, whose weights are known."""
+    mean = tf.reduce_sum(upstream * mix, axis=-1, keepdims=True)
+    row = Row.of(problem, problem.query, upstream, mean)
+    of_query, *others = tile_gradients(problem, row, lambda *_: weights)
+    found = zip([of_query, *map(turn, others[:2]), *others[2:]], problem.sources(), strict=True)
+    return [tf.cast(gradient, x.dtype) for gradient, x in found]
 
 
 def backward(
     problem: Problem, mix: Tensor, peak: Tensor, share: Tensor, upstream: Tensor
 ) -> list[Tensor]:
-    tiled, key_heads = TiledProblem(problem), problem.key.shape[1]
+    tiled = TiledProblem(problem)
     stacks = [tiles for tiles in tiled.stacks if is_floating(tiles.stack)]
     # A weight is exp(logit - peak) · share. Putting `share` here saves a pass over every tile.
     upstream *= share
@@ -40,15 +54,18 @@ def backward(
 
     def add_row(first: Index, totals: list[Tensor]) -> list[Tensor]:
         query, upstream, peak, mean = (x.at(first) for x in by_row)
-        turned = turn(regroup(upstream, key_heads))
-        row = Row(query, upstream, peak, mean, turned, problem.score.pullback(query, key_heads))
+        row = Row.of(problem, query, upstream, mean)
 
         def add_tile(index: Index, totals: list[Tensor]) -> list[Tensor]:
-            of_query, *others = tile_gradients(tiled.at(index), row, index)
+            of_query, *others = tile_gradients(
+                tiled.at(index), row, lambda *modified: tf.exp(hide(*modified, index) - peak)
+            )
             parts = zip(stacks[1:], totals[1:], others, strict=True)
             return [totals[0] + of_query, *(x.add_to(total, index, new) for x, total, new in parts)]
 
-        of_query, *others = tiled.along_row(first, add_tile, [tf.zeros_like(query), *totals[1:]])
+        of_query, *others = tiled.along_row(
+            first, add_tile, [widen(tf.zeros_like(query)), *totals[1:]]
+        )
         return [tiled.query.add_to(totals[0], first, of_query), *others]
 
     layouts = [layout for x, layout in problem.tensors() if is_floating(x)]
@@ -59,13 +76,13 @@ def backward(
     start = [zero_totals(oriented(tiles.stack, i)) for i, tiles in enumerate(stacks)]
     totals = tiled.for_each_row(add_row, start)
     return [
-        tiled.grid.join(oriented(totals[i].stack(), i), ops.shape(x), layouts[i])
+        tiled.grid.join(oriented(tf.cast(totals[i].stack(), x.dtype), i), ops.shape(x), layouts[i])
         for i, x in enumerate(problem.sources())
     ]
 
 
-def tile_gradients(tile: Problem, row: Row, index: Index) -> list[Tensor]:
-    """One tile's part of the gradient of each source."""
+def tile_gradients(tile: Problem, row: Row, weigh: Callable[..., Tensor]) -> list[Tensor]:
+    """One tile's part of the gradient of each source. `weigh` takes what `modify` gives."""
     others = tile.sources()[3:]  # after the query, the key and the value
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(others if row.pullback else [row.query, tile.key, *others])
@@ -73,16 +90,16 @@ def tile_gradients(tile: Problem, row: Row, index: Index) -> list[Tensor]:
         tape.watch(scores)
         logits, allowed = modify(scores, tile.modifiers)
 
-    shares = kept = tf.exp(hide(logits, allowed, index) - row.peak)
-    of_shares = grouped_matmul(row.upstream, turn(tile.value))
+    shares = kept = weigh(logits, allowed)
+    of_shares = widen(grouped_matmul(row.upstream, turn(tile.value)))
     if tile.dropout is not None:
         factors = tile.dropout.factors(shares.dtype.name)
         kept, of_shares = shares * factors, of_shares * factors
-    of_value = row.turned_upstream @ regroup(kept, tile.key.shape[1])
+    of_value = row.turned_upstream @ regroup(tf.cast(kept, tile.value.dtype), tile.key.shape[1])
 
     of_logits = shares * (of_shares - row.mean)
     wanted = [[scores] if row.pullback else [row.query, tile.key], others]
     found = tape.gradient(logits, wanted, of_logits, unconnected_gradients="zero")
     own, of_others = tf.nest.map_structure(tf.convert_to_tensor, found)
     of_query, of_key = row.pullback(tile.key, *own) if row.pullback else (own[0], turn(own[1]))
-    return [of_query, of_key, of_value, *of_others]
+    return [widen(x) for x in (of_query, of_key, of_value, *of_others)]

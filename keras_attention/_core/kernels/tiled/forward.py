@@ -10,12 +10,12 @@ from keras_attention._core.kernels.tiled.grid import Index
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
 from keras_attention._core.portable import Rows
 from keras_attention._core.problem import BY_QUERY, Problem, modify
-from keras_attention._core.tensors import Nest, Tensor, constant
+from keras_attention._core.tensors import Nest, Tensor, constant, dtype_of, wide_dtype, widen
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """The mix and, for each query, its largest logit and 1 / Σ exp(logit - largest), or 0."""
-    tiled, dtype = TiledProblem(problem), problem.query.dtype
+    tiled, dtype = TiledProblem(problem), tf.as_dtype(wide_dtype(dtype_of(problem.query)))
     leading = ops.shape(problem.query)[:3]
     shapes = [(*leading, width) for width in (problem.value.shape[-1], 1, 1)]
     count, *tile, _ = ops.shape(tiled.query.stack)
@@ -32,7 +32,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
             shares, shrink = tf.exp(logits - new_peak), tf.exp(peak - new_peak)
             total = total * shrink + tf.reduce_sum(shares, axis=-1, keepdims=True)
             kept = shares if tile.dropout is None else tile.dropout(shares)
-            return mix * shrink + grouped_matmul(kept, tile.value), new_peak, total
+            new = grouped_matmul(tf.cast(kept, tile.value.dtype), tile.value)
+            return mix * shrink + widen(new), new_peak, total
 
         mix, peak, total = (tf.zeros(store.shape, dtype) for store in stores)
         # The peak starts finite, as -inf minus -inf is NaN.

@@ -2,85 +2,101 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_attention._core.kernels.tiled.backward import backward
+from keras_attention._core.costs import tile_of
+from keras_attention._core.kernels.tiled.backward import backward, whole_backward
 from keras_attention._core.kernels.tiled.forward import forward
-from keras_attention._core.problem import BY_QUERY, Layout, Problem
-from keras_attention._core.tensors import Tensor
-
-NO_SECOND_DERIVATIVE = (
-    'Tiled attention has no second derivative. Give the layer `implementation="plain"`.'
-)
+from keras_attention._core.problem import BY_QUERY, Layout, Plain, Problem
+from keras_attention._core.recomputation import pull_back
+from keras_attention._core.tensorflow_ops import is_taped, is_traced
+from keras_attention._core.tensors import Tensor, widen
 
 
-def tiled_mix(
-    problem: Problem, use_tiles: Tensor, otherwise: Callable[[Problem], Tensor]
-) -> Tensor:
-    """The mix that `otherwise` gives, without ever holding all the weights.
+def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Plain) -> Tensor:
+    """The mix that `plain` gives, but never holding all the weights if `in_tiles(problem)`.
 
-    `use_tiles` is True, or a choice left to run time. That is made inside the custom gradient, once
-    for each pass, because XLA cannot differentiate a `tf.cond` between tensors of unknown shape.
+    A choice that is left to run time is made inside the custom gradient, once for each pass,
+    because XLA cannot differentiate a `tf.cond` between tensors of unknown shape.
     """
-    value_dtype = problem.value.dtype
+    if (choice := in_tiles(problem)) is False:
+        return plain(problem)[0]
+    value_dtype, keeps_weights = problem.value.dtype, choice is not True and is_taped()
     problem = dataclasses.replace(problem, value=tf.cast(problem.value, problem.query.dtype))
     problem = problem.map(lambda x, _: tf.convert_to_tensor(x))
 
+    def either(tiled: Any, whole: Any, problem: Problem, *results: Tensor) -> Any:
+        if choice is True:
+            return shared(tiled, problem, *results)
+        paths = [lambda: whole(problem, *results), lambda: shared(tiled, problem, *results)]
+        if keeps_weights:  # their shapes differ, which XLA takes only from a switch
+            return tf.switch_case(tf.cast(in_tiles(problem), tf.int32), paths)
+        return tf.cond(in_tiles(problem), *reversed(paths))  # converters take only this
+
     def plain_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-        mix = otherwise(problem)
-        # The backward pass reads neither. They differ, as tf2onnx fails on a repeated result.
-        return mix, tf.zeros_like(mix[..., :1]), tf.ones_like(mix[..., :1])
+        mix, weights = (widen(x) for x in plain(problem))
+        # The two fillers differ, as tf2onnx fails on a repeated result.
+        column = mix[..., :1]
+        return mix, weights if keeps_weights else tf.zeros_like(column), tf.ones_like(column)
 
-    def plain_backward(problem: Problem, *results_and_upstream: Tensor) -> list[Tensor]:
-        watched = problem.sources()
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(watched)
-            mix = otherwise(problem)
-        found = tape.gradient(mix, watched, results_and_upstream[-1], unconnected_gradients="zero")
-        return [tf.convert_to_tensor(x) for x in found]
-
-    def run(tiled: Any, plain: Any, *arguments: Any) -> Any:
-        if use_tiles is not True:
-            return tf.cond(use_tiles, lambda: tiled(*arguments), lambda: plain(*arguments))
-        return as_graph(tiled, *arguments) if tf.executing_eagerly() else tiled(*arguments)
+    def plain_backward(problem: Problem, mix: Tensor, kept: Tensor, _: Any, upstream: Any) -> Any:
+        return whole_backward(problem, mix, kept if keeps_weights else plain(problem)[1], upstream)
 
     @tf.custom_gradient
     def mix(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        # Unless stopped on both sides, a tape would record the loop and keep every tile.
-        detached = problem.with_sources(map(tf.stop_gradient, inputs))
-        results = [tf.stop_gradient(x) for x in run(forward, plain_forward, detached)]
+        results = detached(either(forward, plain_forward, problem.with_sources(detached(inputs))))
 
-        def gradient(upstream: Tensor) -> Any:
-            # `results` count as constants below, which would make a second derivative wrong.
-            upstream, *guarded = (
-                tf.raw_ops.PreventGradient(input=x, message=NO_SECOND_DERIVATIVE)
-                for x in (upstream, *inputs)
+        @tf.custom_gradient
+        def gradients(upstream: Tensor, *inputs: Tensor) -> Any:
+            upstream_alone, *alone = detached([upstream, *inputs])
+            given = problem.with_sources(alone)
+            first = detached(either(backward, plain_backward, given, *results, upstream_alone))
+            return first, lambda *seeds: second_derivatives([upstream, *inputs], list(seeds))
+
+        return results[0], lambda upstream: gradients(upstream, *inputs)
+
+    def second_derivatives(arguments: list[Tensor], seeds: list[Tensor]) -> list[Tensor]:
+        def first(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+            return pull_back(
+                lambda *x: [widen(plain(problem.with_sources(x))[0])], inputs, [upstream]
             )
-            return run(backward, plain_backward, problem.with_sources(guarded), *results, upstream)
 
-        return results[0], gradient
+        return pull_back(first, arguments, seeds)
 
     return tf.cast(mix(*problem.sources()), value_dtype)
 
 
-def as_graph(function: Any, problem: Problem, *by_query: Tensor) -> Any:
-    """Runs a pass as a graph, traced once for all batch sizes and lengths. Eager loops are slow."""
-    if any(part.calls_a_layer for part in (problem.score, *problem.modifiers)):
+def detached(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Unless stopped on both sides, a tape would record the loop and keep every tile."""
+    return [tf.stop_gradient(x) for x in tensors]
+
+
+def shared(function: Any, problem: Problem, *by_query: Tensor) -> Any:
+    """Runs a pass as a graph that is traced once for all layers, batch sizes and lengths.
+
+    Eager loops are slow, and so is tracing. Only a graph that knows its lengths gets its own.
+    """
+    has_own = is_traced() and problem.query.shape[2] and problem.key.shape[2]
+    if has_own or any(part.calls_a_layer for part in (problem.score, *problem.modifiers)):
         return function(problem, *by_query)
 
     def spec(x: Tensor, layout: Layout) -> tf.TensorSpec:
         shape = [n if axis is None else None for n, axis in zip(x.shape, layout, strict=False)]
         return tf.TensorSpec(shape if layout else x.shape, x.dtype)
 
-    graph = traced(function, problem.map(spec), *(spec(x, BY_QUERY) for x in by_query))
+    graph = traced(
+        function, problem.map(spec), tile_of(problem), *(spec(x, BY_QUERY) for x in by_query)
+    )
     return graph([x for x, _ in problem.tensors()], *by_query)
 
 
 @functools.lru_cache(maxsize=128)
-def traced(function: Any, outline: Problem, *by_query: tf.TensorSpec) -> Any:
+def traced(function: Any, outline: Problem, tile: Any, *by_query: tf.TensorSpec) -> Any:
+    """`tile` is here to tell one graph from another."""
+
     def run(tensors: list[Tensor], *rest: Tensor) -> Any:
         return function(outline.with_tensors(tensors), *rest)
 

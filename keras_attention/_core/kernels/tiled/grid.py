@@ -10,7 +10,7 @@ from keras import ops
 from keras_attention._core.masks import all_of
 from keras_attention._core.portable import known, with_shape
 from keras_attention._core.problem import BY_PAIR, KEYS, Layout
-from keras_attention._core.tensors import Tensor
+from keras_attention._core.tensors import Tensor, wide_dtype
 
 Index = tuple[Tensor, Tensor, Tensor]
 
@@ -58,8 +58,8 @@ class Tiles(NamedTuple):
 
 def zero_totals(stack: Tensor) -> tf.TensorArray:
     """Not a tensor to scatter into, which a graph would copy whole for every tile."""
-    totals = tf.TensorArray(stack.dtype, ops.shape(stack)[0], clear_after_read=False)
-    return totals.unstack(tf.zeros_like(stack))
+    zeros = tf.zeros_like(stack, wide_dtype(stack.dtype.name))
+    return tf.TensorArray(zeros.dtype, ops.shape(stack)[0], clear_after_read=False).unstack(zeros)
 
 
 class Grid(NamedTuple):

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import tensorflow as tf
 from keras import ops
 
+from keras_attention._core.costs import tile_of
 from keras_attention._core.kernels.tiled.grid import Grid, Index, even_size
 from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Mask
 from keras_attention._core.portable import minus_infinity, with_shape
 from keras_attention._core.problem import KEYS, QUERIES, Problem, modify
-from keras_attention._core.tensors import Nest, Tensor
+from keras_attention._core.tensors import Nest, Tensor, widen
 
 Body = Callable[[Index, Nest], Nest]
 
@@ -19,7 +20,7 @@ Body = Callable[[Index, Nest], Nest]
 def choose_grid(problem: Problem) -> Grid:
     batch, heads, queries, width = ops.shape(problem.query)
     keys = ops.shape(problem.key)[2]
-    rows, columns, numbers = problem.score.TILE
+    rows, columns, numbers = tile_of(problem)
     area, rows = rows * columns, even_size(queries, rows)
     columns = even_size(keys, area // rows)  # few queries get wider tiles
     per_example = heads * rows * columns * problem.score.numbers_per_pair(width)
@@ -55,7 +56,7 @@ class TiledProblem:
 
         def strike_if_empty(index: Index, columns: Tensor) -> Tensor:
             tile = self.at(index)
-            _, allowed = modify(tf.zeros((), tile.query.dtype), tile.modifiers)
+            _, allowed = modify(widen(tf.zeros((), tile.query.dtype)), tile.modifiers)
             stays = tf.reduce_any(allowed) | tf.not_equal(columns, index[KEYS])
             return tf.where(stays, columns, end)
 

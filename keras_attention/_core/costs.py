@@ -1,0 +1,46 @@
+"""What `implementation="auto"` decides by: the bytes of a call's scores, and where they lie."""
+
+import math
+
+from keras import ops
+
+from keras_attention._core.devices import on_accelerator
+from keras_attention._core.problem import Problem
+from keras_attention._core.tensorflow_ops import is_taped, on_jax, on_tensorflow
+from keras_attention._core.tensors import Tensor, dtype_of
+
+# The most bytes of scores that are computed at once. On a CPU, tiles are quicker beyond these, as
+# `python -m benchmarks.crossover` shows. On an accelerator one product is, so memory alone decides.
+PLAIN_BYTES = {"cpu": 2**24, "accelerator": 2**29}
+# Training keeps every layer's scores, and inference only one's at a time.
+MORE_WITHOUT_GRADIENTS = 4
+USUAL_BATCH = 32  # for a graph that knows its lengths but not its batch, and needs only one path
+WIDER_ON_ACCELERATORS = 8  # each side of a tile
+
+
+def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
+    """A Python boolean, or a tensor if it depends on lengths that are not known yet."""
+    (batch, heads, queries, width), keys = ops.shape(problem.query), ops.shape(problem.key)[2]
+    most = PLAIN_BYTES["accelerator" if on_accelerator(problem.query) else "cpu"]
+    most *= 1 if with_gradients else MORE_WITHOUT_GRADIENTS
+    size = 8 if dtype_of(problem.query) == "float64" else 4
+    most_pairs = most / (size * problem.score.numbers_per_pair(width))
+    if all(isinstance(n, int) for n in (heads, queries, keys)):
+        return (
+            batch if isinstance(batch, int) else USUAL_BATCH
+        ) * heads * queries * keys > most_pairs
+    # In int32 the product could overflow.
+    return math.prod(ops.cast(n, "float32") for n in (batch, heads, queries, keys)) > most_pairs
+
+
+def wants_gradients(problem: Problem) -> bool:
+    if on_tensorflow():
+        return is_taped()
+    return on_jax() or any(x.requires_grad for x in problem.sources())  # JAX does not tell
+
+
+def tile_of(problem: Problem) -> tuple[int, int, int]:
+    """Its usual rows and columns, and how many numbers to fill it up to with more examples."""
+    rows, columns, numbers = problem.score.TILE
+    wider = WIDER_ON_ACCELERATORS if on_accelerator(problem.query) else 1
+    return rows * wider, columns * wider, numbers * wider**2
