@@ -1,4 +1,4 @@
-"""One training step of self-attention by this package, Keras and, if installed, PyTorch."""
+"""Self-attention by this package and by Keras, on each backend that is installed."""
 
 import argparse
 import functools
@@ -6,9 +6,9 @@ import importlib.util
 from pathlib import Path
 
 from benchmarks.cases import LENGTHS, LONGEST_FOR_KERAS, TABLE, WINDOW, Case
-from benchmarks.measure import Results, measure
+from benchmarks.measure import Results, in_process, matmul_rate, measure, processor
 
-COLOURS = {"ours": "C0", "Keras": "C3", "PyTorch": "C1", f"ours, window {WINDOW}": "C2"}
+COLOURS = {"ours": "C0", "Keras": "C3", f"ours, window {WINDOW}": "C2"}
 
 
 @functools.cache
@@ -16,8 +16,6 @@ def compare(case: Case, seconds: float) -> Results:
     sides = ["ours"]
     if case.length <= LONGEST_FOR_KERAS and not case.window:
         sides.append("Keras")
-    if importlib.util.find_spec("torch") and not (case.additive or case.window):
-        sides.append("PyTorch")
     return measure(sides, case, seconds if case in TABLE else seconds / 5)
 
 
@@ -29,33 +27,27 @@ def header(*cells: str) -> str:
     return row(*cells) + "\n" + row(*["---"] * len(cells))
 
 
-def summary(case: Case, results: Results) -> str:
-    def best(side: str, field: str, modes: tuple[str, ...] = ("graph", "XLA")) -> float:
-        return float(min(getattr(results[side, mode], field) for mode in modes))
+def summary(case: Case, results: Results, rate: float) -> str:
+    """Each side at its better mode."""
 
-    def gain(field: str, *modes: str) -> str:
-        return f"{best('Keras', field, modes) / best('ours', field, modes):.2f}×"
+    def best(side: str, field: str) -> float:
+        return float(min(getattr(m, field) for key, m in results.items() if key[0] == side))
 
-    torch = results.get(("PyTorch", "eager"))
+    ours, theirs = best("ours", "ms"), best("Keras", "ms")
+    memory = best("Keras", "memory_mb") / max(best("ours", "memory_mb"), 1)
     return row(
         case.layer,
         case.size,
-        *(f"{best(side, 'training_ms'):,.0f}" for side in ("ours", "Keras")),
-        f"{torch.training_ms:,.0f}" if torch else "",
-        *(gain(field, "graph", "XLA") for field in ("training_ms", "memory_mb")),
-        *(gain(field, "graph") for field in ("training_ms", "memory_mb")),
+        *(f"{ms:,.{int(ms < 10)}f}" for ms in (ours, theirs)),
+        f"{theirs / ours:.2f}×",
+        "" if case.eager else f"{memory:.1f}×",
+        "" if case.eager else f"{case.operations / (ours / 1e3) / rate:.0%}",
     )
 
 
 def details(case: Case, results: Results) -> list[str]:
     return [
-        row(
-            case.layer,
-            case.size,
-            ", ".join(key),
-            *(f"{x:,.0f}" for x in m[:3]),
-            f"{m.compile_s:.1f}",
-        )
+        row(case.layer, case.size, ", ".join(key), *(f"{x:,.1f}" for x in m[:3]))
         for key, m in results.items()
     ]
 
@@ -67,7 +59,7 @@ def plot(sweep: dict[Case, Results], path: Path) -> None:
     for case, results in sweep.items():
         for (side, mode), m in results.items():
             name = f"{side}, window {case.window}" if case.window else side
-            lines.setdefault((name, mode), []).append((case.length, m.training_ms, m.memory_mb))
+            lines.setdefault((name, mode), []).append((case.length, m.ms, m.memory_mb))
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle("One training step of causal multi-head attention, batch 1, width 512")
     axes = figure.subplots(1, 2)
@@ -87,22 +79,24 @@ def plot(sweep: dict[Case, Results], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
-    parser.add_argument("--seconds", type=float, default=25, help="to time each row for")
+    parser.add_argument("--seconds", type=float, default=15, help="to time each row for")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
 
     sweep = [Case(1, n, 512, causal=True, window=w) for w in (None, WINDOW) for n in LENGTHS]
-    figures = ("forward, ms", "training, ms", "memory, MB", "compiling, s")
-    lines = [header("layer", "batch × length × width", "side, mode", *figures)]
+    table = [case for case in TABLE if importlib.util.find_spec(case.backend)]
+    lines = [header("layer", "batch × length × width", "side, mode", "ms", "MB", "compiling, s")]
     print(lines[0])
-    for case in dict.fromkeys(TABLE + sweep):
+    rate = 0.0
+    for case in dict.fromkeys(table + sweep):
         new = details(case, compare(case, args.seconds))
         print("\n".join(new), flush=True)
         lines += new
-    times = ("ours, ms", "Keras, ms", "PyTorch, ms")
-    gains = ("faster by", "less memory by", "faster in graph mode", "less memory in graph mode")
-    top = [header("layer", "batch × length × width", *times, *gains)]
-    top += [summary(case, compare(case, args.seconds)) for case in TABLE]
+        rate = max(rate, in_process("ours", matmul_rate) if case in TABLE[:4] else 0)
+    gains = ("faster by", "less memory by", "share of the matmul rate")
+    top = [f"{processor()}, at {rate / 1e9:.0f} GFLOP/s of float32 matmul.\n"]
+    top += [header("layer", "batch × length × width", "ours, ms", "Keras, ms", *gains)]
+    top += [summary(case, compare(case, args.seconds), rate) for case in table]
     print("\n" + "\n".join(top))
     (args.out / "results.md").write_text("\n".join([*top, "", *lines, ""]))
     plot({case: compare(case, args.seconds) for case in sweep}, args.out / "scaling.png")

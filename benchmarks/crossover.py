@@ -13,7 +13,7 @@ CASES = [
 def main() -> None:
     print(header("layer", "batch × length × width", "plain ÷ tiled time, graph mode", "with XLA"))
     for case in CASES:
-        times = {key: m.training_ms for key, m in measure(["plain", "tiled"], case, 5).items()}
+        times = {key: m.ms for key, m in measure(["plain", "tiled"], case, 5).items()}
         ratios = (f"{times['plain', mode] / times['tiled', mode]:.2f}" for mode in ("graph", "XLA"))
         print(row(case.layer, case.size, *ratios), flush=True)
 

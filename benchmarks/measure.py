@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import logging
+import math
 import multiprocessing
 import os
 import re
@@ -16,19 +17,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.cases import Case
+from benchmarks.modes import Modes
 from benchmarks.sides import SIDES
 
 
 class Measurement(NamedTuple):
-    forward_ms: float
-    training_ms: float
+    ms: float
     memory_mb: float
     compile_s: float
     sample: list[np.ndarray]  # of the output and of each gradient
 
 
 Results = dict[tuple[str, str], Measurement]  # by side and mode
-MOST_ROUNDS = 12
+MOST_ROUNDS = 30
+LEAST_SECONDS = 0.05  # of one turn
 
 
 def seconds_of(function: Callable[[], Any]) -> float:
@@ -42,49 +44,69 @@ def resident_mb(field: str) -> float:
     return int(kibibytes) * 1024 / 1e6
 
 
+def start(backend: str) -> None:
+    os.environ.update(KERAS_BACKEND=backend, TF_CPP_MIN_LOG_LEVEL="3")
+    logging.disable(logging.WARNING)
+
+
 @functools.cache
-def process_of(side: str) -> ProcessPoolExecutor:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging_off = functools.partial(logging.disable, logging.WARNING)
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), logging_off)
+def process_of(side: str, backend: str) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start, (backend,))
 
 
-def in_process(side: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    return process_of(side).submit(function, *arguments).result()
+def in_process(
+    side: str, function: Callable[..., Any], *arguments: Any, backend: str = "tensorflow"
+) -> Any:
+    return process_of(side, backend).submit(function, *arguments).result()
 
 
-# In a side's own process: the forward pass and the training step of its present case, by mode.
-LOADED: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {}
+LOADED: Modes = {}  # in a side's own process: its present case
 
 
 def load(side: str, case: Case) -> dict[str, Measurement]:
     """Compiles each mode, and measures it once."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy(case.dtype)
     LOADED.clear()
+    LOADED.update(SIDES[side](case))
     results = {}
-    for mode, forward, step in SIDES[side](case):
-        LOADED[mode] = forward, step
+    for mode, work in LOADED.items():
         began = time.perf_counter()
-        tensors = step()
+        tensors = work()
         first = time.perf_counter() - began
-        sample = [np.ravel(x)[:: max(1, np.size(x.numpy()) // 4001)].copy() for x in tensors]
+        flat = (np.asarray(x).astype("float32").ravel() for x in tensors)
+        sample = [x[:: max(1, x.size // 4001)].copy() for x in flat]
         del tensors
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # or the first call's freed memory would hide the peak
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         before = resident_mb("VmRSS")
-        training = seconds_of(step)
+        seconds = seconds_of(work)
         memory = resident_mb("VmHWM") - before
-        forward()
-        times = (1e3 * seconds_of(forward), 1e3 * training)
-        results[mode] = Measurement(*times, memory, max(0.0, first - training), sample)
+        results[mode] = Measurement(1e3 * seconds, memory, max(0.0, first - seconds), sample)
     return results
 
 
-def again(mode: str, best: Measurement) -> Measurement:
-    forward, training = (1e3 * seconds_of(function) for function in LOADED[mode])
-    return best._replace(
-        forward_ms=min(forward, best.forward_ms), training_ms=min(training, best.training_ms)
-    )
+def again(mode: str, best_ms: float) -> float:
+    calls = math.ceil(1e3 * LEAST_SECONDS / best_ms)
+    return min(best_ms, *(1e3 * seconds_of(LOADED[mode]) for _ in range(calls)))
+
+
+def matmul_rate() -> float:
+    """The most operations a second that any library here reaches, in float32."""
+    import tensorflow as tf
+
+    x = np.ones((2048, 2048), "float32")
+    y, xla = tf.constant(x), tf.function(tf.matmul, jit_compile=True)
+    products = [lambda: x @ x, lambda: y @ y, lambda: xla(y, y)]
+    return 2 * len(x) ** 3 / min(seconds_of(product) for product in products for _ in range(8))
+
+
+def processor() -> str:
+    name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["unknown"]
+    return f"{len(os.sched_getaffinity(0))} cores of {name[0]}"
 
 
 def in_turns(entries: dict[str, tuple[str, Case]], seconds: float) -> Results:
@@ -94,12 +116,14 @@ def in_turns(entries: dict[str, tuple[str, Case]], seconds: float) -> Results:
     """
     results = {
         (name, mode): measurement
-        for name, entry in entries.items()
-        for mode, measurement in in_process(name, load, *entry).items()
+        for name, (side, case) in entries.items()
+        for mode, measurement in in_process(name, load, side, case, backend=case.backend).items()
     }
-    one_round = sum(m.forward_ms + m.training_ms for m in results.values()) / 1e3
+    one_round = sum(max(m.ms / 1e3, LEAST_SECONDS) for m in results.values())
     for _ in range(min(round(seconds / one_round), MOST_ROUNDS)):
-        results = {key: in_process(key[0], again, key[1], best) for key, best in results.items()}
+        for (name, mode), best in results.items():
+            ms = in_process(name, again, mode, best.ms, backend=entries[name][1].backend)
+            results[name, mode] = best._replace(ms=ms)
     return results
 
 
@@ -114,9 +138,10 @@ def check_same(case: Case, samples: dict[str, list[np.ndarray]]) -> None:
     """Raises unless every side's output and gradients match the first side's."""
     (first, expected), *others = samples.items()
     # The key bias's gradient is zero but for rounding, so it has no size of its own to go by.
-    floor = 1e-3 * max(np.abs(x).max() for x in expected[2:])
+    floor = 1e-3 * max((np.abs(x).max() for x in expected[2:]), default=0)
+    tolerance, floor = (2e-3, floor) if case.dtype == "float32" else (5e-2, 1e3 * floor)
     for name, sample in others:
         for i, (a, b) in enumerate(zip(sample, expected, strict=True)):
             size = max(np.abs(b).max(), floor if i >= 2 else 0)
-            if not np.abs(a - b).max() <= 2e-3 * size:
+            if not np.abs(a - b).max() <= tolerance * size:
                 raise AssertionError(f"{case}: result {i} of {name} differs from that of {first}.")

@@ -49,7 +49,7 @@ def main() -> None:
         cells = (
             getattr(results["with", mode], field) / getattr(results["without", mode], field)
             for mode in ("graph", "XLA")
-            for field in ("training_ms", "memory_mb")
+            for field in ("ms", "memory_mb")
         )
         print(row(case.layer, case.size, *(f"{x:.2f}×" for x in cells)), flush=True)
     for mode in ("graph", "XLA"):

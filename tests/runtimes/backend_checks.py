@@ -29,7 +29,7 @@ for release in models.RELEASES:
         assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
 assert loaded.keys() == models.LAYERS.keys()
 
-# Asked for the tiled path, a layer takes the plain one.
+# The blocked path has the plain one's numbers.
 tiled = models.build(ka.BahdanauAttention(5, scale="learned", implementation="tiled"))
 tiled.set_weights(loaded["bahdanau"].get_weights())
 assert_close(tiled(inputs), ops.convert_to_numpy(loaded["bahdanau"](inputs)))

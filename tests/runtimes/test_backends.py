@@ -9,9 +9,10 @@ WITH_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="p
 
 
 @pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=WITH_TORCH)])
-def test_the_layers_load_agree_decode_and_train(backend):
+@pytest.mark.parametrize("checks", ["backend_checks", "kernel_checks"])
+def test_the_layers_load_agree_decode_and_train(checks, backend):
     environment = {**os.environ, "KERAS_BACKEND": backend}
-    run_python("-m", "tests.runtimes.backend_checks", backend, cwd=ROOT, env=environment)
+    run_python("-m", f"tests.runtimes.{checks}", backend, cwd=ROOT, env=environment)
 
 
 @WITH_TORCH
