@@ -1,6 +1,8 @@
 """Attention weights out of a built model, as it is, and their statistics."""
 
+from keras_attention._inspection.effects import head_effects
 from keras_attention._inspection.maps import attention_maps
+from keras_attention._inspection.rollout import rollout
 from keras_attention._inspection.statistics import AttentionMonitor, entropy
 
-__all__ = ["AttentionMonitor", "attention_maps", "entropy"]
+__all__ = ["AttentionMonitor", "attention_maps", "entropy", "head_effects", "rollout"]

@@ -1,13 +1,15 @@
 import io
+import json
+import re
 
 import matplotlib
 import numpy as np
 import pytest
 import tensorflow as tf
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
+from matplotlib.image import AxesImage, imread
 
-from keras_attention.plotting import plot_alignment, plot_heads
+from keras_attention.plotting import plot_alignment, plot_heads, plot_overlay, view
 
 WEIGHTS = np.arange(12).reshape(3, 4) / 12
 
@@ -90,3 +92,66 @@ def test_labels_are_legible_apart_and_inside_the_picture(length):
         for label in ax.get_xticklabels() + ax.get_yticklabels():
             assert 7 <= label.get_fontsize() <= points_per_token
             assert all(figure.bbox.contains(*x) for x in label.get_window_extent().corners())
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_long_inputs_stay_a_readable_size(labelled):
+    def tokens(count):
+        return [f"t{i}" for i in range(count)] if labelled else None
+
+    speech = plot_alignment(np.ones((20, 1500)), tokens(1500), tokens(20))
+    heads = plot_heads(np.ones((12, 197, 197)), tokens(197), tokens(197))
+    for picture, ax in ((speech, speech), (heads, heads.axes[0])):
+        height, width, _ = imread(io.BytesIO(picture._repr_png_())).shape
+        assert 400 < height < width < 2400
+        assert min(label.get_fontsize() for label in ax.get_xticklabels()) >= 7
+    assert not labelled or texts(speech.get_yticklabels()) == tokens(20)
+
+
+@pytest.mark.parametrize("white", [np.uint8(255), 1.0, 7.0])
+def test_an_overlay_colours_the_place_that_has_the_weight(white):
+    image = np.full((20, 40, 3), white)
+    image[0, 0] = 0
+    ax = plot_overlay(np.eye(8)[3], image)  # the top right of 2 × 4
+    pixels = imread(io.BytesIO(ax._repr_png_()))[::-1]
+
+    def green(x, y):
+        column, row = ax.transData.transform((x, y)).astype(int)
+        return pixels[row, column, 1]
+
+    assert green(35, 4) < 0.4
+    assert green(35, 16) == green(15, 4) == 1
+    with pytest.raises(ValueError, match="class token"):
+        plot_overlay(np.ones(9), image)
+    with pytest.raises(ValueError, match="pick one"):
+        plot_overlay(np.ones(8), image[None])
+
+
+def sides(page):
+    maps = json.loads(re.search("const maps = (.*);", page.html)[1])
+    return ["".join(x["queries"]) + ">" + "".join(x["keys"]) for x in maps]
+
+
+@pytest.mark.parametrize(("sources", "targets"), [(3, 3), (3, 4), (5, 3)])
+def test_a_page_gives_each_map_its_side_s_tokens(sources, targets):
+    own, causal = np.ones((1, 2, sources, sources)), np.tri(targets)[None]
+    cross, pool = np.ones((1, targets, sources)), np.ones((1, sources))
+    maps = dict(enumerate([own, pool, causal, cross, causal, cross]))
+    assert sides(view(maps, [*"abc"], [*"xyz"])) == ["abc>abc", ">abc", *["xyz>xyz", "xyz>abc"] * 2]
+    assert sides(view({"rnn": cross}, [*"abc"], [*"xyz"])) == ["xyz>abc"]
+    assert sides(view({"own": own}, {"own": [*"ab"]}, {"own": [*"xy"]})) == ["xy>ab"]
+
+
+@pytest.mark.parametrize(
+    ("maps", "options", "message"),
+    [
+        (WEIGHTS, {}, "a dict of weights"),
+        ({"a": np.ones((1, 2, 2, 2, 2))}, {}, "plot_overlay"),
+        ({"a": WEIGHTS}, {"example": 3}, "below the batch size"),
+        ({"a": WEIGHTS * np.nan}, {}, "diverged"),
+        ({"a": np.ones((1, 9, 1000, 1000), "float32")}, {"source_tokens": None}, r"layers=\['a'\]"),
+    ],
+)
+def test_a_page_s_refusals(maps, options, message):
+    with pytest.raises(ValueError, match=message):
+        view(maps, **{"source_tokens": ["a"], **options})

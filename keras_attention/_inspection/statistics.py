@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_attention._core import checks
 from keras_attention._core.tensors import to_floats
-from keras_attention._inspection.maps import MAX_BYTES, Choice, attention_maps
+from keras_attention._inspection.listening import Choice
+from keras_attention._inspection.maps import MAX_BYTES, attention_maps
 
 
 def entropy(weights: Any) -> np.ndarray:

@@ -1,0 +1,124 @@
+"""Runs a model once under the tap, and names the attention calls that it makes."""
+
+import inspect
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import keras
+
+from keras_attention._core import checks
+from keras_attention._core.tensorflow_ops import is_traced
+from keras_attention._layers.base import AttentionBase
+from keras_attention._layers.keras_private import sublayers
+from keras_attention._layers.keras_tap import KERAS_LAYERS, tapping_keras
+from keras_attention._layers.layer import check_model, required_arguments
+from keras_attention._layers.pooling import AttentionPooling
+from keras_attention._layers.rnn import AttentionRNN
+from keras_attention._layers.scopes import functions_as_python
+from keras_attention._layers.tap import Call, tapping
+
+Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
+
+
+class Listening:
+    def __init__(self, model: Any, inputs: Any, layers: Choice) -> None:
+        check_model(model)
+        if hasattr(inputs, "element_spec") or isinstance(inputs, keras.utils.PyDataset):
+            checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
+        self.model, self.inputs, self.paths, self.refusal = model, inputs, paths_below(model), ""
+        inner = {layer.attention for layer in self.paths if isinstance(layer, AttentionRNN)}
+        self.known = [
+            path
+            for layer, path in self.paths.items()
+            if isinstance(layer, (AttentionBase, AttentionPooling, AttentionRNN, *KERAS_LAYERS))
+            and layer not in inner
+        ]
+        if not self.known:
+            checks.refuse("model", "hold an attention layer, of this package or of Keras", model)
+        self.choices = None if layers is None else self.read_choices(layers)
+
+    def read_choices(self, layers: Any) -> list[str]:
+        paths = {
+            **{path: path for path in self.paths.values()},
+            **self.paths,
+            # An `AttentionRNN` answers for the attention inside it.
+            **{x.attention: path for x, path in self.paths.items() if isinstance(x, AttentionRNN)},
+        }
+        given = layers if isinstance(layers, list | tuple) else [layers]
+        if not given or not all(
+            x in paths or (isinstance(x, str) and x.rpartition(":")[0] in paths) for x in given
+        ):
+            checks.refuse("layers", f"pick from {self.known}", layers)
+        return [str(paths.get(x, x)) for x in given]
+
+    def run(self, stand_in: Callable[[str, Call], Any]) -> Any:
+        """The model's outputs, where each chosen call's result is `stand_in(key, call)`."""
+        calls, keys = Counter[str](), []
+
+        def hear(call: Call) -> Any:
+            path = self.paths.get(call.layer, call.layer.name)
+            keys.append(key := f"{path}:{calls[path]}" if calls[path] else path)
+            calls[path] += 1
+            if self.choices is not None and not any(covers(x, key) for x in self.choices):
+                return call.run()
+            if is_traced():
+                self.refuse(
+                    f"'{key}' runs inside a traced function, as under `vectorized_map`, where its "
+                    "weights have no values. Call it on its own inputs with "
+                    "`return_attention_scores=True`, or leave it out with `layers=[...]`."
+                )
+            return stand_in(key, call)
+
+        try:
+            # The scope discards what the call assigns, such as a stateful RNN's states.
+            with (
+                tapping(hear),
+                tapping_keras(self.paths),
+                functions_as_python(),
+                keras.StatelessScope(),
+            ):
+                outputs = call_on(self.model, self.inputs)
+        except Exception:
+            if self.refusal:  # without the paragraph that each enclosing layer has added
+                raise ValueError(self.refusal) from None
+            raise
+        for choice in self.choices or []:
+            if not any(covers(choice, key) for key in keys):
+                checks.refuse("layers", f"pick from the layers that ran, {[*calls]}", choice)
+        return outputs
+
+    def refuse(self, message: str) -> NoReturn:
+        self.refusal = message
+        raise ValueError(message)
+
+
+def call_on(model: Any, inputs: Any) -> Any:
+    parameters, required = inspect.signature(model.call).parameters, required_arguments(model)
+    if (
+        isinstance(inputs, dict)
+        and len(inputs) > 1
+        and {*required} <= inputs.keys() <= {*parameters}
+    ):
+        return model(**{**inputs, "training": False})
+    if len(required) <= 1:
+        return model(inputs, training=False)
+    if not isinstance(inputs, list | tuple):
+        checks.refuse("inputs", f"be a tuple or a dict of {required}, for `call`", type(inputs))
+    return model(*inputs, training=False)
+
+
+def paths_below(model: Any) -> dict[Any, str]:
+    """Each layer's path. A layer that several blocks share gets its shortest."""
+    paths, waiting = {model: model.name}, deque([(model, "")])
+    while waiting:
+        parent, prefix = waiting.popleft()
+        for layer in sublayers(parent):
+            if layer not in paths:
+                paths[layer] = prefix + layer.name
+                waiting.append((layer, f"{paths[layer]}/"))
+    return paths
+
+
+def covers(choice: str, key: str) -> bool:
+    return key == choice or key.startswith((f"{choice}/", f"{choice}:"))

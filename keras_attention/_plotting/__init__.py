@@ -1,0 +1,1 @@
+"""Static pictures of weights, and a page to explore them in."""

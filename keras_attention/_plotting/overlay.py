@@ -1,0 +1,70 @@
+"""Weights over the image whose grid they belong to."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_attention._core import checks
+from keras_attention._core.tensors import to_floats, to_numpy
+from keras_attention._plotting.figures import largest, new_axes
+
+
+def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
+    """Lays one example's weights over its image: the more weight, the more colour.
+
+    Args:
+        weights: (rows, columns), or that grid flattened row by row, if its cells are square.
+        image: (height, width) or (height, width, 1, 3 or 4 channels). Unless it is uint8 or lies
+            between 0 and 1, its own range is stretched from black to white.
+        ax: The matplotlib axes to draw on. Without it, a figure is made.
+
+    Returns:
+        The axes. `ax.figure.savefig(path)` saves the picture, and a notebook shows it.
+
+    Example:
+        >>> ax = ka.plotting.plot_overlay(np.eye(4) / 4, np.zeros((32, 32, 3)))
+        >>> ax.figure.savefig("overlay.png")
+    """
+    image = read_image(image)
+    height, width = image.shape[:2]
+    grid = read_grid(to_floats(weights), height / width)
+    if ax is None:
+        inches = 4.5 / max(height, width)
+        (ax,) = new_axes((max(inches * width, 1) + 1.2, max(inches * height, 1) + 0.3))
+    from matplotlib.colors import ListedColormap
+
+    ax.imshow(image, cmap="gray", vmin=0, vmax=1)
+    veil = ListedColormap([(1, 0.1, 0.5, opacity) for opacity in np.linspace(0, 0.8, 256)])
+    extent = (-0.5, width - 0.5, height - 0.5, -0.5)
+    drawn = ax.imshow(
+        grid, veil, vmin=0, vmax=largest(grid), extent=extent, interpolation="bilinear"
+    )
+    ax.set(xticks=[], yticks=[])
+    ax.figure.colorbar(drawn, cax=ax.inset_axes([1.04, 0, 0.04, 1]), label="weight")
+    return ax
+
+
+def read_image(image: Any) -> np.ndarray:
+    """From 0 to 1."""
+    image = to_numpy(image)
+    if image.ndim != 2 and (image.ndim != 3 or image.shape[2] not in (1, 3, 4)):
+        rule = "be one image, with 1, 3 or 4 channels last: pick one, as `images[0]`"
+        checks.refuse_shape("image", rule, image.shape)
+    image = image / 255 if image.dtype == np.uint8 else to_floats(image)
+    low, high = np.nanmin(image), np.nanmax(image)
+    return image if 0 <= low <= high <= 1 else (image - low) / (high - low or 1)
+
+
+def read_grid(weights: np.ndarray, height_to_width: float) -> np.ndarray:
+    rows = round(math.sqrt(weights.size * height_to_width))
+    columns = round(math.sqrt(weights.size / height_to_width))
+    if weights.ndim == 1 and rows * columns == weights.size:
+        return weights.reshape(rows, columns)
+    if weights.ndim != 2:
+        rule = (
+            "be one example's grid, (rows, columns): pick the example, the head and the query, "
+            "leave out any class token, and reshape"
+        )
+        checks.refuse_shape("weights", rule, weights.shape)
+    return weights

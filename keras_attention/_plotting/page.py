@@ -1,0 +1,131 @@
+"""`view`: all of a model's maps in one page, which needs no network."""
+
+import base64
+import html
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_attention._core import checks
+from keras_attention._core.tensors import to_floats
+from keras_attention._files import staged
+from keras_attention._plotting.tokens import Tokens, without_padding
+
+MOST_WEIGHTS = 8_000_000  # about 11 MB
+
+
+@dataclass(frozen=True)
+class Page:
+    """What `view` returns. A notebook shows it.
+
+    Attributes:
+        html: The whole page.
+
+    Example:
+        >>> ka.plotting.view({"pool": [[0.9, 0.1]]}, ["good", "film"]).save("pool.html")
+    """
+
+    html: str = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which any browser opens."""
+        with staged(str(Path(path).parent), path) as scratch:
+            Path(scratch, Path(path).name).write_text(self.html, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        # A frame keeps each page's script and styles from the notebook's, and from each other's.
+        return (
+            f'<iframe srcdoc="{html.escape(self.html)}" sandbox="allow-scripts" '
+            'title="Attention weights" style="width: 100%; height: 640px; border: 0"></iframe>'
+        )
+
+
+def view(
+    maps: Mapping[str, Any],
+    source_tokens: Tokens | Mapping[str, Tokens],
+    target_tokens: Tokens | Mapping[str, Tokens] | None = None,
+    example: int = 0,
+) -> Page:
+    """A page with every layer and head at a glance, and what each token reads in any one of them.
+
+    With `target_tokens`, it tells from shapes, causal masks and the maps' order which side's tokens
+    a map has. To say so yourself, give dicts with the keys of `maps`: `source_tokens` for the
+    tokens that each map reads, and `target_tokens` for those that do the reading.
+
+    Args:
+        maps: From `attention_maps`: of self-attention, cross-attention or pooling. Over 8 million
+            weights of one example are refused.
+        source_tokens: The labels of the example's input. Padding is left out, as in
+            `plot_alignment`.
+        target_tokens: Those of a decoder's positions.
+        example: Which of the batch to show.
+
+    Example:
+        >>> x, layer = np.ones((1, 3, 8)), ka.MultiHeadAttention(4, 2)
+        >>> _, weights = layer(x, x, return_attention_scores=True)
+        >>> ka.plotting.view({"self": weights}, ["the", "red", "car"]).save("heads.html")
+    """
+    if not isinstance(maps, Mapping) or not maps:
+        rule = "be a dict of weights by name, as `attention_maps` gives"
+        checks.refuse("maps", rule, maps if isinstance(maps, Mapping) else type(maps))
+    chosen = {key: one_example(key, weights, example) for key, weights in maps.items()}
+    sides = sides_of(chosen, source_tokens, target_tokens)
+    shown = {key: without_padding(x, *next(sides)) for key, x in chosen.items()}
+    if (count := sum(x.size for x, *_ in shown.values())) > MOST_WEIGHTS:
+        raise ValueError(
+            f"These maps have {count:,} weights, and a page takes {MOST_WEIGHTS:,}. Pick layers, "
+            f"as in `attention_maps(model, inputs, layers=[{next(iter(maps))!r}])`, or give fewer "
+            "tokens."
+        )
+    data = [
+        {"name": str(key), "shape": x.shape, "keys": keys, "queries": queries, "bytes": packed(x)}
+        for key, (x, keys, queries) in shown.items()
+    ]
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    # With no "<" in it, no token can end the script that holds it.
+    return Page(template.replace("MAPS_AS_JSON", json.dumps(data).replace("<", "\\u003c")))
+
+
+def one_example(key: str, weights: Any, example: int) -> np.ndarray:
+    """(heads, queries, keys)."""
+    weights = to_floats(weights)
+    if weights.ndim not in (2, 3, 4) or 0 in weights.shape:
+        rule = "be a batch of weights over sequences. For a grid, use `plot_overlay`"
+        checks.refuse_shape(f"maps[{key!r}]", rule, weights.shape)
+    if checks.integer("example", example, minimum=-len(weights)) >= len(weights):
+        checks.refuse("example", f"be below the batch size, {len(weights)}", example)
+    if not np.isfinite(weights[example]).all():
+        checks.refuse(f"maps[{key!r}]", "be finite: its layer has diverged", np.nan)
+    return np.array(weights[example], ndmin=3)
+
+
+def sides_of(maps: dict[str, np.ndarray], source: Any, target: Any) -> Iterator[tuple[Any, Any]]:
+    """For each map, the tokens of its keys and of its queries."""
+    shapes = [x.shape[1:] for x in maps.values()]
+    crossing = next((shape for shape in shapes if 1 != shape[0] != shape[1]), None)
+    in_decoder = False
+    for i, (key, weights) in enumerate(maps.items(), start=1):
+        _, queries, keys = weights.shape
+        if isinstance(source, Mapping):
+            yield source.get(key), (target or (source if queries == keys else {})).get(key)
+        elif target is None or (queries == 1 and len(target) > 1):
+            yield source, source if queries == keys else None
+        elif queries != keys or (crossing is None and i == len(maps)):
+            yield source, target
+        elif keys == crossing[0] if crossing else not np.triu(weights, 1).any():
+            in_decoder = True
+            yield target, target
+        else:
+            yield source, target if in_decoder and not crossing else source
+
+
+def packed(weights: np.ndarray) -> str:
+    """A byte for each weight's square root, which keeps small weights apart."""
+    levels = np.round(255 * np.sqrt(np.clip(weights, 0, 1))).astype("uint8")
+    return base64.b64encode(levels.tobytes()).decode()
