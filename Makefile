@@ -4,13 +4,22 @@ READY := .venv/.ready
 COLAB := .venv-colab
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test runtimes colab lint bench parity installs record
+.PHONY: demo test processes browser docs runtimes colab lint bench parity installs record
 
 demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
 
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) -m "not processes"
+
+processes: $(READY)
+	$(PYTEST) -m processes
+
+browser: $(READY)
+	$(BIN)/python -m pytest tests/browser/test_*.py
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 runtimes: $(READY)
 	$(BIN)/python -m pip install --quiet -e ".[runtimes]"

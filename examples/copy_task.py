@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ka_examples import flags
 from ka_examples.data.batching import MATRIX, Batcher, pad
 from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, copied_right, draw, labels
 from ka_examples.files import replacing, save_figure
@@ -28,17 +29,17 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MECHANISMS, default="bahdanau", help="default: bahdanau")
     parser.add_argument(
-        "--length", type=process.integer(3, 256), default=20, help="the longest (default: 20)"
+        "--length", type=flags.integer(3, 256), default=20, help="the longest (default: 20)"
     )
     parser.add_argument(
         "--test-length",
-        type=process.integer(1, 10_000),
+        type=flags.integer(1, 10_000),
         metavar="N",
         help=f"also copy {LONG_TESTS} strings of exactly this length",
     )
-    process.add_steps_argument(parser, default=2000)
-    process.add_scale_argument(parser)
-    process.add_run_arguments(parser, out="runs/copy-MODEL")
+    flags.add_steps_argument(parser, default=2000)
+    flags.add_scale_argument(parser)
+    flags.add_run_arguments(parser, out="runs/copy-MODEL")
     return parser.parse_args()
 
 
@@ -56,8 +57,8 @@ def main() -> None:
     args = parse_arguments()
     out = args.out or Path("runs") / f"copy-{args.model}"
     process.require("matplotlib", extra="plot")
-    flags = {name: value for name, value in vars(args).items() if name != "out"}
-    run = Run(out, {"script": "copy_task", **flags}, also=("alignment.png",))
+    given = {name: value for name, value in vars(args).items() if name != "out"}
+    run = Run(out, {"script": "copy_task", **given}, also=("alignment.png",))
     keras.utils.set_random_seed(args.seed)
 
     training, validation, test = make_sequences(args.length, args.seed)

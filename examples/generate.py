@@ -10,6 +10,7 @@ from ka_examples import process  # isort: skip  (first: it readies the process f
 import keras
 
 import keras_attention as ka
+from ka_examples import flags
 from ka_examples.files import reading
 from ka_examples.models import gpt2
 
@@ -26,13 +27,13 @@ def parse_arguments() -> argparse.Namespace:
         "(default: %(default)s, about 350 MB)",
     )
     parser.add_argument(
-        "--max-new-tokens", type=process.positive_integer, default=40, help="default: 40"
+        "--max-new-tokens", type=flags.positive_integer, default=40, help="default: 40"
     )
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="above 0, samples (default: 0)"
     )
     parser.add_argument(
-        "--top-k", type=process.positive_integer, help="samples among this many tokens"
+        "--top-k", type=flags.positive_integer, help="samples among this many tokens"
     )
     parser.add_argument("--top-p", type=float, help="samples among tokens of this much probability")
     parser.add_argument(

@@ -19,7 +19,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ka_examples import devices, serving, translator
+from ka_examples import alignment, answering, devices, flags, serving, translator
 from ka_examples.bleu import score_bleu
 from ka_examples.data import translation
 from ka_examples.data.lines import CorpusError, stream_lines
@@ -71,13 +71,13 @@ def parse_arguments() -> argparse.Namespace:
     add_form_arguments(parser)
     parser.add_argument(
         "--minutes",
-        type=process.positive_number,
+        type=flags.positive_number,
         metavar="M",
         help="the most time to train for (default: 15 with a corpus, else 3.5)",
     )
     parser.add_argument(
         "--batch-tokens",
-        type=process.integer(*BATCH_TOKENS),
+        type=flags.integer(*BATCH_TOKENS),
         metavar="N",
         help="target tokens in a batch, over all devices (default: from the corpus and the time)",
     )
@@ -88,12 +88,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--beam-size",
-        type=process.integer(1, 100),
+        type=flags.integer(1, 100),
         metavar="N",
         help="1 is greedy search (default: 4, or with --load the size that was exported)",
     )
-    process.add_scale_argument(parser)
-    process.add_run_arguments(parser, out="runs/translate-MODEL")
+    flags.add_scale_argument(parser)
+    flags.add_run_arguments(parser, out="runs/translate-MODEL")
     parser.add_argument("--load", type=Path, metavar="DIR", help="translate with this finished run")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="with --load, draw one sentence's alignment"
@@ -135,9 +135,9 @@ def begin(
         settings = for_corpus(splits.train, minutes, args.batch_tokens)
     else:
         settings = for_grammar(minutes, args.batch_tokens)
-    flags = {name: vars(args)[name] for name in ("model", "no_scale", "seed", "batch_tokens")}
-    flags.update(minutes=minutes, beam_size=args.beam_size or serving.BEAM_SIZE)
-    command = {"script": "translate", **flags, "corpus": splits.fingerprint()}
+    given = {name: vars(args)[name] for name in ("model", "no_scale", "seed", "batch_tokens")}
+    given.update(minutes=minutes, beam_size=args.beam_size or serving.BEAM_SIZE)
+    command = {"script": "translate", **given, "corpus": splits.fingerprint()}
 
     run, plan, vocabulary = None, None, None
     with devices.stopping_together(strategy):
@@ -197,7 +197,7 @@ def train_translator(args: argparse.Namespace) -> None:
         serving.export(path, model, tokenizer, beam_size)
     if args.model != "fixed":
         readable = min(test_ids, key=lambda ids: abs(len(ids) - 13))
-        serving.draw(run.out / "alignment.png", model, tokenizer, readable, beam_size)
+        alignment.draw(run.out / "alignment.png", model, tokenizer, readable, beam_size)
 
     # Scores, through the reloaded SavedModel
     served = serving.Translator(run.out)
@@ -229,12 +229,12 @@ def translate(args: argparse.Namespace) -> None:
     process.require("tensorflow_text", extra="text")
     if args.plot:
         process.require("matplotlib", extra="plot")
-        serving.plot(args.load, args.plot, args.sentences[0], args.beam_size)
+        alignment.plot(args.load, args.plot, args.sentences[0], args.beam_size)
         return
     typed = not args.sentences and sys.stdin.isatty()
     lines = args.sentences or stream_lines("Standard input", sys.stdin.buffer, args.encoding)
     batch_size = 1 if typed else serving.LINES_PER_CALL
-    serving.translate_lines(
+    answering.translate_lines(
         serving.load(args.load, args.beam_size), lines, batch_size, args.encoding
     )
 

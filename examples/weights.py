@@ -8,11 +8,12 @@ from ka_examples import process  # isort: skip  (first: it readies the process f
 import keras
 import numpy as np
 
-from ka_examples import serving, translator
+from ka_examples import alignment, translator
 from ka_examples.data import grammar, translation
 from ka_examples.data.grammar import Aligned
 from ka_examples.experiments import words
 from ka_examples.experiments.command import Experiment
+from ka_examples.serving import decoder_of
 from ka_examples.settings import for_grammar
 from ka_examples.training import train
 
@@ -88,7 +89,7 @@ def means(rows: list[dict[str, Any]]) -> dict[str, float]:
 
 def exact_match(model: keras.Model, tokenizer: Any, test: list[Aligned]) -> float:
     sources, references = zip(*(sentence.pair for sentence in test), strict=True)
-    result = serving.decoder_of(model, tokenizer, 1)(tokenizer(sources))
+    result = decoder_of(model, tokenizer, 1)(tokenizer(sources))
     answers = [answer.decode() for answer in tokenizer.detokenize(result.ids).numpy()]
     return float(np.mean(np.array(answers) == references))
 
@@ -132,7 +133,7 @@ def main() -> None:
         for measure, values in results.items():
             print(f"{measure}:", ", ".join(f"{key} {round(x, 3)}" for key, x in values.items()))
         encoders[name] = {**trained, **results}
-        serving.draw(run.out / f"{name}.png", model, tokenizer, tokenizer(SHOWN).numpy(), 1)
+        alignment.draw(run.out / f"{name}.png", model, tokenizer, tokenizer(SHOWN).numpy(), 1)
 
     run.finish(encoders=encoders)
 

@@ -35,3 +35,9 @@ def test_a_docstring_s_example(public, tmp_path, monkeypatch):
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted
     assert not failed
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall("^::: (.*)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    names = [(m.__name__, x) for m in MODULES for x in m.__all__ if callable(getattr(m, x))]
+    assert sorted(listed) == sorted(map(".".join, names))

@@ -6,12 +6,14 @@ import keras_attention as ka
 from tests.helpers import run_python
 
 
+@pytest.mark.processes
 def test_the_layers_need_no_extra():
     """Keras imports matplotlib where there is one, so only blocking it shows who needs it."""
     code = "import keras_attention as ka; ka.BahdanauAttention(2).build((1, 3), (1, 4, 3))"
     run_python(code=code, blocked=["tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu"])
 
 
+@pytest.mark.processes
 def test_importing_brings_in_no_extra_that_keras_does_not():
     code = """
 import keras

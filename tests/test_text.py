@@ -77,6 +77,7 @@ def test_refusals(tmp_path):
             call()
 
 
+@pytest.mark.processes
 def test_it_saves_alone_and_inside_a_model(tokenizer, tmp_path):
     tokenizer.save(tmp_path / "tokenizer.model")
     expected = tokenizer(SENTENCES).numpy().tolist()
@@ -199,6 +200,7 @@ def test_a_file_cut_off_anywhere_is_refused_by_name(tokenizer, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits")
+@pytest.mark.processes
 def test_limits_on_the_disk_on_memory_and_on_time(tmp_path):
     run_python(ROOT / "tests/under_limits.py", cwd=tmp_path)
 

@@ -1,24 +1,16 @@
-"""Exports a translator as a SavedModel, and translates with one."""
+"""Exports a translator as a SavedModel, and loads one."""
 
-import codecs
 import functools
-import itertools
-import json
-import re
 import sys
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from ka_examples.data.corpus import tidy
-from ka_examples.data.lines import UNREADABLE, misencoded
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.files import reading, replacing, save_figure
-from ka_examples.models.decoding import Decoder, attention_layers, draw_alignment
+from ka_examples.files import reading, replacing
+from ka_examples.models.decoding import Decoder
 from keras_attention import text
 
 BEAM_SIZE = 4
@@ -76,75 +68,3 @@ def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
         model = keras.saving.load_model(path)
     with reading(folder / "tokenizer.model") as path:
         return model, text.Tokenizer.load(path)
-
-
-def labels(tokenizer: Any, ids: Any) -> list[str]:
-    """Tokens as text. A character that is spelled in bytes stands at the last of them."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def label(token: str) -> str:
-        if byte := re.fullmatch(r"<0x(\w\w)>", token):
-            return decoder.decode(bytes.fromhex(byte[1])) or "…"
-        return token.lstrip("▁") or token
-
-    return [label(token) for token in tokenizer.tokens(ids)]
-
-
-def draw(path: Path, model: keras.Model, tokenizer: Any, ids: list[int], beam_size: int) -> str:
-    """Draws the alignment of one source sentence, and returns its translation."""
-    decode = decoder_of(model, tokenizer, beam_size)
-    figure, output = draw_alignment(decode, ids, lambda x: labels(tokenizer, x))
-    save_figure(path, figure)
-    return str(tokenizer.detokenize(output).numpy().decode())
-
-
-def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None:
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or path.is_dir():
-        sys.exit(f"--plot needs a picture's file name, such as one in .png, .pdf or .svg: {path}")
-    model, tokenizer = load_parts(folder, "--plot")
-    if not attention_layers(model):
-        sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")
-    (ids,) = tokenizer.tokenize([tidy(sentence)]).to_list()
-    if not 0 < len(ids) <= MAX_SERVING_TOKENS:
-        sys.exit(f"--plot draws a sentence of 1 to {MAX_SERVING_TOKENS} tokens, not {len(ids)}.")
-    if beam_size is None and (folder / "metrics.json").is_file():
-        with reading(folder / "metrics.json") as metrics:
-            beam_size = json.loads(metrics.read_text())["beam_size"]
-    print(draw(path, model, tokenizer, ids, beam_size or BEAM_SIZE))
-
-
-def translate_lines(
-    translator: Translator, lines: Iterable[str], batch_size: int, encoding: str | None
-) -> None:
-    """Prints one line for each line, in order. A refused one is left empty, and reported."""
-    refused = False
-
-    def refuse(message: str) -> str:
-        nonlocal refused
-        refused = True
-        print(message, file=sys.stderr)
-        return ""
-
-    def readable(number: int, line: str) -> str:
-        if re.search(f"[{UNREADABLE}\ud800-\udfff]", line):  # the latter, in arguments
-            return refuse(misencoded("The input", number, encoding))
-        return tidy(line)
-
-    def answers(batch: list[tuple[int, str]]) -> list[str]:
-        try:
-            return translator([line for _, line in batch])
-        except tf.errors.InvalidArgumentError as error:
-            if "Inputs may have at most" not in error.message:
-                raise
-        if len(batch) > 1:
-            return answers(batch[: len(batch) // 2]) + answers(batch[len(batch) // 2 :])
-        limit = f"over {MAX_SERVING_TOKENS} tokens"
-        return [refuse(f"Line {batch[0][0]} is {limit}: split it into sentences.")]
-
-    numbered = ((i, readable(i, line)) for i, line in enumerate(lines, start=1))
-    while batch := list(itertools.islice(numbered, batch_size)):
-        print("\n".join(re.sub("[\r\n]", " ", x) for x in answers(batch)), flush=True)
-    if refused:
-        sys.exit(1)

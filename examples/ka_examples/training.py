@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from ka_examples import devices
 from ka_examples.checkpoint import Checkpoint, Progress
@@ -64,7 +65,9 @@ def train(
 
     if now.fraction < 1:
         print("Training. The first steps are slow, as XLA compiles each batch shape.", flush=True)
-    with deferred_signals() as signals:
+    look = {"bar_format": "{percentage:3.0f}% {bar} {remaining} to go", "leave": False}
+    bar = tqdm(total=1, initial=now.fraction, disable=None, **look)  # only on a terminal
+    with deferred_signals() as signals, bar:
         while now.fraction < 1:
             # Workers pool their clocks and signals, so that all take the same steps.
             votes = (time.monotonic() - began, now.validation_seconds, len(signals))
@@ -73,6 +76,7 @@ def train(
             now.steps += 1
             now.fraction = max(now.fraction, budget.fraction_used(now))
             losses.append(loss)
+            bar.update(now.fraction - bar.n)
 
             report = ""
             if int(now.fraction * VALIDATIONS) > now.validations:
@@ -88,10 +92,11 @@ def train(
                 save(stepper, state, checkpoint)
                 saved_at = now.seconds
             if report:
-                print(report, flush=True)
+                bar.write(report)
+                sys.stdout.flush()
             if stopping:
                 advice = " Run the same command to go on." if checkpoint else ""
-                print(f"Stopped after step {now.steps}.{advice}", file=sys.stderr)
+                bar.write(f"Stopped after step {now.steps}.{advice}", file=sys.stderr)
                 sys.exit(128 + (signals[0] if signals else signal.SIGINT))
 
     if not state.best_weights:

@@ -28,7 +28,7 @@ def convert(model: Any, implementation: str = "auto") -> Any:
         model: A built Keras model or layer: functional, Sequential or subclassed.
         implementation: For the new layers: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
 
-    Example:
+    Examples:
         >>> x = keras.Input((None, 8))
         >>> model = keras.Model(x, keras.layers.MultiHeadAttention(2, 4, name="self")(x, x))
         >>> isinstance(ka.convert(model).get_layer("self"), ka.MultiHeadAttention)

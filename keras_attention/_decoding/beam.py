@@ -65,7 +65,7 @@ def beam_search(
         `(ids, lengths, scores)` as from `greedy_search`, with a beam axis after batch, best first.
         If there are fewer hypotheses than beams, the rest have length 0 and score -inf.
 
-    Example:
+    Examples:
         >>> def count_down(ids, state, constants):
         ...     return 9 * keras.ops.one_hot(ids - 1, 5), state
         >>> result = ka.beam_search(count_down, None, [3], end_id=0, max_new_tokens=4, beam_size=2)

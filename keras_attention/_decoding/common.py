@@ -23,7 +23,7 @@ class SearchResult(NamedTuple):
     Where there is no hypothesis, the length is 0. The score is then -inf if every token was ruled
     out, and NaN if the row's logits were NaN.
 
-    Example:
+    Examples:
         >>> def always_two(ids, state, constants):
         ...     return keras.ops.one_hot(0 * ids + 2, 3), state
         >>> ids, lengths, scores = ka.greedy_search(always_two, None, [1], 2, max_new_tokens=3)

@@ -49,7 +49,7 @@ class Generator:
         suppress_ids: Tokens that never come.
         seed: Two generators of one seed give the same texts. Successive calls differ.
 
-    Example:
+    Examples:
         >>> ids = keras.Input((None,), dtype="int32")
         >>> x = keras.layers.Embedding(9, 8)(ids)
         >>> x = ka.MultiHeadAttention(2, 4, name="self")(x, x, use_causal_mask=True)

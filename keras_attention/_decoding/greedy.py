@@ -56,7 +56,7 @@ def greedy_search(
         padded with the first `end_id`. `lengths` counts the end token. A score is the sum of the
         log-probabilities.
 
-    Example:
+    Examples:
         >>> def count_down(ids, state, constants):
         ...     return keras.ops.one_hot(ids - 1, 5), state
         >>> ka.greedy_search(count_down, None, [3], end_id=0, max_new_tokens=4).ids.numpy().tolist()
@@ -89,7 +89,7 @@ def sample_search(
         seed: An integer gives the same draws at each call. A `keras.random.SeedGenerator`, or
             None, gives new ones.
 
-    Example:
+    Examples:
         >>> def coin(ids, state, constants):
         ...     return keras.ops.log([[0.45, 0.45, 0.1]]), state
         >>> result = ka.sample_search(coin, None, [0], None, max_new_tokens=50, top_k=2, seed=0)

@@ -34,7 +34,7 @@ def head_effects(
         (heads,) for each key that `attention_maps` would give. If `measure` gives an array, its
         axes follow.
 
-    Example:
+    Examples:
         >>> x = keras.Input((None, 8))
         >>> model = keras.Model(x, ka.MultiHeadAttention(4, 2, name="self")(x, x))
         >>> ka.inspection.head_effects(model, np.ones((1, 3, 8)), keras.ops.sum)["self"].shape

@@ -36,7 +36,7 @@ def attention_maps(
         max_bytes: Maps that would together be larger are refused before they are computed.
             Computing one takes a few times its size.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input((None, 8)), ka.AttentionPooling(name="pool")])
         >>> ka.inspection.attention_maps(model, np.ones((1, 4, 8)))
         {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}

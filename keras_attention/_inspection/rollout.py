@@ -24,7 +24,7 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
     Returns:
         (batch, length, length), whose rows sum to 1.
 
-    Example:
+    Examples:
         >>> swap = [[[0.0, 1.0], [1.0, 0.0]]]
         >>> ka.inspection.rollout([swap, swap]).tolist()
         [[[0.5, 0.5], [0.5, 0.5]]]

@@ -17,7 +17,7 @@ def entropy(weights: Any) -> np.ndarray:
 
     A padded query, whose weights are all 0, gets 0.
 
-    Example:
+    Examples:
         >>> ka.inspection.entropy([[0.5, 0.5, 0.0], [0.0, 1.0, 0.0]]).round(3).tolist()
         [0.693, 0.0]
     """
@@ -40,7 +40,7 @@ class AttentionMonitor(keras.callbacks.Callback):
         layers: As in `attention_maps`.
         max_bytes: As in `attention_maps`.
 
-    Example:
+    Examples:
         >>> model = keras.Sequential([keras.Input((None, 8)), ka.AttentionPooling(name="pool")])
         >>> model.compile("adam", "mse")
         >>> x = np.ones((2, 4, 8))

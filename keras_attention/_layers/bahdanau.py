@@ -34,7 +34,7 @@ class BahdanauAttention(AttentionBase):
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
-    Example:
+    Examples:
         >>> state, memory = np.ones((2, 3)), np.ones((2, 7, 8))
         >>> context, weights = ka.BahdanauAttention(16)(state, memory, return_attention_scores=True)
         >>> tuple(context.shape), tuple(weights.shape)

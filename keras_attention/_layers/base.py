@@ -47,7 +47,7 @@ class AttentionBase(Layer):
             `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
-    Example:
+    Examples:
         >>> class Nearest(ka.AttentionBase):
         ...     def score(self, query, key):
         ...         return -keras.ops.sum((query[:, :, None] - key[:, None]) ** 2, axis=-1)

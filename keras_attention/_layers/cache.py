@@ -15,7 +15,7 @@ from keras_attention._layers.segments import check_segments, is_pair, sides
 class KeyValueCache(NamedTuple):
     """What `MultiHeadAttention.init_cache` and `step` return.
 
-    Example:
+    Examples:
         >>> layer, x = ka.MultiHeadAttention(2, 4), np.ones((1, 3, 8))
         >>> layer.build(x.shape, x.shape)
         >>> _, cache = layer.step(x, layer.init_cache(1, 4), mask=np.array([[0, 1, 1]]))

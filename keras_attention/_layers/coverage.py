@@ -24,7 +24,7 @@ class CoverageAttention(StatefulAttention):
         units: The width of the tanh.
         loss_weight: The factor of the loss, which is averaged over the steps that are not padding.
 
-    Example:
+    Examples:
         >>> layer = ka.CoverageAttention(16, loss_weight=1.0)
         >>> _ = layer(np.ones((1, 2, 3)), np.ones((1, 7, 8)))  # the second step repeats the first
         >>> round(float(layer.losses[0]), 2)

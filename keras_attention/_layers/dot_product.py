@@ -35,7 +35,7 @@ class ScaledDotProductAttention(AttentionBase):
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
-    Example:
+    Examples:
         >>> layer = ka.ScaledDotProductAttention()
         >>> query, value = np.ones((2, 5, 8)), np.ones((2, 7, 8))
         >>> output, weights = layer(query, value, return_attention_scores=True)

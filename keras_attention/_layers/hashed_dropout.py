@@ -19,7 +19,7 @@ class HashedDropout(Layer):
         rate: The share of the input that is dropped in training.
         seed: Seeds the draws.
 
-    Example:
+    Examples:
         >>> dropped = ka.HashedDropout(0.5)(np.ones((4, 64)), training=True)
         >>> np.unique(dropped).tolist()
         [0.0, 2.0]

@@ -26,7 +26,7 @@ class LocationSensitiveAttention(StatefulAttention):
         kernel_size: How many keys it spans.
         cumulative: Whether it reads `total` too, as Tacotron 2 does.
 
-    Example:
+    Examples:
         >>> rnn = ka.AttentionRNN(keras.layers.GRUCell(16), ka.LocationSensitiveAttention(16))
         >>> tuple(rnn(np.ones((2, 5, 3)), np.ones((2, 7, 8))).shape)
         (2, 5, 24)

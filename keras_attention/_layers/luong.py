@@ -31,7 +31,7 @@ class LuongAttention(AttentionBase):
         implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
 
-    Example:
+    Examples:
         >>> tuple(ka.LuongAttention()(np.ones((2, 5, 3)), np.ones((2, 7, 8))).shape)
         (2, 5, 8)
     """

@@ -9,7 +9,7 @@ from keras_attention._core.tensors import Tensor, dtype_of, same_shape
 class PreparedMemory(NamedTuple):
     """What `prepare` returns: a memory that has been projected once, for many queries.
 
-    Example:
+    Examples:
         >>> layer, memory = ka.BahdanauAttention(16), np.ones((2, 7, 8))
         >>> layer.build((None, 3), memory.shape)
         >>> prepared = layer.prepare(memory)

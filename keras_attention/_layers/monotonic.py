@@ -33,7 +33,7 @@ class MonotonicAttention(StatefulAttention):
             drives `stop` towards 0 or 1.
         hard: Whether, outside training, it stops at the first key where `stop` is above ½.
 
-    Example:
+    Examples:
         >>> layer = ka.MonotonicAttention(4, hard=False, kernel_initializer="zeros")
         >>> _, weights = layer(np.ones((1, 3)), np.ones((1, 3, 8)), return_attention_scores=True)
         >>> np.round(weights, 3).tolist()

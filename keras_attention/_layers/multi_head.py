@@ -62,7 +62,7 @@ class MultiHeadAttention(LikeKeras, Cached):
         activity_regularizer: As in Keras, it applies to each projection's output.
         seed: Seeds dropout.
 
-    Example:
+    Examples:
         >>> layer, x = ka.MultiHeadAttention(num_heads=4, key_dim=16), np.ones((2, 5, 64))
         >>> tuple(layer(x, x, use_causal_mask=True).shape)
         (2, 5, 64)

@@ -33,7 +33,7 @@ class AttentionPooling(Layer):
         dropout: The share of weights that is dropped in training.
         seed: Seeds dropout.
 
-    Example:
+    Examples:
         >>> layer = ka.AttentionPooling()
         >>> pooled, weights = layer(np.ones((2, 4, 8)), return_attention_scores=True)
         >>> tuple(pooled.shape), weights.numpy()[0].tolist()

@@ -18,7 +18,7 @@ class PositionBias(Layer):
 
     It may have trainable weights, made in `__init__` or in `build`.
 
-    Example:
+    Examples:
         >>> class EveryOther(ka.PositionBias):
         ...     def bias(self, query_positions, key_positions):
         ...         return keras.ops.where((query_positions - key_positions) % 2 == 0, 0.0, -np.inf)
@@ -55,7 +55,7 @@ class ALiBi(PositionBias):
     Args:
         num_heads: The attention's. Each head has the paper's slope.
 
-    Example:
+    Examples:
         >>> ka.ALiBi(4).slopes.tolist()
         [0.25, 0.0625, 0.015625, 0.00390625]
     """
@@ -93,7 +93,7 @@ class RelativeBias(PositionBias):
         max_distance: From here on, all distances share a bucket.
         bidirectional: Whether later keys have buckets of their own. T5's decoder has none.
 
-    Example:
+    Examples:
         >>> shared, x = ka.RelativeBias(4), np.ones((2, 5, 8))
         >>> first, second = (ka.MultiHeadAttention(4, 2, position_bias=shared) for _ in range(2))
         >>> tuple(second(first(x, x), x).shape), tuple(shared.table.shape)

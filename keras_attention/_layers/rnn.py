@@ -37,7 +37,7 @@ class AttentionRNN(Layer):
         return_state: Whether the last states follow the output.
         seed: Taken as by every layer here. `cell` and `attention` draw from their own seeds.
 
-    Example:
+    Examples:
         >>> rnn = ka.AttentionRNN(keras.layers.GRUCell(16), ka.BahdanauAttention(16))
         >>> targets, memory = np.ones((2, 5, 3)), np.ones((2, 7, 8))
         >>> output, weights = rnn(targets, memory, return_attention_scores=True)

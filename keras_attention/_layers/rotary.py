@@ -40,7 +40,7 @@ class Rotary:
         scaling: Hugging Face's `rope_parameters`, of the `rope_type` `"linear"`, `"llama3"` or
             `"yarn"`. Its `rope_theta` and `partial_rotary_factor` stand for `base` and `width`.
 
-    Example:
+    Examples:
         >>> rotary = ka.Rotary(width=4, scaling={"rope_type": "linear", "factor": 2.0})
         >>> rotary.frequencies(key_dim=16).tolist()
         [0.5, 0.005]

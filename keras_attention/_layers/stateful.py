@@ -40,7 +40,7 @@ class AttentionStep(NamedTuple):
         training: Whether the call is for training.
         noise: (batch, keys). Standard normal in training, and else zeros.
 
-    Example:
+    Examples:
         >>> class Sharp(ka.StatefulAttention):
         ...     def weigh(self, step):
         ...         return step.softmax(2 * step.scores), step.state
@@ -84,7 +84,7 @@ class StatefulAttention(BahdanauAttention):
     A subclass creates weights in `build(query_shape, value_shape, key_shape=None)`, which begins by
     calling the same method of this class.
 
-    Example:
+    Examples:
         >>> class Restless(ka.StatefulAttention):
         ...     def weigh(self, step):
         ...         weights = step.softmax(step.scores - 5 * step.state[0])

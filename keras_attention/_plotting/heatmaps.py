@@ -36,7 +36,7 @@ def plot_alignment(
     Returns:
         The axes. `ax.figure.savefig(path)` saves the picture, and a notebook shows it.
 
-    Example:
+    Examples:
         >>> ax = ka.plotting.plot_alignment([[0, 1], [1, 0]], ["red", "car"], ["voiture", "rouge"])
         >>> ax.figure.savefig("alignment.png")
     """
@@ -71,7 +71,7 @@ def plot_heads(
     Returns:
         The figure. `figure.savefig(path)` saves the picture.
 
-    Example:
+    Examples:
         >>> x, words = np.ones((1, 3, 8)), ["the", "red", "car"]
         >>> _, weights = ka.MultiHeadAttention(4, 2)(x, x, return_attention_scores=True)
         >>> ka.plotting.plot_heads(weights[0], words, words).savefig("heads.png")
@@ -147,12 +147,11 @@ class Picture(NamedTuple):
 
 
 def label(axis: Any, labels: list[str], count: int, points: float, **style: Any) -> None:
-    if not labels:
+    if not labels and count > 1:
         axis.get_major_locator().set_params(integer=True)
-        axis.set_visible(count > 1)
         return
     room = points / count
     every = 1 if room >= FONT_SIZES[0] else math.ceil(1.5 * FONT_SIZES[0] / room)
     # Tokens are text as it stands: "$5 or $6" is no formula.
     text = {"parse_math": False, "usetex": False, "fontsize": np.clip(0.8 * room, *FONT_SIZES)}
-    axis.set_ticks(range(0, count, every), labels[::every], **text, **style)
+    axis.set_ticks(range(0, len(labels), every), labels[::every], **text, **style)

@@ -22,7 +22,7 @@ def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
     Returns:
         The axes. `ax.figure.savefig(path)` saves the picture, and a notebook shows it.
 
-    Example:
+    Examples:
         >>> ax = ka.plotting.plot_overlay(np.eye(4) / 4, np.zeros((32, 32, 3)))
         >>> ax.figure.savefig("overlay.png")
     """
@@ -31,7 +31,7 @@ def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
     grid = read_grid(to_floats(weights), height / width)
     if ax is None:
         inches = 4.5 / max(height, width)
-        (ax,) = new_axes((max(inches * width, 1) + 1.2, max(inches * height, 1) + 0.3))
+        (ax,) = new_axes((max(inches * width, 1) + 1.6, max(inches * height, 1) + 0.3))
     from matplotlib.colors import ListedColormap
 
     ax.imshow(image, cmap="gray", vmin=0, vmax=1)

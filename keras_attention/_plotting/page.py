@@ -27,7 +27,7 @@ class Page:
     Attributes:
         html: The whole page.
 
-    Example:
+    Examples:
         >>> ka.plotting.view({"pool": [[0.9, 0.1]]}, ["good", "film"]).save("pool.html")
     """
 
@@ -66,7 +66,7 @@ def view(
         target_tokens: Those of a decoder's positions.
         example: Which of the batch to show.
 
-    Example:
+    Examples:
         >>> x, layer = np.ones((1, 3, 8)), ka.MultiHeadAttention(4, 2)
         >>> _, weights = layer(x, x, return_attention_scores=True)
         >>> ka.plotting.view({"self": weights}, ["the", "red", "car"]).save("heads.html")

@@ -46,7 +46,7 @@ def export_generator(
             With more than 4 beams, batches shrink in proportion.
         max_batch_size: A call with more strings is refused, likewise.
 
-    Example:
+    Examples:
         >>> tokenizer = ka.text.Tokenizer.learn(["echo"], 300)
         >>> def echo(ids):
         ...     lengths = keras.ops.count_nonzero(ids, axis=1)

@@ -30,7 +30,7 @@ class Tokenizer(keras.layers.Layer):
     Args:
         model: A serialized SentencePiece model, as `learn` makes and `save` writes.
 
-    Example:
+    Examples:
         >>> tokenizer = ka.text.Tokenizer.learn(["the cat sleeps", "the cats sleep"], 300)
         >>> ids = tokenizer(["the café sleeps", "cats"])
         >>> [text.decode() for text in tokenizer.detokenize(ids).numpy()]

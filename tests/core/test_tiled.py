@@ -159,6 +159,7 @@ def test_second_derivatives_are_the_plain_path_s(mode, small_budget, small_tiles
     assert small_tiles
 
 
+@pytest.mark.processes
 def test_an_exported_model_keeps_its_linear_memory_and_its_gradient(tmp_path):
     x = keras.Input((None, 4))
     model = keras.Model(

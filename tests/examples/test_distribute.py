@@ -35,10 +35,12 @@ def run_processes(tmp_path, model, configs):
     return [[x.name for x in folder.iterdir()] for folder in folders]
 
 
+@pytest.mark.processes
 def test_two_logical_cpus(tmp_path):
     assert run_processes(tmp_path, "bahdanau", [{}]) == [["run"]]
 
 
+@pytest.mark.processes
 def test_two_workers_of_which_only_the_chief_writes(tmp_path):
     with contextlib.ExitStack() as stack:
         free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]

@@ -50,6 +50,7 @@ def test_a_wrong_translation_is_judged_by_its_length():
     assert length.judge(outputs, [(5, 6)] * 5) == expected
 
 
+@pytest.mark.processes
 def test_the_length_test_leaves_a_figure_and_each_mechanism_s_shares(tmp_path, monkeypatch):
     small = {"LONGEST": 2, "LENGTHS": [2, 3], "CLAUSES": [2, 3], "TESTS": 2}
     for name, value in {**small, "COMPARED": {"bahdanau": ka.BahdanauAttention}}.items():
@@ -123,6 +124,7 @@ SMALL = {
 
 @pytest.mark.parametrize("script", SMALL, ids=lambda script: script.__name__)
 @pytest.mark.filterwarnings("ignore:Even though the `tf.config.experimental_run_functions")
+@pytest.mark.processes
 def test_a_script_leaves_metrics_and_figures_that_combine(script, tmp_path, monkeypatch, capsys):
     for name, value in SMALL[script].items():
         monkeypatch.setattr(script, name, value)

@@ -12,7 +12,7 @@ import sys
 import keras
 import pytest
 
-from ka_examples import serving
+from ka_examples import alignment, serving
 from ka_examples.bleu import score_bleu
 from keras_attention.text import Tokenizer
 from tests.examples.tiny import PAIRS, corpus_flags
@@ -42,6 +42,7 @@ def main(monkeypatch, *arguments):
     script("translate").main()
 
 
+@pytest.mark.processes
 def test_copy_task(tmp_path):
     command = ROOT / "examples/copy_task.py"
     result = run_python(
@@ -77,6 +78,7 @@ def train_with_interruptions(*command):
     assert int(re.search(r"Going on from step (\d+)", finished.stdout)[1]) > stopped
 
 
+@pytest.mark.processes
 def test_training_through_ctrl_c_and_a_kill_then_serving(tmp_path, monkeypatch, capsys):
     out = tmp_path / "run"
     # So small a corpus ends by its limit of epochs, so the machine's speed does not matter.
@@ -164,7 +166,7 @@ def test_a_perfect_translation_scores_100(sentence, tokenizer):
 
 def test_characters_outside_the_vocabulary_are_labelled_as_text():
     tokenizer = Tokenizer.learn(["cat"], 300)
-    assert serving.labels(tokenizer, tokenizer("cat $é")) == ["cat", "▁", "$", "…", "é"]
+    assert alignment.labels(tokenizer, tokenizer("cat $é")) == ["cat", "▁", "$", "…", "é"]
 
 
 @pytest.mark.parametrize(

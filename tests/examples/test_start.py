@@ -23,6 +23,7 @@ sys.meta_path.insert(0, Probe())
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.processes
 def test_a_script_hides_no_package_and_is_hidden_by_none(name, tmp_path):
     for other in (*SCRIPTS, "data", "experiments", "models", "support"):
         (tmp_path / f"{other}.py").write_text("IS_THEIRS = True")
@@ -36,6 +37,7 @@ def test_the_list_of_scripts_is_whole():
     assert sorted(path.stem for path in EXAMPLES.glob("*.py")) == SCRIPTS
 
 
+@pytest.mark.processes
 def test_pandas_finds_no_bottleneck_in_the_scripts_folder():
     said = run_python(code="import bottleneck", cwd=EXAMPLES, check=False).stderr
     assert "ImportError: examples/bottleneck.py is a script" in said

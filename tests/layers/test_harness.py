@@ -212,6 +212,7 @@ for i, output in enumerate(outputs):
 """
 
 
+@pytest.mark.processes
 def test_saved_models_load_in_new_processes_and_take_other_shapes(tmp_path):
     inputs = [keras.Input((None, WIDTH)) for _ in range(2)]
     nested = [model_of(make(dropout=0.1)) for name, make in LAYERS.items() if name != "custom"]
@@ -232,6 +233,7 @@ def test_saved_models_load_in_new_processes_and_take_other_shapes(tmp_path):
     assert b"_XlaMustCompile" not in (tmp_path / "saved_model/saved_model.pb").read_bytes()
 
 
+@pytest.mark.processes
 def test_layers_inside_a_user_s_own_layer_load_in_a_new_process(tmp_path):
     user = {}
     exec(WRAPPER, user)

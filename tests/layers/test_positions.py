@@ -212,6 +212,7 @@ def test_rotary_base_is_short_for_a_rotary_and_scaling_is_saved():
     assert_close(randomize(twin).score(query, key)[:, :, :4:3, ::3], expected)
 
 
+@pytest.mark.processes
 def test_a_shared_bias_stays_one_and_a_saved_model_needs_no_package(tmp_path):
     x, ids = keras.Input((None, WIDTH)), keras.Input((None,), dtype="int32")
     relative, own = ka.RelativeBias(2), Nearby(40)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ka_examples import process
+from ka_examples import flags, process
 from ka_examples.experiments import figures
 from ka_examples.runs import Run
 
@@ -23,8 +23,8 @@ class Experiment:
         `other` is the name and the steps of a second experiment, which a flag of that name picks.
         """
         parser = argparse.ArgumentParser(description=about)
-        process.add_steps_argument(parser, default=steps)
-        process.add_run_arguments(parser, out=f"runs/{name}")
+        flags.add_steps_argument(parser, default=steps)
+        flags.add_run_arguments(parser, out=f"runs/{name}")
         if other:
             advice = f"run this instead, for {other[1]} steps, into runs/{other[0]}"
             parser.add_argument(f"--{other[0]}", action="store_true", dest="other", help=advice)

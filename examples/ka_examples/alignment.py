@@ -1,0 +1,53 @@
+"""The picture of where a translator looked in one sentence."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from ka_examples.data.corpus import tidy
+from ka_examples.data.translation import MAX_SERVING_TOKENS
+from ka_examples.files import reading, save_figure
+from ka_examples.models.decoding import attention_layers, draw_alignment
+from ka_examples.serving import BEAM_SIZE, decoder_of, load_parts
+
+
+def labels(tokenizer: Any, ids: Any) -> list[str]:
+    """Tokens as text. A character that is spelled in bytes stands at the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def label(token: str) -> str:
+        if byte := re.fullmatch(r"<0x(\w\w)>", token):
+            return decoder.decode(bytes.fromhex(byte[1])) or "…"
+        return token.lstrip("▁") or token
+
+    return [label(token) for token in tokenizer.tokens(ids)]
+
+
+def draw(path: Path, model: keras.Model, tokenizer: Any, ids: list[int], beam_size: int) -> str:
+    """Draws the alignment of one source sentence, and returns its translation."""
+    decode = decoder_of(model, tokenizer, beam_size)
+    figure, output = draw_alignment(decode, ids, lambda x: labels(tokenizer, x))
+    save_figure(path, figure)
+    return str(tokenizer.detokenize(output).numpy().decode())
+
+
+def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or path.is_dir():
+        sys.exit(f"--plot needs a picture's file name, such as one in .png, .pdf or .svg: {path}")
+    model, tokenizer = load_parts(folder, "--plot")
+    if not attention_layers(model):
+        sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")
+    (ids,) = tokenizer.tokenize([tidy(sentence)]).to_list()
+    if not 0 < len(ids) <= MAX_SERVING_TOKENS:
+        sys.exit(f"--plot draws a sentence of 1 to {MAX_SERVING_TOKENS} tokens, not {len(ids)}.")
+    if beam_size is None and (folder / "metrics.json").is_file():
+        with reading(folder / "metrics.json") as metrics:
+            beam_size = json.loads(metrics.read_text())["beam_size"]
+    print(draw(path, model, tokenizer, ids, beam_size or BEAM_SIZE))
