@@ -7,9 +7,9 @@ from keras_attention._core.tensors import Tensor
 
 def regroup(x: Tensor, heads: int) -> Tensor:
     """Trades heads for rows, or back: (batch, h, rows, n) to (batch, heads, rows·h/heads, n)."""
-    batch, own_heads, rows, columns = ops.shape(x)
-    if own_heads == heads:
+    if x.shape[1] == heads:
         return x
+    batch, own_heads, rows, columns = ops.shape(x)
     return ops.reshape(x, (batch, heads, rows * own_heads // heads, columns))
 
 

@@ -58,8 +58,12 @@ def per_query(x: Tensor) -> Tensor:
 def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1) -> Tensor:
     """The last `axes` of x against the first of `kernel`, in x's dtype, by one 2-D product.
 
-    An einsum is slower, and XLA cannot compile a tensordot's gradient inside a loop.
+    In a graph an einsum is slower, and XLA cannot compile a tensordot's gradient inside a loop.
     """
+    if isinstance(x, tf.Tensor) and tf.executing_eagerly():  # where each reshape takes longer
+        given, made = "abcdefgh"[:axes], "ijklmnopqrstuvwxyz"[: len(kernel.shape) - axes]
+        y = tf.einsum(f"...{given},{given}{made}->...{made}", x, tf.cast(kernel, x.dtype))
+        return y if bias is None else y + tf.cast(bias, x.dtype)
     width, dtype = math.prod(kernel.shape[:axes]), dtype_of(x)
     leading = ops.shape(x)[:-axes]
     matrix = ops.cast(kernel, dtype)

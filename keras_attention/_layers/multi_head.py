@@ -174,8 +174,8 @@ class MultiHeadAttention(LikeKeras, Cached):
         return DotProduct()(widen(query), widen(key))
 
     def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        key = self._heads_of("key", key, positions(ops.shape(key)[1], offset))
-        return key, self._project("value", value)
+        at = self._turning and positions(ops.shape(key)[1], offset)
+        return self._heads_of("key", key, at), self._project("value", value)
 
     def _attend(
         self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
