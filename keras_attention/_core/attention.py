@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_attention._core.costs import is_too_large, wants_gradients
+from keras_attention._core.costs import FEW_KEYS, is_too_large, wants_gradients
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.heads import grouped_matmul
 from keras_attention._core.kernels.blocked import fused_or_blocked_mix
@@ -95,7 +95,8 @@ def mixed(weights: Tensor, problem: Problem) -> Tensor:
 
 def one_step(problem: Problem) -> tuple[Tensor, Tensor]:
     """A decoder had better not keep, for every step, a vector for each key."""
-    if problem.score.numbers_per_pair(problem.query.shape[3]) == 1:
+    keys, width = problem.key.shape[2:]
+    if problem.score.numbers_per_pair(width) == 1 or (keys or math.inf) <= FEW_KEYS:
         return plain(problem)
     scoring = Problem(problem.query, problem.key, None, problem.score)
     return plain(problem, *recomputed(lambda x: [x.score(x.query, x.key)], scoring))

@@ -15,6 +15,7 @@ PLAIN_BYTES = {"cpu": 2**24, "accelerator": 2**29}
 # Training keeps every layer's scores, and inference only one's at a time.
 MORE_WITHOUT_GRADIENTS = 4
 USUAL_BATCH = 32  # for a graph that knows its lengths but not its batch, and needs only one path
+FEW_KEYS = 32  # for which a decoder keeps its tanh, as that is a little quicker
 WIDER_ON_ACCELERATORS = 8  # each side of a tile
 
 

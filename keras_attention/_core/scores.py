@@ -9,7 +9,6 @@ from keras import ops
 
 from keras_attention._core.checks import refuse_shape
 from keras_attention._core.heads import grouped_matmul, regroup, turn
-from keras_attention._core.portable import project
 from keras_attention._core.problem import WHOLE, Score, tensor
 from keras_attention._core.substitution import substituted
 from keras_attention._core.tensorflow_ops import is_traced, on_tensorflow
@@ -55,9 +54,8 @@ class Additive(Score):
             if math.prod(query.shape) * key.shape[2] > MOST_HIDDEN_ELEMENTS:
                 parts = query[:, :, :half], query[:, :, half:]
                 return ops.concatenate([self(part, key) for part in parts], axis=2)
-        if query.shape[2] == 1:
-            hidden = ops.tanh(query + key)
-            return turn(project(hidden, ops.expand_dims(self.vector, 1)))
+        if query.shape[2] == 1:  # XLA would copy an expanded key for every step of a decoder
+            return ops.expand_dims(ops.sum(ops.tanh(query + key) * self.vector, axis=-1), 2)
         hidden = ops.tanh(ops.expand_dims(query, 3) + ops.expand_dims(key, 2))
         return ops.sum(hidden * self.vector, axis=-1)
 

@@ -212,6 +212,7 @@ def test_the_rules_equal_their_definitions_and_a_seed_gives_its_texts():
     assert np.all(texts[0].lengths < 13)
 
 
+@pytest.mark.processes
 def test_the_export_takes_any_batch_and_lengths_without_this_package(tmp_path):
     model = sharp(models.keras_io())
     generator = ka.Generator(model, 9, beam_size=2)

@@ -132,6 +132,11 @@ def test_steps_equal_the_whole_sequence(attention, input_feeding, small_tiles):
 every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 
 
+@pytest.fixture
+def many_keys(monkeypatch):
+    monkeypatch.setattr("keras_attention._core.attention.FEW_KEYS", KEYS - 1)
+
+
 def kept_for_each_step(rnn):
     """The shapes that a graph's loop stores for its backward pass."""
     step = tf.function(lambda *xs: with_gradients(lambda *xs: rnn(*xs)[0], xs, rnn.weights))
@@ -142,7 +147,7 @@ def kept_for_each_step(rnn):
 
 
 @pytest.mark.parametrize("name", ["bahdanau", "location"])
-def test_the_backward_pass_keeps_no_tanh_and_no_copies_of_weights(name):
+def test_the_backward_pass_keeps_no_tanh_and_no_copies_of_weights(name, many_keys):
     kept, plain = (
         kept_for_each_step(built_rnn(layers.GRUCell(4), QUERY_KEY_LAYERS[name](implementation=x)))
         for x in ("auto", "plain")
@@ -153,7 +158,7 @@ def test_the_backward_pass_keeps_no_tanh_and_no_copies_of_weights(name):
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("name", ["bahdanau", "coverage"])
-def test_second_derivatives_are_the_plain_path_s(name, mode):
+def test_second_derivatives_are_the_plain_path_s(name, mode, many_keys):
     def penalized(implementation):
         rnn = built_rnn(layers.GRUCell(4), QUERY_KEY_LAYERS[name](implementation=implementation))
         x, memory = (x[:, :2] for x in sequences())

@@ -15,6 +15,11 @@ from keras_attention._core.recomputation import pull_back
 from keras_attention._core.tensorflow_ops import is_taped, is_traced
 from keras_attention._core.tensors import Tensor, widen
 
+NO_SECOND_DERIVATIVE = (
+    "Tiled attention has no second derivative in a SavedModel. Export the layer with "
+    '`implementation="plain"`.'
+)
+
 
 def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Plain) -> Tensor:
     """The mix that `plain` gives, but never holding all the weights if `in_tiles(problem)`.
@@ -24,7 +29,8 @@ def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Pl
     """
     if (choice := in_tiles(problem)) is False:
         return plain(problem)[0]
-    value_dtype, keeps_weights = problem.value.dtype, choice is not True and is_taped()
+    value_dtype, was_taped = problem.value.dtype, is_taped()
+    keeps_weights = was_taped and choice is not True
     problem = dataclasses.replace(problem, value=tf.cast(problem.value, problem.query.dtype))
     problem = problem.map(lambda x, _: tf.convert_to_tensor(x))
 
@@ -49,14 +55,24 @@ def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Pl
     def mix(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
         results = detached(either(forward, plain_forward, problem.with_sources(detached(inputs))))
 
-        @tf.custom_gradient
-        def gradients(upstream: Tensor, *inputs: Tensor) -> Any:
-            upstream_alone, *alone = detached([upstream, *inputs])
-            given = problem.with_sources(alone)
-            first = detached(either(backward, plain_backward, given, *results, upstream_alone))
-            return first, lambda *seeds: second_derivatives([upstream, *inputs], list(seeds))
+        def first(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+            return list(
+                either(backward, plain_backward, problem.with_sources(inputs), *results, upstream)
+            )
 
-        return results[0], lambda upstream: gradients(upstream, *inputs)
+        @tf.custom_gradient
+        def differentiable(*arguments: Tensor) -> Any:
+            found = detached(first(*detached(arguments)))
+            return found, lambda *seeds: second_derivatives(list(arguments), list(seeds))
+
+        def gradient(upstream: Tensor) -> Any:
+            if was_taped or is_taped():
+                return differentiable(upstream, *inputs)
+            # A SavedModel keeps one custom gradient, but none inside it.
+            refuse = functools.partial(tf.raw_ops.PreventGradient, message=NO_SECOND_DERIVATIVE)
+            return first(*(refuse(input=x) for x in (upstream, *inputs)))
+
+        return results[0], gradient
 
     def second_derivatives(arguments: list[Tensor], seeds: list[Tensor]) -> list[Tensor]:
         def first(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
