@@ -9,9 +9,10 @@ from keras import ops
 
 from keras_attention._core.checks import refuse_shape
 from keras_attention._core.heads import grouped_matmul, regroup, turn
+from keras_attention._core.portable import project
 from keras_attention._core.problem import WHOLE, Score, tensor
 from keras_attention._core.substitution import substituted
-from keras_attention._core.tensorflow_ops import is_traced, on_tensorflow
+from keras_attention._core.tensorflow_ops import is_for_xla, is_traced, on_tensorflow
 from keras_attention._core.tensors import Tensor, dtype_of, same_shape, widen
 
 MOST_HIDDEN_ELEMENTS = 2**24
@@ -55,7 +56,10 @@ class Additive(Score):
                 parts = query[:, :, :half], query[:, :, half:]
                 return ops.concatenate([self(part, key) for part in parts], axis=2)
         if query.shape[2] == 1:  # XLA would copy an expanded key for every step of a decoder
-            return ops.expand_dims(ops.sum(ops.tanh(query + key) * self.vector, axis=-1), 2)
+            hidden = ops.tanh(query + key)
+            if is_for_xla():  # which fuses these; elsewhere a product makes fewer passes
+                return ops.expand_dims(ops.sum(hidden * self.vector, axis=-1), 2)
+            return turn(project(hidden, ops.expand_dims(self.vector, 1)))
         hidden = ops.tanh(ops.expand_dims(query, 3) + ops.expand_dims(key, 2))
         return ops.sum(hidden * self.vector, axis=-1)
 

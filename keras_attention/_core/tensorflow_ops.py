@@ -23,6 +23,11 @@ def is_traced() -> bool:
     return on_tensorflow() and not tf.executing_eagerly()
 
 
+def is_for_xla() -> bool:
+    """Whether XLA is to compile what is being traced."""
+    return on_jax() or tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def is_abstract(tensors: Nest) -> bool:
     """Whether the caller, which has these tensors, is being traced by any backend."""
     if not on_jax():

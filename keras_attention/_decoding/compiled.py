@@ -12,11 +12,6 @@ from keras_attention._core.tensors import Nest
 from keras_attention._layers.keras_private import in_stateless_scope
 
 
-def needs_known_shapes() -> bool:
-    """Of a caller that is being traced."""
-    return on_jax() or tf.__internal__.get_enclosing_xla_context() is not None
-
-
 def right_now() -> contextlib.AbstractContextManager[Any]:
     """Inside, operations give values, even if the caller is being traced."""
     if not on_jax():

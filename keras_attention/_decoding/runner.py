@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import ops
 
 from keras_attention._core.kernels.tiled.grid import smaller
-from keras_attention._core.tensorflow_ops import on_tensorflow
+from keras_attention._core.tensorflow_ops import is_for_xla, on_tensorflow
 from keras_attention._core.tensors import to_numpy
 from keras_attention._decoding import compiled
 from keras_attention._decoding.common import SearchResult
@@ -62,7 +62,7 @@ class Runner:
         return SearchResult(result.ids[:, :limit], *result[1:])
 
     def in_a_trace(self, job: Job) -> SearchResult:
-        width, is_static = job.prompts.tokens.shape[1], compiled.needs_known_shapes()
+        width, is_static = job.prompts.tokens.shape[1], is_for_xla()
         is_known = width is not None and isinstance(job.limit, int)
         job = self._fitted(job, width + job.limit - 1 if is_known else FARTHEST_TRIAL)
         size = functools.partial(self._run, job=job, is_static=is_static or is_known)
