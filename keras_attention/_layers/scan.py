@@ -69,7 +69,7 @@ def in_jax(step: Step, state: Nest, by_time: list[Tensor], layer: Any) -> tuple[
     import jax
 
     fixed = [(variable, variable.value) for variable in layer.trainable_variables]
-    others, assigned = layer.non_trainable_variables, set()
+    others, assigned = layer.non_trainable_variables, set[int]()
 
     def body(carry: Nest, inputs: Nest) -> tuple[Nest, list[Tensor]]:
         (t, *slices), (state, values) = inputs, carry

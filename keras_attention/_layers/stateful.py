@@ -12,7 +12,16 @@ from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._core.heads import one_head
 from keras_attention._core.masks import keep_rows
 from keras_attention._core.portable import per_key, project, select, softmax
-from keras_attention._core.problem import QUERIES, WHOLE, Layout, Part, Problem, modify, tensor
+from keras_attention._core.problem import (
+    QUERIES,
+    WHOLE,
+    Layout,
+    Part,
+    Problem,
+    Score,
+    modify,
+    tensor,
+)
 from keras_attention._core.recomputation import recomputed
 from keras_attention._core.scores import Additive
 from keras_attention._core.substitution import Live, substituted
@@ -20,6 +29,7 @@ from keras_attention._core.tensors import Tensor, constant, dtype_of, widen
 from keras_attention._layers import inputs
 from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.keras_private import sublayers
+from keras_attention._layers.layer import register
 from keras_attention._layers.memory import PreparedMemory
 from keras_attention._layers.recurrence import recur, share_of_mean
 from keras_attention._layers.request import Request
@@ -70,6 +80,7 @@ class Look(Part):
     seed: Tensor | None = tensor(WHOLE)  # in training
 
 
+@register
 class StatefulAttention(BahdanauAttention):
     """Attention with a memory of your own: write `weigh`, and get all the rest.
 
@@ -129,7 +140,7 @@ class StatefulAttention(BahdanauAttention):
         return tuple(ops.cast(x, self._score_dtype) for x in state)
 
     @tappable
-    def attend(  # type: ignore[override]
+    def attend(
         self,
         query: Tensor,
         prepared: PreparedMemory,
@@ -159,7 +170,7 @@ class StatefulAttention(BahdanauAttention):
         if given is not None:
             inputs.check_states("state", given, [tuple(x.shape) for x in state])
             state = tuple(ops.convert_to_tensor(x, self._score_dtype) for x in given)
-        score = Additive(widen(self.score_vector))
+        score: Score = Additive(widen(self.score_vector))
         score = score if rules["scale"] is None else score.scaled(None, rules["scale"])[0]
         modifiers = tuple(rules["modifiers"])
         whole = Problem(one_head(widen(query)), *memory[:2], score, modifiers, rules["dropout"])

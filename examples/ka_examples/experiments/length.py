@@ -21,7 +21,7 @@ LONGEST = 20  # letters, in training
 LENGTHS = [20, 40, 100, 200, 500, 1000]
 CLAUSES = [2, 3, 4, 6]  # training has one or two
 TESTS = 100  # of each length
-COMPARED = {
+COMPARED: dict[str, Callable[..., Any]] = {
     **{name: MECHANISMS[name] for name in ("bahdanau", "coverage", "location")},
     "location, last weights alone": functools.partial(location, cumulative=False),
     **{name: MECHANISMS[name] for name in ("monotonic", "stepwise")},

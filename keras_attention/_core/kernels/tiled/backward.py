@@ -58,7 +58,7 @@ def backward(
 
         def add_tile(index: Index, totals: list[Tensor]) -> list[Tensor]:
             of_query, *others = tile_gradients(
-                tiled.at(index), row, lambda *modified: tf.exp(hide(*modified, index) - peak)
+                tiled.at(index), row, lambda x, allowed: tf.exp(hide(x, allowed, index) - peak)
             )
             parts = zip(stacks[1:], totals[1:], others, strict=True)
             return [totals[0] + of_query, *(x.add_to(total, index, new) for x, total, new in parts)]
