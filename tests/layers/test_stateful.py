@@ -191,3 +191,20 @@ def test_a_subclass_may_hold_layers_and_is_told_what_it_got_wrong():
         layer.weigh = result
         with pytest.raises(ValueError, match=r"`weigh\(step\).*` must"):
             layer(*sequences())
+
+
+@pytest.mark.parametrize("name", ["location", "stepwise", "coverage", "bahdanau"])
+def test_a_plain_tf_function_takes_its_steps_without_a_warning_from_autograph(name, caplog):
+    layer = built(name)
+
+    def steps(query, value):
+        prepared = layer.prepare(value)
+        step, _, _ = layer.attend_step(query[:, 0], prepared, layer.get_initial_state(prepared))
+        return step[:, None] + layer.attend(query, prepared)
+
+    def results(*inputs):
+        return with_gradients(steps, inputs)
+
+    traced = tf.function(results, [tf.TensorSpec((None, None, WIDTH))] * 2)
+    assert_close(traced(*sequences()), results(*sequences()), 1e-4)
+    assert "AutoGraph" not in caplog.text

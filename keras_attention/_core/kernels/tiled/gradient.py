@@ -27,7 +27,8 @@ def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Pl
     A choice that is left to run time is made inside the custom gradient, once for each pass,
     because XLA cannot differentiate a `tf.cond` between tensors of unknown shape.
     """
-    if (choice := in_tiles(problem)) is False:
+    choice = in_tiles(problem)
+    if choice is False:
         return plain(problem)[0]
     value_dtype, was_taped = problem.value.dtype, is_taped()
     keeps_weights = was_taped and choice is not True
