@@ -59,7 +59,7 @@ class Additive(Score):
             hidden = ops.tanh(query + key)
             if is_for_xla():  # which fuses these; elsewhere a product makes fewer passes
                 return ops.expand_dims(ops.sum(hidden * self.vector, axis=-1), 2)
-            return turn(project(hidden, ops.expand_dims(self.vector, 1)))
+            return ops.expand_dims(project(hidden, self.vector), 2)
         hidden = ops.tanh(ops.expand_dims(query, 3) + ops.expand_dims(key, 2))
         return ops.sum(hidden * self.vector, axis=-1)
 

@@ -82,24 +82,24 @@ def walk(start: Tensor, log_pass: Tensor) -> Tensor:
     The usual closed form divides by a running product, which soon underflows. This one only
     multiplies and adds: within blocks of keys, and then from block to block.
     """
-    batch, keys = ops.shape(start)
+    keys = ops.shape(start)[1]
     blocks = keys // BLOCK + 1
     start, log_enter = (
-        ops.reshape(ops.pad(x, ((0, 0), (0, blocks * BLOCK - keys))), (batch, blocks, BLOCK))
+        ops.reshape(ops.pad(x, ((0, 0), (0, blocks * BLOCK - keys))), (-1, blocks, BLOCK))
         for x in (start, one_later(log_pass))
     )
     within = carry(start, log_enter)
     from_before = one_later(carry(within[..., -1], ops.sum(log_enter, axis=-1)))
     reach = within + ops.expand_dims(from_before, -1) * ops.exp(ops.cumsum(log_enter, axis=-1))
-    return ops.reshape(reach, (batch, blocks * BLOCK))[:, :keys]
+    return ops.reshape(reach, (-1, blocks * BLOCK))[:, :keys]
 
 
 def carry(start: Tensor, log_enter: Tensor) -> Tensor:
     """result[j] = Σ over k ≤ j of start[k] · exp(log_enter[k + 1] + … + log_enter[j])."""
     j = ops.arange(ops.shape(start)[-1])
-    k, dtype = ops.expand_dims(j, 1), start.dtype
-    logs = ops.cumsum(ops.expand_dims(log_enter, -2) * ops.cast(j > k, dtype), axis=-1)
-    return ops.sum(ops.expand_dims(start, -1) * ops.exp(logs) * ops.cast(j >= k, dtype), axis=-2)
+    k, zero = ops.expand_dims(j, 1), ops.zeros((), start.dtype)
+    logs = ops.cumsum(ops.where(j > k, ops.expand_dims(log_enter, -2), zero), axis=-1)
+    return ops.sum(ops.where(j >= k, ops.expand_dims(start, -1) * ops.exp(logs), zero), axis=-2)
 
 
 def one_later(x: Tensor) -> Tensor:

@@ -89,12 +89,12 @@ for name in STATEFUL_LAYERS:
     alone = keras.Model(symbols, layer(*symbols, value_mask=real))
     assert_close(alone.predict_on_batch([query, value]), expected)
     decoders.append(
-        ka.AttentionRNN(keras.layers.GRUCell(4), layer, input_feeding=len(decoders) % 2)
+        ka.AttentionRNN(keras.layers.GRUCell(WIDTH), layer, input_feeding=len(decoders) % 2)
     )
 model = keras.Model(symbols, keras.layers.Add()([x(*symbols) for x in decoders]))
 model.compile(keras.optimizers.Adam(0.01), "mse")
 before = model.get_weights()
-model.train_on_batch([query, value], np.ones((3, 5, 4 + WIDTH)))
+model.train_on_batch([query, value], np.ones((3, 5, 2 * WIDTH)))
 assert all(
     (abs(new - old) > 1e-4).any() for new, old in zip(model.get_weights(), before, strict=True)
 )

@@ -14,6 +14,7 @@ from tests.decoding import models as decoding
 from tests.helpers import (
     QUERY_KEY_LAYERS,
     ROOT,
+    STATEFUL_LAYERS,
     WIDTH,
     assert_close,
     normal,
@@ -63,6 +64,15 @@ def test_every_layer_with_its_masks(name, convert, tmp_path):
 
 
 @every_runtime
+@pytest.mark.parametrize("name", STATEFUL_LAYERS)
+def test_a_decoder_whose_attention_has_a_state(name, convert, tmp_path):
+    attention = STATEFUL_LAYERS[name](**{"hard": True} if name == "stepwise" else {})
+    rnn = ka.AttentionRNN(keras.layers.GRUCell(4), attention)
+    model = randomize(models.build(rnn, None, 5, 7))
+    assert_agree(model, convert(model, tmp_path), (3, 5, 7), (2, 5, 7))
+
+
+@every_runtime
 def test_unknown_lengths_named_masks_over_nan_and_a_bias_of_minus_infinity(convert, tmp_path):
     query, value = (keras.Input((None, models.WIDTH), name=name) for name in ("query", "value"))
     mask, bias = value[:, :, 1] > -5, query[:, :, :1]
@@ -86,7 +96,7 @@ def test_unknown_lengths_named_masks_over_nan_and_a_bias_of_minus_infinity(conve
 
 
 @every_runtime
-def test_the_choice_of_the_tiled_path_at_run_time(convert, tmp_path):
+def test_the_choice_of_the_tiled_path_at_run_time(convert, tmp_path, small_budget):
     query, value = (keras.Input((None, models.WIDTH), name=name) for name in ("query", "value"))
     real = keras.ops.any(query != 0, axis=-1)
     output = ka.ScaledDotProductAttention()(query, value, query_mask=real, use_causal_mask=True)
