@@ -96,7 +96,7 @@ def mixed(weights: Tensor, problem: Problem) -> Tensor:
 def one_step(problem: Problem) -> tuple[Tensor, Tensor]:
     """A decoder had better not keep, for every step, a vector for each key."""
     keys, width = problem.key.shape[2:]
-    if problem.score.numbers_per_pair(width) == 1 or (keys or math.inf) <= FEW_KEYS:
+    if problem.score.numbers_per_pair(width) == 1 or (isinstance(keys, int) and keys <= FEW_KEYS):
         return plain(problem)
     scoring = Problem(problem.query, problem.key, None, problem.score)
     return plain(problem, *recomputed(lambda x: [x.score(x.query, x.key)], scoring))

@@ -80,7 +80,7 @@ def in_jax(step: Step, state: Nest, by_time: list[Tensor], layer: Any) -> tuple[
         return (state, new), outputs
 
     start = state, [variable.value for variable in others]
-    (state, values), stacks = jax.lax.scan(body, start, [ops.arange(len(by_time[0])), *by_time])
+    (state, values), stacks = jax.lax.scan(body, start, [ops.arange(by_time[0].shape[0]), *by_time])
     for i in assigned:
         others[i].assign(values[i])
     return state, stacks

@@ -99,6 +99,20 @@ assert all(
     (abs(new - old) > 1e-4).any() for new, old in zip(model.get_weights(), before, strict=True)
 )
 
+
+# A block of one's own has Keras work out its shapes, with symbols for the unknown sizes.
+class Block(keras.layers.Layer):
+    def __init__(self, attention):
+        super().__init__()
+        self.rnn = ka.AttentionRNN(keras.layers.GRUCell(4), attention)
+
+    def call(self, x):
+        return self.rnn(x, x)
+
+
+for attention in (ka.BahdanauAttention(3), ka.MonotonicAttention(3)):
+    assert Block(attention)(symbols[0]).shape == (None, None, 4 + WIDTH)
+
 # JAX traces a decoder's step once, whatever its length, and a cell's own seed still advances.
 if sys.argv[1] == "jax":
     import jax

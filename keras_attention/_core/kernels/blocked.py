@@ -24,6 +24,8 @@ TILES_IN_A_BLOCK = 8
 def fused_or_blocked_mix(
     problem: Problem, in_parts: Callable[[Problem], bool], plain: Plain
 ) -> Tensor:
+    if not all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape):
+        return plain(problem)[0]  # sizes that are symbols cannot be cut up
     is_large = in_parts(problem)
     if (mix := fused_mix(problem, plain, is_large)) is not None:
         return mix
