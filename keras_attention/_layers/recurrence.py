@@ -69,7 +69,7 @@ def share_of_mean(losses: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def by_step(x: Tensor | None, dtype: str, steps: Tensor) -> Tensor | None:
-    """`attention_mask` or `attention_bias` as (batch, steps, heads, 1, keys)."""
+    """A tensor with a row for each query, such as a mask, as (batch, steps, heads, 1, columns)."""
     if x is None:
         return None
     x = inputs.read_pairwise(x, dtype, (None, None, steps, None))

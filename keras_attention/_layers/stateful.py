@@ -31,7 +31,7 @@ from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.keras_private import sublayers
 from keras_attention._layers.layer import register
 from keras_attention._layers.memory import PreparedMemory
-from keras_attention._layers.recurrence import recur, share_of_mean
+from keras_attention._layers.recurrence import by_step, recur, share_of_mean
 from keras_attention._layers.request import Request
 from keras_attention._layers.seeds import next_seed
 from keras_attention._layers.tap import tappable
@@ -195,17 +195,12 @@ class StatefulAttention(BahdanauAttention):
             return QUERIES in layout and x.shape[2] != 1
 
         def step(state: State, query_offset: Tensor, query_mask: Tensor = None, **row: Any) -> Any:
-            parts = (ops.expand_dims(x, 2) for x in row.values())
+            parts = iter(row.values())
             problem = whole.map(lambda x, layout: next(parts) if moves(x, layout) else x)
             return self._step(problem, state, query_mask, training)
 
         moving = [x for x, layout in whole.tensors() if moves(x, layout)]
-        rows = {
-            str(i): ops.swapaxes(
-                ops.broadcast_to(x, (*ops.shape(x)[:2], queries, ops.shape(x)[3])), 1, 2
-            )
-            for i, x in enumerate(moving)
-        }
+        rows = {str(i): by_step(x, dtype_of(x), queries) for i, x in enumerate(moving)}
         generator = self.seed_generator if training else None
         state, outputs = recur(self, step, state, {**rows, "query_mask": real}, specs, generator)
         return *outputs, state
