@@ -31,12 +31,13 @@ def prepare(path: Path) -> tuple[float, float]:
     from ka_examples import translator
     from ka_examples.data import translation
     from ka_examples.settings import for_corpus
+    from ka_examples.speed import Speed
 
     importlib.import_module("tensorflow_text")
     before, began = resident_mb("VmRSS"), time.perf_counter()
     splits = translation.from_files([path], None, None, seed=0)
     splits.fingerprint()
-    settings = for_corpus(splits.train, minutes=15)
+    settings = for_corpus(splits.train, "bahdanau", 15, Speed(1e11))
     tokenizer = translation.learn_tokenizer(splits.train, settings.vocabulary_size)
     batches, _ = translator.batches(splits, tokenizer, settings, seed=0)
     next(iter(batches))

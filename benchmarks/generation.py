@@ -114,9 +114,10 @@ def turn(side: str) -> tuple[float, np.ndarray]:
 
 def seconds_to_derive() -> float:
     import keras_attention as ka
-    from ka_examples import settings, translator
+    from ka_examples import settings, speed, translator
 
-    like_multi30k = settings.for_corpus([("x" * 65, "x" * 70)] * 29_000, minutes=30)
+    pairs = [("x" * 65, "x" * 70)] * 29_000
+    like_multi30k = settings.for_corpus(pairs, "transformer", 30, speed.Speed(1e11))
     model = translator.build("transformer", like_multi30k.vocabulary_size, like_multi30k, True)
     return seconds_of(lambda: ka.Generator(model))
 

@@ -76,6 +76,10 @@ def mechanism(layer, weights, key_width):
     )
 
 
+def capped(layer, score):
+    return layer.soft_cap * np.tanh(score / layer.soft_cap) if layer.soft_cap else score
+
+
 def attention(
     layer,
     query,
@@ -105,7 +109,8 @@ def attention(
     offset = np.broadcast_to(offset, len(query))
     if isinstance(layer, ka.StatefulAttention):
         reach = offset[:, None, None] + np.arange(query.shape[1])[:, None]
-        allowed = allowed[:, 0] & ((not causal) | (np.arange(key.shape[1]) <= reach))
+        ahead, window = np.arange(key.shape[1]) - reach, layer.sliding_window or np.inf
+        allowed = allowed[:, 0] & ((not causal) | (ahead <= 0)) & (abs(ahead) < window)
         given = zip(query, key, allowed & (bias[:, 0] > -np.inf), bias[:, 0], strict=True)
         real = np.broadcast_to(real, key.shape[:2])
         shares = np.array(
@@ -116,8 +121,7 @@ def attention(
         position = i + offset[b]
         too_far = layer.sliding_window and abs(position - j) >= layer.sliding_window
         if allowed[b, h, i, j] and not too_far and not (causal and j > position):
-            s = factor * score(query[b, i], key[b, j], h, position, j)
-            s = layer.soft_cap * np.tanh(s / layer.soft_cap) if layer.soft_cap else s
+            s = capped(layer, factor * score(query[b, i], key[b, j], h, position, j))
             shares[b, h, i, j] = np.exp(
                 s + bias[b, h, i, j] + position_bias(layer, weights, h, position, j)
             )
@@ -148,7 +152,7 @@ def in_order(layer, weights, factor, queries, keys, allowed, bias, real):
             inside += [
                 np.tensordot(wide[j : j + size], own[0], 2) @ own[1] for j in range(len(keys))
             ]
-        e = factor * np.tanh(inside) @ v + bias[i]
+        e = capped(layer, factor * np.tanh(inside) @ v) + bias[i]
         if isinstance(layer, ka.MonotonicAttention):
             stop = allowed[i] * (e + own[0] > 0 if layer.hard else 1 / (1 + np.exp(-e - own[0])))
             last = monotonic(last, stop, allowed[i], layer.stepwise)

@@ -1,11 +1,13 @@
 """Settings and checks that belong to a script's process, and never to a library."""
 
+import contextlib
 import ctypes
 import importlib.util
+import os
 import platform
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 
 def run(main: Callable[[], None]) -> None:
@@ -25,6 +27,24 @@ def keep_freed_memory() -> None:
         options = {trim_threshold: 2**31 - 1, top_pad: 2**26, mmap_max: 0, arena_max: 1}
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def halve_threads() -> None:
+    """For a step that runs as two halves. It counts only before TensorFlow's first operation."""
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
+
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """For making or loading a tokenizer, as tensorflow-text then logs a line at any log level."""
+    terminal = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)
 
 
 def require(*modules: str, extra: str = "examples") -> None:

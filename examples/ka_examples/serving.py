@@ -11,6 +11,7 @@ import tensorflow as tf
 from ka_examples.data.translation import MAX_SERVING_TOKENS
 from ka_examples.files import reading, replacing
 from ka_examples.models.decoding import Decoder
+from ka_examples.process import hushed
 from keras_attention import text
 
 BEAM_SIZE = 4
@@ -35,7 +36,7 @@ class Translator:
         found = [p for p in (folder / "saved_model", folder) if (p / "saved_model.pb").is_file()]
         if not found:
             sys.exit(f"{folder} holds no SavedModel. Give the --out folder of a finished run.")
-        with reading(found[0]) as path:
+        with reading(found[0]) as path, hushed():
             self._loaded = tf.saved_model.load(str(path))
         if "text" not in getattr(
             self._loaded.signatures.get("serving_default"), "output_dtypes", ()
@@ -66,5 +67,5 @@ def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
         sys.exit(f"{folder} lacks {' and '.join(missing)}, which {flag} needs.")
     with reading(folder / "model.keras") as path:
         model = keras.saving.load_model(path)
-    with reading(folder / "tokenizer.model") as path:
+    with reading(folder / "tokenizer.model") as path, hushed():
         return model, text.Tokenizer.load(path)

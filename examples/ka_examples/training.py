@@ -34,6 +34,8 @@ class Budget:
     warmup_steps: int
     weight_decay: float = 0.0
     label_smoothing: float = 0.1
+    optimizer: str = "adam"  # or "muon", which leaves all but the hidden matrices to Adam
+    xla: bool = True
 
     def fraction_used(self, now: Progress) -> float:
         # The last step and the last validation have to fit in the time too.
@@ -57,14 +59,14 @@ def train(
     With a `checkpoint`, it goes on from that file if it exists, and keeps it up to date. Of
     several workers, only the chief gives one.
     """
-    stepper = Stepper(model, budget.weight_decay, budget.label_smoothing)
+    stepper = stepper_for(model, budget)
     state = restore(stepper, checkpoint)
     now, losses = state.progress, []
     began, saved_at = time.monotonic() - now.seconds, now.seconds
     stream = batches.skip(now.steps).as_numpy_iterator()
 
     if now.fraction < 1:
-        print("Training. The first steps are slow, as XLA compiles each batch shape.", flush=True)
+        print("Training. The first steps are slow, as they are compiled.", flush=True)
     look = {"bar_format": "{percentage:3.0f}% {bar} {remaining} to go", "leave": False}
     bar = tqdm(total=1, initial=now.fraction, disable=None, **look)  # only on a terminal
     with deferred_signals() as signals, bar:
@@ -108,6 +110,10 @@ def train(
         "training_seconds": round(now.seconds, 1),
         "validation_loss": round(now.best_loss, 4),
     }
+
+
+def stepper_for(model: keras.Model, budget: Budget) -> Stepper:
+    return Stepper(model, budget.weight_decay, budget.label_smoothing, budget.optimizer, budget.xla)
 
 
 def validate(stepper: Stepper, validation: tf.data.Dataset, state: Checkpoint) -> float:

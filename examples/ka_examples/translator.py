@@ -27,6 +27,7 @@ def build(
             heads=4,
             dropout=dropout,
             scale=scale,
+            quick=settings.quick,
         )
     return recurrent.build(
         vocabulary_size,

@@ -36,8 +36,9 @@ def run_processes(tmp_path, model, configs):
 
 
 @pytest.mark.processes
-def test_two_logical_cpus(tmp_path):
-    assert run_processes(tmp_path, "bahdanau", [{}]) == [["run"]]
+@pytest.mark.parametrize("model", ["bahdanau", "transformer"])  # with XLA and Adam, and without
+def test_two_logical_cpus(model, tmp_path):
+    assert run_processes(tmp_path, model, [{}]) == [["run"]]
 
 
 @pytest.mark.processes

@@ -6,15 +6,15 @@ import keras_attention as ka
 from ka_examples.models import recurrent, transformer
 from ka_examples.models.decoding import Decoder
 from tests.decoding.models import assert_same, by_definition
-from tests.helpers import assert_close
+from tests.helpers import assert_close, randomize
 
+SMALL = {"width": 8, "depth": 2, "heads": 2, "dropout": 0.1, "scale": True}
 MODELS = {
     "bahdanau": lambda: recurrent.build(13, ka.BahdanauAttention(5), width=6, units=8, dropout=0.1),
     "fixed": lambda: recurrent.build(13, None, width=6, units=8, dropout=0.1),
     "one way": lambda: recurrent.build(13, None, width=6, units=8, dropout=0, bidirectional=False),
-    "transformer": lambda: transformer.build(
-        13, width=8, depth=2, heads=2, dropout=0.1, scale=True
-    ),
+    "transformer": lambda: transformer.build(13, **SMALL),
+    "quick": lambda: randomize(transformer.build(13, **SMALL, quick=True)),  # or branches are 0
 }
 SOURCE = tf.constant([[4, 5, 6, 7], [8, 9, 0, 0], [0, 0, 0, 0]])
 TARGET = tf.constant([[1, 5, 3], [1, 12, 4], [1, 7, 7]])

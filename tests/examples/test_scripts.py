@@ -76,6 +76,7 @@ def train_with_interruptions(*command):
 
     finished = run_python(*command)
     assert int(re.search(r"Going on from step (\d+)", finished.stdout)[1]) > stopped
+    assert finished.stderr == ""  # of TensorFlow's own lines, too
 
 
 @pytest.mark.processes

@@ -25,9 +25,17 @@ def test_the_loss_is_keras_s_over_real_tokens():
     assert_close(token_loss(labels, logits, 0.1), each.numpy()[labels != 0].sum())
 
 
+def test_a_step_by_halves_is_the_step_of_the_whole_batch():
+    steppers = [Stepper(tiny_model(), 0.1, 0.1, xla=xla) for xla in (True, False)]
+    for rows in (5, 1):  # of one row, a half is empty
+        batch = tf.nest.map_structure(lambda x: x[:rows], BATCH)  # noqa: B023
+        assert_close(*(stepper.step(batch, 0.01, [])[0] for stepper in steppers))
+    assert_close(*(stepper.model.get_weights() for stepper in steppers), 1e-4)
+
+
 def interrupt_step(monkeypatch, number):
     def step(self, *arguments):
-        if self.optimizer.iterations == number - 1:
+        if next(iter(self.optimizers)).iterations == number - 1:
             signal.raise_signal(signal.SIGINT)
         return real(self, *arguments)
 
@@ -35,8 +43,9 @@ def interrupt_step(monkeypatch, number):
     monkeypatch.setattr(Stepper, "step", step)
 
 
-def test_an_interrupted_training_ends_with_the_very_same_weights(tmp_path, monkeypatch):
-    budget, path = Budget(20, np.inf, 0.01, warmup_steps=3), tmp_path / "checkpoint.npz"
+@pytest.mark.parametrize("recipe", [{}, {"optimizer": "muon", "xla": False}], ids=["Adam", "Muon"])
+def test_an_interrupted_training_ends_with_the_very_same_weights(recipe, tmp_path, monkeypatch):
+    budget, path = Budget(20, np.inf, 0.01, warmup_steps=3, **recipe), tmp_path / "checkpoint.npz"
     whole, resumed = tiny_model(dropout=0.3), tiny_model(dropout=0.3)
     train(whole, BATCHES, VALIDATION, budget)
     interrupt_step(monkeypatch, 6)  # the next step carries the news to any other workers

@@ -37,6 +37,14 @@ def test_every_form_of_scale(name, scale):
 
 
 @every_layer
+def test_a_cap_and_a_window(name):
+    layer = built(name, soft_cap=0.5, sliding_window=2, dtype="float64")
+    assert layer.get_config().items() >= {"soft_cap": 0.5, "sliding_window": 2}.items()
+    found = layer(*(inputs := sequences("float64")), return_attention_scores=True)
+    assert_close(found, reference.attention(layer, *inputs), 1e-10)
+
+
+@every_layer
 def test_all_masks_and_a_bias_together_with_their_gradients(name):
     layer = built(name, scale="learned", dtype="float64")
     query, value = sequences("float64")

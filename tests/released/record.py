@@ -5,7 +5,7 @@ import json
 import sys
 from unittest import mock
 
-from ka_examples import translator  # isort: skip  (first: it readies the process for Keras)
+from ka_examples import planning, translator  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 import keras_attention as ka
 from ka_examples.settings import for_grammar
 from ka_examples.training import Budget, train
-from tests.helpers import randomize, script
+from tests.helpers import randomize
 from tests.released import models, runs, signatures
 
 
@@ -38,7 +38,7 @@ for name, make in models.LAYERS.items():
 
 small = dataclasses.replace(for_grammar(1), vocabulary_size=290, width=8, depth=1, dropout=0.1)
 for name in runs.MODELS:
-    with mock.patch.object(script("translate"), "for_grammar", return_value=small):
+    with mock.patch.object(planning, "for_grammar", return_value=small):
         run, settings, tokenizer = runs.begin(name, folder / f"translate-{name}")
     model = translator.build(name, tokenizer.vocabulary_size, settings, scale=True)
     batches = translator.batches(runs.SPLITS, tokenizer, settings, seed=0)

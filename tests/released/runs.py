@@ -4,9 +4,9 @@ import argparse
 
 import tensorflow as tf
 
+from ka_examples import planning
 from ka_examples.data.translation import Splits
 from ka_examples.models.decoding import Decoder
-from tests.helpers import script
 
 MODELS = ["bahdanau", "transformer"]
 PAIRS = [("the man sleeps", "l'homme dort"), ("a red star", "une étoile rouge")]
@@ -19,7 +19,7 @@ def begin(model, out):
     args = argparse.Namespace(
         **flags, model=model, out=out, seed=0, no_scale=False, distribute=False
     )
-    return script("translate").begin(args, SPLITS, tf.distribute.get_strategy())
+    return planning.begin(args, SPLITS, tf.distribute.get_strategy())
 
 
 def scores(model, tokenizer):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ka_examples.data import grammar
 from ka_examples.data.corpus import Pair, read_corpus
 from ka_examples.data.lines import CorpusError
+from ka_examples.process import hushed
 from keras_attention import text
 
 MAX_TRAINING_TOKENS = 256
@@ -63,6 +64,7 @@ def from_files(
     return Splits(pairs, *held_out)
 
 
+@hushed()
 def learn_tokenizer(pairs: list[Pair], vocabulary_size: int) -> text.Tokenizer:
     # A text that is all on one line would take long, and is left out of training anyway.
     most = LONGEST_TOKEN * MAX_TRAINING_TOKENS

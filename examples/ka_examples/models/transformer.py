@@ -9,9 +9,21 @@ import keras_attention as ka
 
 
 def build(
-    vocabulary_size: int, *, width: int, depth: int, heads: int, dropout: float, scale: Any
+    vocabulary_size: int,
+    *,
+    width: int,
+    depth: int,
+    heads: int,
+    dropout: float,
+    scale: Any,
+    quick: bool = False,
 ) -> keras.Model:
-    """(source ids, target ids) to the logits of each next token."""
+    """(source ids, target ids) to the logits of each next token.
+
+    A `quick` model learns more in the same time. Its queries and keys are normalized, its ReLU is
+    squared, each branch starts at zero, and its decoder has one block fewer. Its cross-attention
+    knows positions too, so a word's translation is first sought near the word's own place.
+    """
     source = keras.Input((None,), dtype="int32", name="source")
     target = keras.Input((None,), dtype="int32", name="target")
     source_mask = ops.not_equal(source, 0)
@@ -28,23 +40,31 @@ def build(
     def norm(x: Any, name: str) -> Any:
         return layers.RMSNormalization(name=f"{name}_norm")(x)
 
+    def join(x: Any, branch: Any, last: keras.Layer) -> Any:
+        if quick:
+            last.kernel.assign(ops.zeros_like(last.kernel))
+        return x + drop(branch)
+
     def attend(x: Any, memory: Any, name: str, **masks: Any) -> Any:
-        """Self-attention if there is no `memory`. Positions matter within a sentence only."""
+        """Self-attention if there is no `memory`."""
         attention = ka.MultiHeadAttention(
             heads,
             width // heads,
             use_bias=False,
             scale=scale,
-            rotary_base=1000.0 if memory is None else None,
+            qk_norm=quick,
+            rotary_base=1000.0 if quick or memory is None else None,
             implementation="plain",
             name=name,
         )
         query = norm(x, name)
-        return x + drop(attention(query, query if memory is None else memory, **masks))
+        output = attention(query, query if memory is None else memory, **masks)
+        return join(x, output, attention.output_dense)
 
     def feed_forward(x: Any, name: str) -> Any:
         hidden = layers.Dense(3 * width, activation="relu", name=f"{name}_in")(norm(x, name))
-        return x + drop(layers.Dense(width, name=f"{name}_out")(hidden))
+        out = layers.Dense(width, name=f"{name}_out")
+        return join(x, out(ops.square(hidden) if quick else hidden), out)
 
     x = drop(embedding(source) * width**0.5)
     for i in range(depth):
@@ -54,7 +74,7 @@ def build(
 
     # The target's padding comes last, so the causal mask already hides it.
     y = drop(embedding(target) * width**0.5)
-    for i in range(depth):
+    for i in range(max(1, depth - quick)):
         y = attend(y, None, f"decoder_{i}_self", use_causal_mask=True)
         y = attend(y, memory, f"decoder_{i}_cross", value_mask=source_mask)
         y = feed_forward(y, f"decoder_{i}_feed")
