@@ -9,6 +9,7 @@ from keras import ops
 from keras_attention._core import checks
 from keras_attention._core.tensors import Tensor
 from keras_attention._decoding.common import Goal, read_ids
+from keras_attention._decoding.prompts import places
 from keras_attention._layers.cache import pick
 
 
@@ -32,14 +33,14 @@ class TextRules(NamedTuple):
     ) -> Tensor:
         """`tokens` has each row's prompt and text up to its index `last`, and `made` are new."""
         vocabulary, last = scores.shape[-1], ops.expand_dims(last, 1)
-        places = ops.expand_dims(ops.arange(ops.shape(tokens)[1], dtype="int32"), 0)
+        at = places(ops.shape(tokens)[1])
         if self.repetition_penalty != 1:
-            scores = self.penalize(scores, marked(tokens, places <= last, vocabulary))
+            scores = self.penalize(scores, marked(tokens, at <= last, vocabulary))
         if size := self.no_repeat_ngram_size:
             # A token is ruled out if it has once followed what the text now ends with.
-            repeats = ops.logical_and(places >= size - 1, places <= last)
+            repeats = ops.logical_and(at >= size - 1, at <= last)
             for back in range(1, size):
-                before = pick(tokens, ops.maximum(places - back, ops.zeros_like(last)))
+                before = pick(tokens, ops.maximum(at - back, ops.zeros_like(last)))
                 now = pick(tokens, ops.maximum(last + 1 - back, 0))
                 repeats = ops.logical_and(repeats, ops.equal(before, now))
             scores = ops.where(marked(tokens, repeats, vocabulary), -math.inf, scores)

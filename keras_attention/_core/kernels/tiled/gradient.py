@@ -76,12 +76,12 @@ def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Pl
         return results[0], gradient
 
     def second_derivatives(arguments: list[Tensor], seeds: list[Tensor]) -> list[Tensor]:
-        def first(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
+        def first_by_tape(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
             return pull_back(
                 lambda *x: [widen(plain(problem.with_sources(x))[0])], inputs, [upstream]
             )
 
-        return pull_back(first, arguments, seeds)
+        return pull_back(first_by_tape, arguments, seeds)
 
     return tf.cast(mix(*problem.sources()), value_dtype)
 
