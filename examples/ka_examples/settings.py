@@ -13,6 +13,7 @@ from ka_examples.training import Budget
 OPERATIONS_PER_WORD = 4e7
 WORDS_PER_COMPILATION = 175_000  # as many could be trained on meanwhile
 MOST_EPOCHS = 100
+EPOCHS_REMEMBERED = 3  # by a weight, under Muon's decay, which costs less learning than dropout
 GRAMMAR_MINUTES = 3.5
 BATCH_TOKENS = (256, 32_768)  # the least holds the longest sentence
 
@@ -57,6 +58,8 @@ def for_corpus(
     usual_batch = (1.3 if quick else 0.75) * np.sqrt(seen)
     tokens_per_batch = tokens_per_batch or int(np.clip(usual_batch, 256, 8192))
     steps_per_epoch = max(1.0, 1.5 * words / tokens_per_batch)
+    rate = (2.5e-2 if quick else 4e-3) * 128 / width
+    decay = np.clip(1 / (rate * EPOCHS_REMEMBERED * steps_per_epoch), 0.03, 0.4) if quick else 0.05
     # On a CPU, XLA gains a Transformer less than its padding and compiling cost.
     xla = speed.on_gpu or not quick
     return Settings(
@@ -64,16 +67,16 @@ def for_corpus(
         width=width,
         depth=3,
         # The more often the model sees each sentence, the more it must be kept from memorizing.
-        dropout=round(float(np.interp(epochs, [1, 12, 25, MOST_EPOCHS], [0, 0.1, 0.2, 0.3])), 2),
+        dropout=round(float(np.interp(epochs, [1, 10, MOST_EPOCHS], [0.0, 0.1, 0.3])), 2),
         tokens_per_batch=tokens_per_batch,
         # More buckets waste less on padding, but under XLA each costs a compilation.
         buckets=int(np.clip(np.sqrt(seen / WORDS_PER_COMPILATION), 1, 8)) if xla else 16,
         budget=Budget(
             steps=int(MOST_EPOCHS * steps_per_epoch),
             minutes=minutes,
-            learning_rate=(2.5e-2 if quick else 4e-3) * 128 / width,
+            learning_rate=rate,
             warmup_steps=int(np.clip(0.05 * epochs * steps_per_epoch, 10, 2000)),
-            weight_decay=0.03 if quick else 0.05,
+            weight_decay=round(float(decay), 3),
             optimizer="muon" if quick else "adam",
             xla=xla,
         ),
