@@ -1,24 +1,30 @@
 import gc
 import os
+from unittest import mock
 
 import ka_examples  # noqa: F401  # isort: skip  (first: it readies the process for Keras)
 
 # Tests compile much and compute little. This leaves XLA's own passes on, and skips LLVM's.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 
 import keras
 import pytest
+import tensorflow as tf
 
 from keras_attention._core import attention, costs, scores
 
 # Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.
 gc.freeze()
 gc.set_threshold(50_000)
+tf.debugging.disable_traceback_filtering()  # it wraps every operation
 
 
 @pytest.fixture(autouse=True)
 def seeded():
-    keras.utils.set_random_seed(0)
+    with mock.patch.object(tf.random, "set_seed"):  # which would drop every compiled kernel
+        keras.utils.set_random_seed(0)
 
 
 @pytest.fixture
