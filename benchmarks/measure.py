@@ -31,6 +31,7 @@ class Measurement(NamedTuple):
 Results = dict[tuple[str, str], Measurement]  # by side and mode
 MOST_ROUNDS = 30
 LEAST_SECONDS = 0.05  # of one turn
+WEIGHING = "weighing"  # the process in which every side's memory is measured
 
 
 def seconds_of(function: Callable[[], Any]) -> float:
@@ -44,14 +45,16 @@ def resident_mb(field: str) -> float:
     return int(kibibytes) * 1024 / 1e6
 
 
-def start(backend: str) -> None:
+def start(side: str, backend: str) -> None:
     os.environ.update(KERAS_BACKEND=backend, TF_CPP_MIN_LOG_LEVEL="3")
+    if side == WEIGHING:  # oneDNN's pool of freed memory would hide any peak
+        os.environ["TF_ONEDNN_USE_SYSTEM_ALLOCATOR"] = "1"
     logging.disable(logging.WARNING)
 
 
 @functools.cache
 def process_of(side: str, backend: str) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start, (backend,))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start, (side, backend))
 
 
 def in_process(
@@ -114,11 +117,12 @@ def in_turns(entries: dict[str, tuple[str, Case]], seconds: float) -> Results:
 
     Each has a process, and they take turns for about `seconds`, so that a slow spell meets all.
     """
-    results = {
-        (name, mode): measurement
-        for name, (side, case) in entries.items()
-        for mode, measurement in in_process(name, load, side, case, backend=case.backend).items()
-    }
+    results = {}
+    for name, (side, case) in entries.items():
+        timed = weighed = in_process(name, load, side, case, backend=case.backend)
+        if case.backend == "tensorflow":
+            weighed = in_process(WEIGHING, load, side, case)
+        results |= {(name, x): timed[x]._replace(memory_mb=weighed[x].memory_mb) for x in timed}
     one_round = sum(max(m.ms / 1e3, LEAST_SECONDS) for m in results.values())
     for _ in range(min(round(seconds / one_round), MOST_ROUNDS)):
         for (name, mode), best in results.items():
