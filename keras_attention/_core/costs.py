@@ -7,7 +7,7 @@ from keras import ops
 from keras_attention._core.devices import on_accelerator
 from keras_attention._core.problem import Problem
 from keras_attention._core.tensorflow_ops import is_taped, on_jax, on_tensorflow
-from keras_attention._core.tensors import Tensor, dtype_of
+from keras_attention._core.tensors import Tensor, dtype_of, shape_of
 
 # The most bytes of scores that are computed at once. On a CPU, tiles are quicker beyond these, as
 # `python -m benchmarks.crossover` shows. On an accelerator one product is, so memory alone decides.
@@ -21,7 +21,7 @@ WIDER_ON_ACCELERATORS = 8  # each side of a tile
 
 def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
     """A Python boolean, or a tensor if it depends on lengths that are not known yet."""
-    (batch, heads, queries, width), keys = ops.shape(problem.query), ops.shape(problem.key)[2]
+    (batch, heads, queries, width), keys = shape_of(problem.query), shape_of(problem.key)[2]
     most = PLAIN_BYTES["accelerator" if on_accelerator(problem.query) else "cpu"]
     most *= 1 if with_gradients else MORE_WITHOUT_GRADIENTS
     size = 8 if dtype_of(problem.query) == "float64" else 4
@@ -43,5 +43,7 @@ def wants_gradients(problem: Problem) -> bool:
 def tile_of(problem: Problem) -> tuple[int, int, int]:
     """Its usual rows and columns, and how many numbers to fill it up to with more examples."""
     rows, columns, numbers = problem.score.TILE
+    if problem.score.is_dot_product and not problem.modifiers:
+        columns *= 2  # narrow tiles pay only where some may be skipped
     wider = WIDER_ON_ACCELERATORS if on_accelerator(problem.query) else 1
     return rows * wider, columns * wider, numbers * wider**2

@@ -1,5 +1,6 @@
 """Products in which consecutive query heads share one key/value head."""
 
+import tensorflow as tf
 from keras import ops
 
 from keras_attention._core.tensors import Tensor
@@ -16,6 +17,13 @@ def regroup(x: Tensor, heads: int) -> Tensor:
 def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     """x @ shared, where `shared` may have fewer heads than x, without repeating it."""
     return regroup(ops.matmul(regroup(x, shared.shape[1]), shared), x.shape[1])
+
+
+def dot_products(x: Tensor, shared: Tensor) -> Tensor:
+    """x @ turn(shared). A graph's optimizer spares the turning, and eagerly this does."""
+    if not (isinstance(x, tf.Tensor) and tf.executing_eagerly()):
+        return grouped_matmul(x, turn(shared))
+    return regroup(tf.matmul(regroup(x, shared.shape[1]), shared, transpose_b=True), x.shape[1])
 
 
 def turn(x: Tensor) -> Tensor:

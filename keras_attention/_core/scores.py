@@ -8,7 +8,7 @@ from typing import Any
 from keras import ops
 
 from keras_attention._core.checks import refuse_shape
-from keras_attention._core.heads import grouped_matmul, regroup, turn
+from keras_attention._core.heads import dot_products, grouped_matmul, regroup, turn
 from keras_attention._core.portable import project
 from keras_attention._core.problem import WHOLE, Score, tensor
 from keras_attention._core.substitution import substituted
@@ -26,7 +26,7 @@ class DotProduct(Score):
     is_dot_product = True
 
     def __call__(self, query: Tensor, key: Tensor) -> Tensor:
-        return widen(grouped_matmul(query, turn(key)))
+        return widen(dot_products(query, key))
 
     def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
         return self, query * ops.convert_to_tensor(factor, dtype_of(query))

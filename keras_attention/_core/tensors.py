@@ -48,6 +48,11 @@ def constant(value: float, like: Tensor) -> Tensor:
     return ops.convert_to_tensor(value, dtype_of(like))
 
 
+def shape_of(x: Tensor) -> tuple[Tensor, ...]:
+    """`ops.shape`, without the operation that it runs even if every size is known."""
+    return tuple(x.shape if all(isinstance(n, int) for n in x.shape) else ops.shape(x))
+
+
 def sizes_differ(a: int | None, b: int | None) -> bool:
     """Whether two axis sizes are both known, and unequal."""
     return a is not None and b is not None and a != b

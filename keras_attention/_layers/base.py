@@ -17,7 +17,7 @@ from keras_attention._core.problem import Modifier
 from keras_attention._core.scores import OwnScore
 from keras_attention._core.substitution import Live
 from keras_attention._core.tensorflow_ops import is_ragged
-from keras_attention._core.tensors import Shape, Tensor
+from keras_attention._core.tensors import Shape, Tensor, shape_of
 from keras_attention._layers import inputs
 from keras_attention._layers.held_biases import HeldBiases
 from keras_attention._layers.keras_private import set_keras_mask, sublayers
@@ -208,7 +208,7 @@ class AttentionBase(Layer):
         memory = self._remember(Source(value, key, *masks), key_offset)
         if memory.mask is not None:
             return memory
-        batch, _, keys, _ = ops.shape(memory.key)
+        batch, _, keys, _ = shape_of(memory.key)
         return memory._replace(mask=ops.ones((batch, keys), "bool"))
 
     @tappable
@@ -335,12 +335,12 @@ class AttentionBase(Layer):
         """`keys_at` has the keys' positions, if not 0, 1, 2…. `options` go to `_attend`."""
         self._check_build_was_finished()
         query, mask = inputs.read_sequence(request.query, request.query_mask, self.compute_dtype)
-        examples, _, keys, _ = ops.shape(memory.key)
+        examples, _, keys, _ = shape_of(memory.key)
         query, mask = (
             inputs.for_each_example(query, examples),
             inputs.for_each_example(mask, examples),
         )
-        (batch, *_, queries, _), heads = ops.shape(query), self._heads_for(query.shape)
+        (batch, *_, queries, _), heads = shape_of(query), self._heads_for(query.shape)
         shape = (batch, heads or 1, queries, keys)
         at, from_zero = None, request.query_offset is None and keys_at is None
         if request.use_causal_mask or self._uses_positions:
