@@ -2,12 +2,12 @@ import gc
 import os
 from unittest import mock
 
-import ka_examples  # noqa: F401  # isort: skip  (first: it readies the process for Keras)
-
 # Tests compile much and compute little. This leaves XLA's own passes on, and skips LLVM's.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 )
+
+import ka_examples  # noqa: F401  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import pytest

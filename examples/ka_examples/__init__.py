@@ -6,12 +6,16 @@ import sys
 import warnings
 from pathlib import Path
 
+from ka_examples.process import hushed
+
 # Python looks for modules in a script's folder first, where each script would hide the package of
 # its name: pandas, which Keras imports, tries `import bottleneck`. This package is found already.
 SCRIPTS = Path(__file__).resolve().parent.parent
 sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != SCRIPTS]
 # TensorFlow reads this once, on import.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+with hushed():
+    import tensorflow  # noqa: F401
 # A console that cannot show a sample must not end the run.
 if isinstance(sys.stdout, io.TextIOWrapper):
     sys.stdout.reconfigure(errors="backslashreplace")

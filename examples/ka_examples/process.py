@@ -36,7 +36,7 @@ def halve_threads() -> None:
 
 @contextlib.contextmanager
 def hushed() -> Iterator[None]:
-    """For making or loading a tokenizer, as tensorflow-text then logs a line at any log level."""
+    """For importing TensorFlow and for making a tokenizer, which both log at any log level."""
     terminal = os.dup(2)
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
