@@ -97,7 +97,8 @@ def test_packed_documents_equal_each_alone(name, small_tiles):
 @pytest.mark.parametrize(
     ("position_bias", "given", "tiles"),
     [
-        (None, {}, 16),
+        (None, {}, 8),  # where nothing can be hidden, they are twice as wide
+        (None, {"value_mask": padding([16], 16)}, 16),
         (None, {"value_mask": padding([5], 16)}, 8),
         (None, {"query_mask": padding([3], 16), "value_mask": padding([5], 16)}, 2),
         (None, {"segment_ids": np.arange(16)[None] // 8}, 8),
