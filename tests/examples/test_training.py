@@ -106,3 +106,13 @@ def test_no_damaged_byte_loads_as_other_contents(tmp_path):
         except SystemExit as stop:
             refused += "c.npz" in str(stop)
     assert refused > 500
+
+
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_only_a_terminal_gets_a_progress_bar(on_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(Stepper, "step", lambda self, batch, rate, votes: (0.0, votes))
+    monkeypatch.setattr("sys.stderr.isatty", lambda: on_terminal)
+    train(tiny_model(), BATCHES, VALIDATION, Budget(2, np.inf, 0.01, warmup_steps=1))
+    said = capsys.readouterr()
+    assert said.out.count("validation loss") == 2
+    assert bool(re.search(r"50% .* to go", said.err)) == on_terminal
