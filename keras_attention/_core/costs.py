@@ -37,7 +37,8 @@ def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
 def wants_gradients(problem: Problem) -> bool:
     if on_tensorflow():
         return is_taped()
-    return on_jax() or any(x.requires_grad for x in problem.sources())  # JAX does not tell
+    # JAX does not tell. A source may be a Keras variable, which does not either.
+    return on_jax() or any(ops.convert_to_tensor(x).requires_grad for x in problem.sources())
 
 
 def tile_of(problem: Problem) -> tuple[int, int, int]:
