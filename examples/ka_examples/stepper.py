@@ -59,7 +59,9 @@ class Stepper:
         if xla:
             self._gradients = graph(self._gradients_of, jit_compile=True)
         else:
-            self._gradients = graph(self._gradients_by_halves, [[MATRIX] * 3, tf.TensorSpec(())])
+            abreast_already = self.strategy.num_replicas_in_sync > 1
+            gradients = self._gradients_of if abreast_already else self._gradients_by_halves
+            self._gradients = graph(gradients, [[MATRIX] * 3, tf.TensorSpec(())])
         if self.strategy is tf.distribute.get_strategy():
             # Compiled apart, so that no new shape of batch compiles the update again.
             self._update, self._run = graph(self._apply, jit_compile=True), self._run_replicas
