@@ -24,7 +24,7 @@ from keras_attention._layers.rnn import AttentionRNN
 from keras_attention._layers.rotary import Rotary
 from keras_attention._layers.stateful import AttentionStep, StatefulAttention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ALiBi",

@@ -12,6 +12,7 @@ import keras_attention as ka
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/signatures.json"))
 WIDTH = 6
+LINEAR = {"rope_type": "linear", "factor": 2.0}
 LAYERS = {
     "dot": lambda: ka.ScaledDotProductAttention(scale="learned", soft_cap=2.0, sliding_window=3),
     "multi_head": lambda: ka.MultiHeadAttention(2, 3, 5, dropout=0.1),
@@ -26,7 +27,28 @@ LAYERS = {
         [layers.GRUCell(3), layers.LSTMCell(4)], ka.MultiHeadAttention(2, 3), input_feeding=True
     ),
     "dropout": lambda: ka.HashedDropout(0.1),
+    "positions": lambda: ka.MultiHeadAttention(
+        2,
+        6,
+        position_bias=[ka.ALiBi(2), ka.RelativeBias(2, 8, 5)],
+        rotary=ka.Rotary(50.0, width=4, interleaved=True, scaling=LINEAR),
+    ),
+    "gated": lambda: ka.MultiHeadAttention(2, 3, use_gate=True, keras_masks=True),
+    "converted_groups": lambda: converted(layers.GroupQueryAttention(3, 4, 2)),
+    "rnn_location": lambda: decoder(ka.LocationSensitiveAttention(5, filters=2, kernel_size=3)),
+    "rnn_monotonic": lambda: decoder(ka.MonotonicAttention(5, hard=False)),
+    "rnn_stepwise": lambda: decoder(ka.MonotonicAttention(5, stepwise=True)),
+    "rnn_coverage": lambda: decoder(ka.CoverageAttention(5, loss_weight=0.5)),
 }
+
+
+def converted(layer):
+    layer.build(*[(None, None, WIDTH)] * 2)
+    return ka.convert(layer)
+
+
+def decoder(attention):
+    return ka.AttentionRNN(layers.GRUCell(4), attention)
 
 
 def build(layer, batch=None, queries=None, keys=None):

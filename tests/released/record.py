@@ -1,8 +1,8 @@
 """Saves this version's files and interface in a new folder here: `make record`."""
 
-import dataclasses
 import json
 import sys
+from dataclasses import replace
 from unittest import mock
 
 from ka_examples import planning, translator  # isort: skip  (first: it readies the process for Keras)
@@ -12,7 +12,7 @@ import numpy as np
 
 import keras_attention as ka
 from ka_examples.settings import for_grammar
-from ka_examples.training import Budget, train
+from ka_examples.training import train
 from tests.helpers import randomize
 from tests.released import models, runs, signatures
 
@@ -36,13 +36,15 @@ for name, make in models.LAYERS.items():
     model.save_weights(folder / f"{name}.weights.h5")
     expected[name] = np.asarray(model(models.inputs()), float).round(7).tolist()
 
-small = dataclasses.replace(for_grammar(1), vocabulary_size=290, width=8, depth=1, dropout=0.1)
+small = replace(for_grammar(1), vocabulary_size=290, width=8, depth=1, dropout=0.1)
+muon = replace(small.budget, optimizer="muon", xla=False)
+recipes = {"bahdanau": small, "transformer": replace(small, depth=2, quick=True, budget=muon)}
 for name in runs.MODELS:
-    with mock.patch.object(planning, "for_grammar", return_value=small):
+    with mock.patch.object(planning, "for_grammar", return_value=recipes[name]):
         run, settings, tokenizer = runs.begin(name, folder / f"translate-{name}")
     model = translator.build(name, tokenizer.vocabulary_size, settings, scale=True)
     batches = translator.batches(runs.SPLITS, tokenizer, settings, seed=0)
-    train(model, *batches, Budget(3, np.inf, 0.01, warmup_steps=1), run.checkpoint)
+    train(model, *batches, replace(settings.budget, steps=3, warmup_steps=1), run.checkpoint)
     model.save(run.out / "model.keras")
     expected[run.out.name] = runs.scores(model, tokenizer)
 

@@ -14,7 +14,6 @@ from tests.decoding import models as decoding
 from tests.helpers import (
     QUERY_KEY_LAYERS,
     ROOT,
-    STATEFUL_LAYERS,
     WIDTH,
     assert_close,
     normal,
@@ -60,15 +59,6 @@ def assert_agree(model, run, *shapes):
 @pytest.mark.parametrize("name", models.LAYERS)
 def test_every_layer_with_its_masks(name, convert, tmp_path):
     model = randomize(models.build(models.LAYERS[name](), None, 5, 7))
-    assert_agree(model, convert(model, tmp_path), (3, 5, 7), (2, 5, 7))
-
-
-@every_runtime
-@pytest.mark.parametrize("name", STATEFUL_LAYERS)
-def test_a_decoder_whose_attention_has_a_state(name, convert, tmp_path):
-    attention = STATEFUL_LAYERS[name](**{"hard": True} if name == "stepwise" else {})
-    rnn = ka.AttentionRNN(keras.layers.GRUCell(4), attention)
-    model = randomize(models.build(rnn, None, 5, 7))
     assert_agree(model, convert(model, tmp_path), (3, 5, 7), (2, 5, 7))
 
 
