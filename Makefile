@@ -4,13 +4,16 @@ READY := .venv/.ready
 COLAB := .venv-colab
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test processes browser docs runtimes colab lint bench parity installs record
+.PHONY: demo test sweeps processes browser docs runtimes colab lint bench parity installs record
 
 demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
 
 test: $(READY)
-	$(PYTEST) -m "not processes"
+	$(PYTEST) -m "not (further or processes)"
+
+sweeps: $(READY)
+	$(PYTEST) -m further
 
 processes: $(READY)
 	$(PYTEST) -m processes

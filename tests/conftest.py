@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from unittest import mock
@@ -12,6 +13,7 @@ import ka_examples  # noqa: F401  # isort: skip  (first: it readies the process 
 import keras
 import pytest
 import tensorflow as tf
+from tensorflow.python.util import tf_stack
 
 from keras_attention._core import attention, costs, scores
 
@@ -19,6 +21,16 @@ from keras_attention._core import attention, costs, scores
 gc.freeze()
 gc.set_threshold(50_000)
 tf.debugging.disable_traceback_filtering()  # it wraps every operation
+tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)  # or each one walks pytest's stack
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("sweep") and item.function in begun:
+            item.add_marker("further")
+        begun.add(item.function)
 
 
 @pytest.fixture(autouse=True)

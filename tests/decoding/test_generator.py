@@ -50,6 +50,7 @@ def summary(generator):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_it_gives_the_whole_model_s_text_and_caches_what_it_can(name):
     make, inputs, key, ways = CASES[name]
     model = sharp(make())
@@ -64,6 +65,7 @@ def test_it_gives_the_whole_model_s_text_and_caches_what_it_can(name):
 @pytest.mark.parametrize(
     ("mode", "name"), [("graph", "keras.io"), ("xla", "keras.io"), ("graph", "stateful")]
 )
+@pytest.mark.sweep
 def test_beams_in_a_caller_s_graph_are_those_of_beam_search_on_the_whole_model(mode, name):
     model, options = sharp(CASES[name][0]()), {"beam_size": 3, "length_penalty": 1.0}
     generator = ka.Generator(model, end_id=(9, 4), **options)

@@ -44,6 +44,7 @@ def interrupt_step(monkeypatch, number):
 
 
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "muon", "xla": False}], ids=["Adam", "Muon"])
+@pytest.mark.sweep
 def test_an_interrupted_training_ends_with_the_very_same_weights(recipe, tmp_path, monkeypatch):
     budget, path = Budget(20, np.inf, 0.01, warmup_steps=3, **recipe), tmp_path / "checkpoint.npz"
     whole, resumed = tiny_model(dropout=0.3), tiny_model(dropout=0.3)

@@ -69,6 +69,7 @@ def test_mistakes_in_a_subclass_are_named():
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("kind", [Distance, WithSublayer])
+@pytest.mark.sweep
 def test_a_score_of_one_s_own_takes_the_tiled_path_if_asked(kind, mode, small_tiles):
     def results(**options):
         layer = kind(scale="learned", dropout=0.2, seed=1, **options)

@@ -51,6 +51,7 @@ class Nearby(ka.PositionBias):
 
 @every_mode
 @pytest.mark.parametrize("name", ["multi_head_options", "bahdanau", "custom"])
+@pytest.mark.sweep
 def test_a_bias_of_one_s_own_and_segments_equal_their_matrices(name, mode, small_tiles):
     common = {"dropout": 0.2, "seed": 1}
     bias, offset = Nearby(2), np.array([0, 2, 40])  # the last row has nothing to read
@@ -107,6 +108,7 @@ def test_packed_documents_equal_each_alone(name, small_tiles):
         (lambda: Nearby(1), {}, 10),
     ],
 )
+@pytest.mark.sweep
 def test_tiles_that_nothing_can_read_cost_no_products(position_bias, given, tiles, monkeypatch):
     count, score = tf.Variable(0, trainable=False), scores.DotProduct.__call__
 

@@ -158,6 +158,7 @@ def test_the_backward_pass_keeps_no_tanh_and_no_copies_of_weights(name, many_key
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 @pytest.mark.parametrize("name", ["bahdanau", "coverage"])
+@pytest.mark.sweep
 def test_second_derivatives_are_the_plain_path_s(name, mode, many_keys):
     def penalized(implementation):
         rnn = built_rnn(layers.GRUCell(4), QUERY_KEY_LAYERS[name](implementation=implementation))

@@ -32,6 +32,7 @@ def whole(layer, x, **kwargs):
 
 
 @pytest.mark.parametrize(("mode", "slots"), [("eager", 4), ("eager", 6), ("graph", 5), ("xla", 4)])
+@pytest.mark.sweep
 def test_it_equals_the_full_pass(mode, slots, small_tiles):
     layer, x = layer_and_input()
     cache = layer.init_cache(BATCH, slots)

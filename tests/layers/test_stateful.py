@@ -145,6 +145,7 @@ def test_steps_and_parts_go_on_from_a_state(name):
     ("name", "implementation", "input_feeding"),
     [("location", "plain", True), ("monotonic", "plain", False), ("stepwise", "auto", True)],
 )
+@pytest.mark.sweep
 def test_a_decoder_trains_under_xla_with_unknown_shapes(name, implementation, input_feeding):
     attention = STATEFUL_LAYERS[name](implementation=implementation, seed=1)
     rnn = ka.AttentionRNN(
@@ -194,6 +195,7 @@ def test_a_subclass_may_hold_layers_and_is_told_what_it_got_wrong():
 
 
 @pytest.mark.parametrize("name", ["location", "stepwise", "coverage", "bahdanau"])
+@pytest.mark.sweep
 def test_a_plain_tf_function_takes_its_steps_without_a_warning_from_autograph(name, caplog):
     layer = built(name)
 
