@@ -4,6 +4,7 @@ The loss is half the sum of the squared outputs. The input's gradient comes befo
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import Case
@@ -41,6 +42,8 @@ def on_tensorflow(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Mod
         return {"eager": lambda: work(x)}
     signature = [tf.TensorSpec((None, None, case.width) if case.unknown_lengths else x.shape)]
     graph, xla = (tf.function(work, signature, False, jit_compile=j) for j in (False, True))
+    if "bfloat16" in case.dtype and "bf16" not in Path("/proc/cpuinfo").read_text():
+        return {"XLA": lambda: xla(x)}  # in graph mode, a step of either side can take minutes
     return {"graph": lambda: graph(x), "XLA": lambda: xla(x)}
 
 
