@@ -42,25 +42,8 @@ def main(monkeypatch, *arguments):
     script("translate").main()
 
 
-@pytest.mark.processes
-def test_copy_task(tmp_path):
-    command = ROOT / "examples/copy_task.py"
-    result = run_python(
-        command,
-        "--model=stepwise",
-        "--length=5",
-        "--test-length=30",
-        "--steps=400",
-        "--out",
-        tmp_path,
-    )
-    assert "gives the same copies" in result.stdout
-    assert {path.name for path in tmp_path.iterdir()} == SAVED
-    metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert min(metrics["exact_match"], metrics["exact_match_at_test_length"]) > 0.9
-
-
-def train_with_interruptions(*command):
+def stopped_by_ctrl_c(*command):
+    """The step after which it stopped."""
     with subprocess.Popen(
         [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
@@ -68,8 +51,24 @@ def train_with_interruptions(*command):
         process.send_signal(signal.SIGINT)
         _, said = process.communicate()
     assert process.returncode == 130
-    stopped = int(re.search(r"Stopped after step (\d+). Run the same command", said)[1])
+    return int(re.search(r"Stopped after step (\d+). Run the same command", said)[1])
 
+
+@pytest.mark.processes
+def test_copy_task_through_ctrl_c(tmp_path):
+    flags = ["--model=stepwise", "--length=5", "--test-length=30", "--steps=400", "--out", tmp_path]
+    stopped = stopped_by_ctrl_c(command := ROOT / "examples/copy_task.py", *flags)
+    result = run_python(command, *flags)
+    assert f"Going on from step {stopped}," in result.stdout
+    assert "gives the same copies" in result.stdout
+    assert {path.name for path in tmp_path.iterdir()} == SAVED
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["steps"] == 400
+    assert min(metrics["exact_match"], metrics["exact_match_at_test_length"]) > 0.9
+
+
+def train_with_interruptions(*command):
+    stopped = stopped_by_ctrl_c(*command)
     killed = run_python(*command, code=KILLED_WHILE_SAVING, check=False)
     assert killed.returncode == -signal.SIGKILL
     assert f"Going on from step {stopped}," in killed.stdout
