@@ -50,3 +50,4 @@ nav:
       - performance.md
       - limits.md
       - contributing.md
+extra_css: [site.css]

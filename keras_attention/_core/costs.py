@@ -9,8 +9,8 @@ from keras_attention._core.problem import Problem
 from keras_attention._core.tensorflow_ops import is_taped, on_jax, on_tensorflow
 from keras_attention._core.tensors import Tensor, dtype_of, shape_of
 
-# The most bytes of scores that are computed at once. On a CPU, tiles are quicker beyond these, as
-# `python -m benchmarks.crossover` shows. On an accelerator one product is, so memory alone decides.
+# The most bytes of scores that are computed at once. Beyond these, a CPU's tiles are about as
+# quick (`python -m benchmarks.crossover`). An accelerator's are not, so memory alone decides.
 PLAIN_BYTES = {"cpu": 2**24, "accelerator": 2**29}
 # Training keeps every layer's scores, and inference only one's at a time.
 MORE_WITHOUT_GRADIENTS = 4
