@@ -117,7 +117,7 @@ def in_turns(entries: dict[str, tuple[str, Case]], seconds: float) -> Results:
 
     Each has a process, and they take turns for about `seconds`, so that a slow spell meets all.
     """
-    results = {}
+    results: Results = {}
     for name, (side, case) in entries.items():
         timed = weighed = in_process(name, load, side, case, backend=case.backend)
         if case.backend == "tensorflow":

@@ -62,8 +62,9 @@ def by_torch(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, causal:
         x if x.shape[1] == query.shape[1] else ops.repeat(x, query.shape[1] // x.shape[1], axis=1)
         for x in (key, value)
     )
-    by_head = (x.contiguous() for x in (query, key, value))  # or a head's rows lie far apart
-    return scaled_dot_product_attention(*by_head, allowed, is_causal=causal, scale=1.0)
+    # Or a head's rows lie far apart.
+    query, key, value = (x.contiguous() for x in (query, key, value))
+    return scaled_dot_product_attention(query, key, value, allowed, is_causal=causal, scale=1.0)
 
 
 @functools.cache
