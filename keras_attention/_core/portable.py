@@ -1,6 +1,7 @@
 """Simple operations, spelled so that LiteRT, ONNX and XLA can all take them."""
 
 import math
+import string
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,9 @@ def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1
     """
     if isinstance(x, tf.Tensor) and tf.executing_eagerly():  # where each reshape takes longer
         given, made = "abcdefgh"[:axes], "ijklmnopqrstuvwxyz"[: len(kernel.shape) - axes]
-        y = tf.einsum(f"...{given},{given}{made}->...{made}", x, tf.cast(kernel, x.dtype))
+        # Not "...", which broadcasts the kernel: with oneDNN, TensorFlow 2.19 gets that wrong.
+        kept = string.ascii_uppercase[: len(x.shape) - axes]
+        y = tf.einsum(f"{kept}{given},{given}{made}->{kept}{made}", x, tf.cast(kernel, x.dtype))
         return y if bias is None else y + tf.cast(bias, x.dtype)
     width, dtype = math.prod(kernel.shape[:axes]), dtype_of(x)
     leading = ops.shape(x)[:-axes]
