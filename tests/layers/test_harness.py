@@ -56,7 +56,7 @@ def model_of(layer):
     query, value = map(masking, inputs)
     # Older Keras loads no model with an unused input.
     if isinstance(layer, ka.AttentionPooling | ka.HashedDropout):
-        value = layers.Concatenate(axis=1, dtype=layer.variable_dtype)([query, value])
+        value = masking(layers.Concatenate(axis=1, dtype=layer.variable_dtype)(inputs))
     return randomize(keras.Model(inputs, apply(layer, query, value)))
 
 
