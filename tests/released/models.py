@@ -22,7 +22,7 @@ LAYERS = {
     "bahdanau": lambda: ka.BahdanauAttention(5, scale="learned"),
     "luong": lambda: ka.LuongAttention(scale=0.5),
     "pooling": lambda: ka.AttentionPooling(5),
-    "rnn": lambda: ka.AttentionRNN(layers.GRUCell(4), ka.BahdanauAttention(5)),
+    "rnn": lambda: decoder(ka.BahdanauAttention(5)),
     "rnn_feeding": lambda: ka.AttentionRNN(
         [layers.GRUCell(3), layers.LSTMCell(4)], ka.MultiHeadAttention(2, 3), input_feeding=True
     ),

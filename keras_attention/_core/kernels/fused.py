@@ -62,7 +62,7 @@ def by_torch(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, causal:
         x if x.shape[1] == query.shape[1] else ops.repeat(x, query.shape[1] // x.shape[1], axis=1)
         for x in (key, value)
     )
-    # Or a head's rows lie far apart.
+    # Without a copy, a head's rows lie far apart in memory.
     query, key, value = (x.contiguous() for x in (query, key, value))
     return scaled_dot_product_attention(query, key, value, allowed, is_causal=causal, scale=1.0)
 
