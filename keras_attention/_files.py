@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tensorflow as tf
+from keras_attention._core.tensorflow_ops import tf
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def staged(folder: str, what: object) -> Iterator[str]:
 def save_served(
     path: str | os.PathLike[str],
     serve: Callable[..., Any],
-    signature: list[tf.TensorSpec],
+    signature: list[Any],
     layers: list[Any],
     seed_generators: list[Any],
 ) -> None:

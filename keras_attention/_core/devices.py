@@ -6,10 +6,9 @@ tensor would cross there and back.
 
 from collections.abc import Callable
 
-import tensorflow as tf
 from keras import ops
 
-from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow
+from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, tf
 from keras_attention._core.tensors import Tensor
 
 

@@ -1,8 +1,8 @@
 """Products in which consecutive query heads share one key/value head."""
 
-import tensorflow as tf
 from keras import ops
 
+from keras_attention._core.tensorflow_ops import is_eager, tf
 from keras_attention._core.tensors import Tensor
 
 
@@ -21,7 +21,7 @@ def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
 
 def dot_products(x: Tensor, shared: Tensor) -> Tensor:
     """x @ turn(shared). A graph's optimizer spares the turning, and eagerly this does."""
-    if not (isinstance(x, tf.Tensor) and tf.executing_eagerly()):
+    if not is_eager(x):
         return grouped_matmul(x, turn(shared))
     return regroup(tf.matmul(regroup(x, shared.shape[1]), shared, transpose_b=True), x.shape[1])
 

@@ -5,9 +5,9 @@ import string
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
+from keras_attention._core.tensorflow_ops import is_eager, on_tensorflow, tf
 from keras_attention._core.tensors import Shape, Tensor, constant, dtype_of
 
 
@@ -43,7 +43,7 @@ def softmax(logits: Tensor) -> Tensor:
 
 def argmax(x: Tensor) -> Tensor:
     """Of the last axis, in int32. Keras's tells -0 from 0 by bit operations that LiteRT lacks."""
-    return ops.cast((tf.argmax if tf.is_tensor(x) else ops.argmax)(x, axis=-1), "int32")
+    return ops.cast((tf.argmax if on_tensorflow() else ops.argmax)(x, axis=-1), "int32")
 
 
 def per_key(x: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1
 
     In a graph an einsum is slower, and XLA cannot compile a tensordot's gradient inside a loop.
     """
-    if isinstance(x, tf.Tensor) and tf.executing_eagerly():  # where each reshape takes longer
+    if is_eager(x):  # where each reshape takes longer
         given, made = "abcdefgh"[:axes], "ijklmnopqrstuvwxyz"[: len(kernel.shape) - axes]
         # Not "...", which broadcasts the kernel: with oneDNN, TensorFlow 2.19 gets that wrong.
         kept = string.ascii_uppercase[: len(x.shape) - axes]

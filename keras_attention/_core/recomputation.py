@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import keras
-import tensorflow as tf
 
 from keras_attention._core.problem import Part
-from keras_attention._core.tensorflow_ops import is_taped, on_tensorflow
+from keras_attention._core.tensorflow_ops import is_taped, on_tensorflow, tf
 from keras_attention._core.tensors import Tensor
 
 Given = TypeVar("Given", bound=Part)

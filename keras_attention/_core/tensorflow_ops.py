@@ -1,11 +1,10 @@
 """What `keras.ops` lacks: backends, ragged tensors, graph modes, replicas and run-time errors."""
 
+import importlib
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import tree
-from tensorflow.python.eager import record
 
 from keras_attention._core.tensors import Nest, Tensor
 
@@ -18,6 +17,27 @@ def on_jax() -> bool:
     return bool(keras.backend.backend() == "jax")
 
 
+def on_torch() -> bool:
+    return bool(keras.backend.backend() == "torch")
+
+
+class TensorFlowOnDemand:
+    """Under another backend only tokenizers and exports need TensorFlow, so it may be absent."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # `inspect`, `doctest` and `copy` look for such names
+            raise AttributeError(name)
+        return getattr(importlib.import_module("tensorflow"), name)
+
+
+tf: Any = importlib.import_module("tensorflow") if on_tensorflow() else TensorFlowOnDemand()
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether TensorFlow is computing with x one operation at a time."""
+    return on_tensorflow() and isinstance(x, tf.Tensor) and tf.executing_eagerly()
+
+
 def is_traced() -> bool:
     """Whether TensorFlow is building a graph."""
     return on_tensorflow() and not tf.executing_eagerly()
@@ -25,7 +45,20 @@ def is_traced() -> bool:
 
 def is_for_xla() -> bool:
     """Whether XLA is to compile what is being traced."""
-    return on_jax() or tf.__internal__.get_enclosing_xla_context() is not None
+    if not on_tensorflow():
+        return on_jax()
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def allow_xla_later(result: Tensor) -> None:
+    """Lets XLA compile the loop that gave `result`, even though it was traced for a plain graph.
+
+    XLA must know the sizes that a loop's body reads from outside. TensorFlow passes them in only
+    for a loop that was traced for XLA, but a cached or saved graph may be compiled afterwards.
+    """
+    if is_traced():
+        loop = result.op if "While" in result.op.type else result.op.inputs[0].op
+        loop._set_attr("_xla_propagate_compile_time_consts", tf.compat.v1.AttrValue(b=True))
 
 
 def is_abstract(tensors: Nest) -> bool:
@@ -39,6 +72,8 @@ def is_abstract(tensors: Nest) -> bool:
 
 def is_taped() -> bool:
     """Whether a `tf.GradientTape` is recording. One may yet differentiate a finished graph."""
+    from tensorflow.python.eager import record
+
     return bool(record.could_possibly_record())
 
 
@@ -53,7 +88,7 @@ def replica_id() -> Tensor | None:
 def is_ragged(x: Any) -> bool:
     if isinstance(x, keras.KerasTensor):
         return bool(getattr(x, "ragged", False))
-    return isinstance(x, tf.RaggedTensor)
+    return on_tensorflow() and isinstance(x, tf.RaggedTensor)
 
 
 def to_padded(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,6 +53,11 @@ def shape_of(x: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.shape if all(isinstance(n, int) for n in x.shape) else ops.shape(x))
 
 
+def smaller(a: Tensor, b: Tensor) -> Tensor:
+    """Of two sizes. The result stays a Python integer, which a static shape needs, if both are."""
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else ops.minimum(a, b)
+
+
 def sizes_differ(a: int | None, b: int | None) -> bool:
     """Whether two axis sizes are both known, and unequal."""
     return a is not None and b is not None and a != b

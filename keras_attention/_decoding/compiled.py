@@ -2,20 +2,21 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
-import tensorflow as tf
 
-from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow
+from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, tf
 from keras_attention._core.tensors import Nest
 from keras_attention._layers.keras_private import in_stateless_scope
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def right_now() -> contextlib.AbstractContextManager[Any]:
     """Inside, operations give values, even if the caller is being traced."""
     if not on_jax():
-        return tf.init_scope()
+        return tf.init_scope() if on_tensorflow() else contextlib.nullcontext()
     import jax
 
     return jax.ensure_compile_time_eval()
@@ -45,9 +46,10 @@ def for_each_shape(
 
 
 def for_all_shapes(function: Callable[[Nest], Nest], specs: Nest) -> Callable[[Nest], Nest]:
-    """One graph on TensorFlow, and plain Python elsewhere."""
+    """One graph on TensorFlow, and plain Python elsewhere. `specs` are `KerasTensor`s."""
     if on_tensorflow():
-        return tf.function(function, [specs], autograph=False)
+        signature = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)
+        return tf.function(function, [signature], autograph=False)
 
     def as_python(argument: Nest) -> Nest:
         if not on_jax():
@@ -58,3 +60,13 @@ def for_all_shapes(function: Callable[[Nest], Nest], specs: Nest) -> Callable[[N
             return function(argument)
 
     return as_python
+
+
+def without_autograph(method: Method) -> Method:
+    """A caller's `tf.function` would otherwise rewrite all the code that `method` reaches."""
+    return tf.autograph.experimental.do_not_convert(method) if on_tensorflow() else method
+
+
+def xla_refusals() -> tuple[type[Exception], ...]:
+    """What a compiled function raises when it holds an operation that XLA lacks."""
+    return (tf.errors.InvalidArgumentError,) if on_tensorflow() else ()

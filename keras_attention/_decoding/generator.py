@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import is_abstract, on_tensorflow
+from keras_attention._core.tensorflow_ops import is_abstract, on_tensorflow, tf
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._decoding import compiled
 from keras_attention._decoding.beam import Width
@@ -94,7 +93,7 @@ class Generator:
         if getattr(model, "inputs", None):
             self._runner()
 
-    @tf.autograph.experimental.do_not_convert
+    @compiled.without_autograph
     def __call__(self, inputs: Nest, max_new_tokens: Any) -> SearchResult:
         """Continues each row's prompt.
 

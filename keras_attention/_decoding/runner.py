@@ -3,13 +3,12 @@
 import functools
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 from keras import ops
 
-from keras_attention._core.kernels.tiled.grid import smaller
 from keras_attention._core.tensorflow_ops import is_for_xla, on_tensorflow
-from keras_attention._core.tensors import to_numpy
+from keras_attention._core.tensors import smaller, to_numpy
 from keras_attention._decoding import compiled
 from keras_attention._decoding.common import SearchResult
 from keras_attention._decoding.derived.model import Model
@@ -52,7 +51,7 @@ class Runner:
             prompts = job.prompts._replace(tokens=job.prompts.resized(width, self.passes.filler))
             try:
                 result, is_confirmed = self._derived_in_xla(job._replace(prompts=prompts))
-            except tf.errors.InvalidArgumentError:  # an operation that XLA lacks
+            except compiled.xla_refusals():
                 self.uses_xla = False
         if not self.uses_xla:
             result, is_confirmed = self._derived(job)
@@ -122,7 +121,9 @@ class Runner:
 
 
 def job_specs(model: Model) -> Job:
-    others = [tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in model.other_specs]
-    row, number = (None,), tf.TensorSpec((), "int32")
-    prompts = (tf.TensorSpec(*x) for x in (((None, None), "int32"), (row, "int32"), (row, "bool")))
+    others = [keras.KerasTensor((None, *x.shape[1:]), x.dtype) for x in model.other_specs]
+    row, number = (None,), keras.KerasTensor((), "int32")
+    prompts = (
+        keras.KerasTensor(*x) for x in (((None, None), "int32"), (row, "int32"), (row, "bool"))
+    )
     return Job(others, Prompts(*prompts), number, number)

@@ -4,12 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 from keras import ops
 
 from keras_attention._core import checks
 from keras_attention._core.dropout import Draws, fold_in
-from keras_attention._core.tensorflow_ops import on_tensorflow
+from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 from keras_attention._core.tensors import Tensor
 from keras_attention._layers.seeds import next_seed
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_attention._core.scores import OwnScore
-from keras_attention._core.tensorflow_ops import on_tensorflow
+from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 from keras_attention._core.tensors import is_floating, wide_dtype
 
 

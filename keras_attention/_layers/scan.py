@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops, tree
 
 from keras_attention._core.portable import Rows, with_shape
-from keras_attention._core.tensorflow_ops import is_abstract, on_jax
+from keras_attention._core.tensorflow_ops import is_abstract, on_jax, tf
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._layers.keras_private import weights_read_once
 

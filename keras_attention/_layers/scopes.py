@@ -9,10 +9,9 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
-import tensorflow as tf
+from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 
 Method = tuple[type, str]
-TF_FUNCTION = type(tf.function(len))
 
 STAND_INS: ContextVar[Mapping[Method, Any]] = ContextVar("stand-ins", default=MappingProxyType({}))
 USERS: Counter[Method] = Counter()
@@ -67,4 +66,6 @@ def functions_as_python() -> contextlib.AbstractContextManager[None]:
             return call(function, *args, **kwargs)
         return function.python_function(*args, **kwargs)
 
-    return intercepting(TF_FUNCTION, "__call__", run)
+    if not on_tensorflow():
+        return contextlib.nullcontext()
+    return intercepting(type(tf.function(len)), "__call__", run)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_attention._core import checks
+from keras_attention._core.tensorflow_ops import tf
 from keras_attention._core.tensors import Tensor
 from keras_attention._decoding.common import among
 from keras_attention._text.tokenizer import Tokenizer

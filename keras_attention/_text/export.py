@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
-
 from keras_attention._core import checks
+from keras_attention._core.tensorflow_ops import tf
 from keras_attention._core.tensors import Tensor
 from keras_attention._decoding.common import SEARCHES, Search
 from keras_attention._files import save_served
@@ -117,7 +116,7 @@ def measure(text: Tensor, reader: Codec, max_length: int) -> Tensor:
     at_least = checked(reader.fewest_tokens(text), tf.range(tf.size(text)))
     order = tf.argsort(at_least, direction="DESCENDING", stable=True)
 
-    def next_strings(i: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
+    def next_strings(i: Tensor, found: Any) -> tuple[Tensor, Any]:
         rows = order[i * STRINGS_AT_ONCE : (i + 1) * STRINGS_AT_ONCE]
         lengths = reader.count(tf.gather(text, rows))
         return i + 1, found.write(i, checked(tf.cast(lengths, tf.int32), rows))

@@ -8,10 +8,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import on_tensorflow
+from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 from keras_attention._core.tensors import Shape, Tensor, sizes_differ
 from keras_attention._files import staged
 from keras_attention._layers.keras_private import take_inputs_unconverted
@@ -41,11 +40,13 @@ class Tokenizer(keras.layers.Layer):
     end_id = END_ID
 
     def __init__(self, model: bytes, **kwargs: Any) -> None:
+        from keras_attention._text import resource  # which needs TensorFlow
+
         super().__init__(**kwargs)
         take_inputs_unconverted(self)
         self.supports_jit = False  # XLA has no strings, and `compile` asks every layer
         with tf.init_scope():
-            self._model, self._sentencepiece = model, vocabulary.load(model)
+            self._model, self._sentencepiece = model, resource.load(model)
             self.vocabulary_size = int(self._sentencepiece.vocab_size())
         self.built = True
 

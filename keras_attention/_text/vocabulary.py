@@ -1,6 +1,5 @@
-"""A SentencePiece model: learning one, and holding one as a TensorFlow resource."""
+"""Learns a SentencePiece model from sentences."""
 
-import hashlib
 import io
 import re
 from collections import Counter
@@ -8,10 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
-from google.protobuf import empty_pb2, message, unknown_fields
 
 from keras_attention._core import checks
+from keras_attention._core.tensorflow_ops import tf
 from keras_attention._extras import import_extra
 
 PAD_ID, UNKNOWN_ID, START_ID, END_ID = range(4)
@@ -92,50 +90,3 @@ def without_rare_characters(lines: list[str], room: int) -> list[str]:
     counts = Counter(character for line in lines for character in line if character != " ")
     blanks = {ord(character): " " for character, _ in counts.most_common()[room:]}
     return [line.translate(blanks) for line in lines]
-
-
-def is_whole(model: bytes) -> bool:
-    """A model that is cut between two fields parses, and then tokenizes by other rules."""
-    try:
-        fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(model))
-    except message.DecodeError:
-        return False
-    return any(field.field_number == 3 for field in fields)  # the normalizer, which comes last
-
-
-class Vocabulary(tf.saved_model.experimental.TrackableResource):
-    """The model in TensorFlow's memory, under a name that only the same model has.
-
-    tensorflow-text's own resource has no name. A SavedModel's loader would take two for one, and
-    under TensorFlow 2.19 setting the random seed would destroy it.
-    """
-
-    def __init__(self, model: bytes) -> None:
-        super().__init__()
-        self.model = model
-        self.resource_handle  # noqa: B018  (creates it)
-
-    def _create_resource(self) -> Any:
-        module = import_extra("tensorflow_text.python.ops.sentencepiece_tokenizer", "text")
-        name = f"vocabulary_{hashlib.sha256(self.model).hexdigest()}"
-        return module.gen_sentencepiece_tokenizer.sentencepiece_op(self.model, shared_name=name)
-
-
-def load(model: bytes) -> Any:
-    """tensorflow-text's tokenizer for `model`, which must be as `learn` makes them."""
-    if not isinstance(model, bytes):
-        rule = "be a serialized SentencePiece model; make one with `Tokenizer.learn`"
-        checks.refuse("model", rule, type(model))
-    tensorflow_text = import_extra("tensorflow_text", "text")
-    damaged = "`model` is not a whole SentencePiece model: it is cut off or damaged"
-    if not is_whole(model):
-        raise ValueError(f"{damaged}.")
-    try:
-        tokenizer = tensorflow_text.SentencepieceTokenizer(model)
-        tokenizer._model_resource = Vocabulary(model)
-        special = tokenizer.id_to_string(tf.range(4)).numpy().tolist()
-    except tf.errors.OpError as error:
-        raise ValueError(f"{damaged} ({error.message}).") from None
-    if special != [b"<pad>", b"<unk>", b"<s>", b"</s>"]:
-        checks.refuse("model", "begin with <pad>, <unk>, <s> and </s>, as from `learn`", special)
-    return tokenizer

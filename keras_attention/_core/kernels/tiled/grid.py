@@ -10,14 +10,9 @@ from keras import ops
 from keras_attention._core.masks import all_of
 from keras_attention._core.portable import known, with_shape
 from keras_attention._core.problem import BY_PAIR, KEYS, Layout
-from keras_attention._core.tensors import Tensor, wide_dtype
+from keras_attention._core.tensors import Tensor, smaller, wide_dtype
 
 Index = tuple[Tensor, Tensor, Tensor]
-
-
-def smaller(a: Tensor, b: Tensor) -> Tensor:
-    """Sizes stay Python integers for as long as they are known, and so do the tiles' shapes."""
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
 
 
 def at_least_one(a: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Mask
 from keras_attention._core.portable import minus_infinity, with_shape
 from keras_attention._core.problem import KEYS, QUERIES, Problem, modify
+from keras_attention._core.tensorflow_ops import allow_xla_later
 from keras_attention._core.tensors import Nest, Tensor, widen
 
 Body = Callable[[Index, Nest], Nest]
@@ -87,7 +88,9 @@ def fold(
 
     # Two tiles in flight keep a second core busy in graph mode. More would only cost memory.
     first = (first_from(0), start)
-    return tf.while_loop(lambda i, _: i < end, step, first, parallel_iterations=2)[1]
+    last, result = tf.while_loop(lambda i, _: i < end, step, first, parallel_iterations=2)
+    allow_xla_later(last)
+    return result
 
 
 def hide(logits: Tensor, allowed: Tensor | None, index: Index) -> Tensor:
