@@ -1,5 +1,6 @@
 import functools
 import gc
+import math
 import os
 from unittest import mock
 
@@ -15,7 +16,9 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.util import tf_stack
 
+from keras_attention import SearchResult
 from keras_attention._core import attention, costs, scores
+from keras_attention._decoding.passes import Attempt, Passes
 
 # Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.
 gc.freeze()
@@ -37,6 +40,18 @@ def pytest_collection_modifyitems(items):
 def seeded():
     with mock.patch.object(tf.random, "set_seed"):  # which would drop every compiled kernel
         keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request, monkeypatch):
+    """`Generator` hides a broken cache by running the whole model, so here that gives no text."""
+
+    def nothing(passes, job, room, *, alone):
+        ids, lengths, scores = Attempt.empty(tf.shape(job.prompts.lengths)[0], job.limit).result
+        return SearchResult(ids - 1, lengths + 1, scores + math.nan)
+
+    if not request.node.get_closest_marker("fallback"):
+        monkeypatch.setattr(Passes, "again", nothing)
 
 
 @pytest.fixture

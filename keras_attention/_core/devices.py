@@ -6,10 +6,13 @@ tensor would cross there and back.
 
 from collections.abc import Callable
 
+import numpy as np
 from keras import ops
 
 from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, tf
-from keras_attention._core.tensors import Tensor
+from keras_attention._core.tensors import Tensor, to_numpy
+
+ERRORS_IN_A_MODEL = 30  # times the error of one product
 
 
 def on_accelerator(x: Tensor) -> bool:
@@ -21,6 +24,18 @@ def on_accelerator(x: Tensor) -> bool:
 
         return bool(jax.default_backend() != "cpu")
     return bool(x.device.type != "cpu")
+
+
+def device_rounding() -> float:
+    """How far two ways to compute one thing in float32 may differ here, relative to its size.
+
+    By default an NVIDIA GPU rounds the factors of a product to TF32, and a TPU to bfloat16. Users
+    can change that at any time, so it is measured.
+    """
+    a, b = np.random.default_rng(0).standard_normal((2, 128, 128), "float32")
+    exact = a.astype("float64") @ b
+    found = to_numpy(ops.matmul(ops.convert_to_tensor(a), ops.convert_to_tensor(b)))
+    return float(ERRORS_IN_A_MODEL * np.abs(found - exact).max() / np.abs(exact).max())
 
 
 def comparable(x: Tensor) -> Tensor:

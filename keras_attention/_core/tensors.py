@@ -30,7 +30,19 @@ def widen(x: Tensor) -> Tensor:
 
 def as_tensor(x: Any) -> Tensor:
     """Converts arrays and lists, and leaves symbolic tensors alone."""
+    if is_sparse(x):
+        raise ValueError(
+            "Masks, biases and ids must be dense: convert yours with `tf.sparse.to_dense`, or its "
+            "`todense`. For a pattern over a long sequence, `sliding_window`, `segment_ids` or a "
+            f"`PositionBias` need no matrix. Received: a sparse {type(x).__name__}"
+        )
     return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+
+
+def is_sparse(x: Any) -> bool:
+    """By the attributes of Keras's, PyTorch's, TensorFlow's, and SciPy's or JAX's sparse types."""
+    is_flagged = getattr(x, "sparse", None) is True or getattr(x, "is_sparse", None) is True
+    return is_flagged or hasattr(x, "dense_shape") or hasattr(x, "todense")
 
 
 def to_numpy(x: Any) -> np.ndarray:

@@ -21,6 +21,7 @@ from keras_attention._decoding.common import (
     read_start,
     write,
 )
+from keras_attention._decoding.exporting import announce
 
 
 class Beams(NamedTuple):
@@ -73,7 +74,7 @@ def beam_search(
         ([2, 1, 0, 0], (1, 2))
     """
     goal, width = Goal.read(end_id, max_new_tokens), Width.read(beam_size, length_penalty)
-    return follow_beams(step, state, start_ids, goal, constants, width)
+    return follow_beams(step, state, start_ids, goal, constants, width)[0]
 
 
 class Width(NamedTuple):
@@ -98,10 +99,11 @@ def follow_beams(
     constants: Nest,
     width: Width,
     rules: Rules | None = None,
-) -> SearchResult:
+) -> tuple[SearchResult, Tensor]:
+    """The result, and whether the search came to its end within the budget."""
     state, start_ids = read_start(state, start_ids)
     batch, beams = ops.shape(start_ids)[0], width.beams
-    goal.announce(beams)
+    announce(goal.ends, beams)
 
     def for_each_beam(nest: Nest) -> Nest:
         rows = ops.arange(batch * beams, dtype="int32") // beams
@@ -147,9 +149,17 @@ def follow_beams(
         finished=SearchResult(ids, ops.cast(zeros, "int32"), zeros - math.inf),
         broken=ops.zeros((batch,), "bool"),
     )
-    last = loop(lambda now: ops.any(is_possible(now.log_probs)), extend, start)
+
+    def is_open(now: Beams) -> Tensor:
+        return ops.any(is_possible(now.log_probs))
+
+    last = loop(
+        lambda now: ops.logical_and(now.position < goal.budget, is_open(now)), extend, start
+    )
     scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
-    return blank_failures(last.finished._replace(scores=scores), goal)
+    return blank_failures(last.finished._replace(scores=scores), goal), ops.logical_not(
+        is_open(last)
+    )
 
 
 def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from keras import ops, tree
@@ -46,11 +45,12 @@ class Goal(NamedTuple):
     ends: tuple[Tensor, ...]
     limit: Tensor  # the most tokens
     width: Tensor  # of the result. XLA must know it, but need not know `limit`
+    budget: Tensor  # the search gives up after this many tokens, which are at most `limit`
 
     @classmethod
     def read(cls, end_id: Any, max_new_tokens: Any) -> "Goal":
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
-        return cls(read_ids("end_id", end_id), limit, limit)
+        return cls(read_ids("end_id", end_id), limit, limit, limit)
 
     @property
     def filler(self) -> Tensor:
@@ -58,21 +58,6 @@ class Goal(NamedTuple):
 
     def is_end(self, tokens: Tensor) -> Tensor:
         return among(tokens, self.ends)
-
-    def announce(self, beams: int, seeds: Any = None) -> None:
-        """Tells an export that is tracing this search what its result does not show."""
-        heard = SEARCHES.get()
-        if heard is not None:
-            heard.append(Search(self.ends, beams, seeds))
-
-
-class Search(NamedTuple):
-    ends: tuple[Tensor, ...]
-    beams: int
-    seeds: Any  # a `SeedGenerator`, or None
-
-
-SEARCHES: ContextVar[list[Search] | None] = ContextVar("searches", default=None)
 
 
 def read_ids(name: str, ids: Any) -> tuple[Tensor, ...]:

@@ -1,13 +1,14 @@
 """What the backends differ in when a whole search is compiled."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import keras
 
 from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, tf
 from keras_attention._core.tensors import Nest
+from keras_attention._decoding.attributes import left_as_found
 from keras_attention._layers.keras_private import in_stateless_scope
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -22,9 +23,12 @@ def right_now() -> contextlib.AbstractContextManager[Any]:
     return jax.ensure_compile_time_eval()
 
 
-def unchanging() -> contextlib.AbstractContextManager[Any]:
-    """Inside, no variable changes. A scope that is already open keeps its values."""
-    return contextlib.nullcontext() if in_stateless_scope() else keras.StatelessScope()
+@contextlib.contextmanager
+def unchanging(model: Any) -> Iterator[None]:
+    """Inside, nothing in the model changes. A scope that is already open keeps its values."""
+    scope = contextlib.nullcontext() if in_stateless_scope() else keras.StatelessScope()
+    with left_as_found(model), scope:
+        yield
 
 
 def for_each_shape(

@@ -1,25 +1,28 @@
 """`Generator`: text from the model that was trained, with nothing written twice."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import is_abstract, on_tensorflow, tf
+from keras_attention._core.dropout import fold_in
+from keras_attention._core.tensorflow_ops import is_abstract, is_traced, on_tensorflow, tf
 from keras_attention._core.tensors import Nest, Tensor
 from keras_attention._decoding import compiled
-from keras_attention._decoding.beam import Width
-from keras_attention._decoding.common import Goal, SearchResult, check_ids, read_ids
+from keras_attention._decoding.common import SearchResult, check_ids
+from keras_attention._decoding.derived.limits import Limits
 from keras_attention._decoding.derived.model import Model, as_arrays
-from keras_attention._decoding.derived.trial import derive
+from keras_attention._decoding.derived.trial import Findings, derive
+from keras_attention._decoding.exporting import announce, exporting
+from keras_attention._decoding.options import ZERO_UNLESS_GIVEN, LeftOut, Options
 from keras_attention._decoding.passes import Job, Passes
-from keras_attention._decoding.prompts import Prompts
-from keras_attention._decoding.rules import TextRules
+from keras_attention._decoding.prompts import Prompts, warn_of_dropped_zeros
 from keras_attention._decoding.runner import Runner
-from keras_attention._decoding.sampling import Sampling
+from keras_attention._decoding.sampling import fresh_seed
 from keras_attention._files import save_served
 from keras_attention._layers.layer import check_model
 from keras_attention._layers.seeds import next_seed
@@ -30,6 +33,8 @@ class Generator:
 
     The result is that of running the whole model again for every token, on that row alone. Only the
     time differs. A model that reads later positions is refused.
+
+    Each argument is also an attribute, and a new value applies from the next call on.
 
     Args:
         model: From its inputs, one of which holds the tokens so far, to (batch, length,
@@ -63,7 +68,7 @@ class Generator:
         end_id: Any = 2,
         *,
         target: str | int | None = None,
-        pad_id: int | None = 0,
+        pad_id: int | None = ZERO_UNLESS_GIVEN,
         beam_size: int = 1,
         length_penalty: float = 0.6,
         temperature: float = 0.0,
@@ -75,21 +80,19 @@ class Generator:
         suppress_ids: Any = (),
         seed: int | None = None,
     ) -> None:
-        check_model(model)
-        self.model, self._target, self._ends = model, target, read_ids("end_id", end_id)
-        self._pad_id = None if pad_id is None else checks.integer("pad_id", pad_id, -(2**31))
-        self._width = Width.read(beam_size, length_penalty)
-        self._sampling = Sampling.read(temperature, top_k, top_p)
-        self._rules = TextRules.read(
-            repetition_penalty, no_repeat_ngram_size, min_new_tokens, suppress_ids
+        self.model, self.target, self.pad_id, self.seed = model, target, pad_id, seed
+        self.end_id, self.suppress_ids = (
+            tuple(x) if isinstance(x, Iterator) else x for x in (end_id, suppress_ids)
         )
-        if temperature and beam_size > 1:
-            checks.refuse("beam_size", "be 1, as a `temperature` above 0 samples", beam_size)
-        seed = None if seed is None else checks.integer("seed", seed, minimum=0)
-        self._seeds, self._runners = None, dict[Any, Runner]()
-        with compiled.right_now():
-            if temperature:
-                self._seeds = keras.random.SeedGenerator(seed)
+        self.beam_size, self.length_penalty = beam_size, length_penalty
+        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.repetition_penalty, self.min_new_tokens = repetition_penalty, min_new_tokens
+        self.no_repeat_ngram_size = no_repeat_ngram_size
+        self._derived_for: Any = None
+        self._seeded_with: Any = None
+        self._latest: Runner | None = None
+        check_model(model)
+        self._seeds(Options.of(self))
         if getattr(model, "inputs", None):
             self._runner()
 
@@ -106,15 +109,23 @@ class Generator:
             `(ids, lengths, scores)` of each row's best text, without its prompt, as from
             `greedy_search` or `beam_search`.
         """
-        goal = Goal.read(self._ends, max_new_tokens)
-        goal.announce(self._width.beams, self._seeds)
+        limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
         runner = self._runner(as_arrays(inputs))
-        passes, model = runner.passes, runner.passes.model
+        passes, model, options = runner.passes, runner.passes.model, runner.passes.options
         others = model.read(inputs)
-        prompt = others.pop(model.target)
-        prompts = Prompts.read(prompt, self._pad_id, passes.vocabulary, passes.filler)
-        seed = ops.zeros((), "int32") if self._seeds is None else next_seed(self._seeds)
-        job = Job(others, prompts, goal.limit, seed)
+        given = others.pop(model.target)
+        prompts = Prompts.read(given, options.pad_id, passes.vocabulary, passes.filler)
+        if isinstance(self.pad_id, LeftOut) and not passes.findings.masks_zero:
+            warn_of_dropped_zeros(given)
+        for x, spec, size in zip(others, model.other_specs, passes.findings.other_ids, strict=True):
+            prompts = prompts if size is None else prompts.requiring_ids(x, spec.name, size)
+
+        seeds = self._seeds(options)
+        announce(options.ends, options.width.beams, seeds)
+        seed = ops.zeros((), "int32") if seeds is None else next_seed(seeds)
+        if seeds is not None and options.seed is None and is_traced():
+            seed = fold_in(seed, fresh_seed())  # or each load of a saved graph would start alike
+        job = Job(others, prompts, limit, limit, seed)
         return runner.in_a_trace(job) if is_abstract(job) else runner.from_python(job)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
@@ -144,20 +155,53 @@ class Generator:
         ]
 
         def serve(*inputs: Tensor) -> dict[str, Tensor]:
-            return self(dict(zip(model.names, inputs, strict=True)), limit)._asdict()
+            return self(keras.tree.pack_sequence_as(model.structure, inputs), limit)._asdict()
 
-        save_served(path, serve, signature, [self.model], [self._seeds])
+        with exporting(takes_strings=False):
+            save_served(path, serve, signature, [self.model], [self._seeds(Options.of(self))])
+
+    def _seeds(self, options: Options) -> Any:
+        """The `SeedGenerator`, or None unless it samples. A new `seed` starts it again."""
+        if not options.sampling.temperature:
+            return None
+        if self._seeded_with != [options.seed]:
+            with compiled.right_now():
+                self._seed_generator = keras.random.SeedGenerator(options.seed)
+            self._seeded_with = [options.seed]
+        return self._seed_generator
 
     def _runner(self, example: Nest = None) -> Runner:
-        """Derived again if the model has got other variables, as from LoRA or `quantize`."""
-        key = tuple(map(id, self.model.variables))
-        if key not in self._runners:
-            earlier = [runner.passes.model for runner in self._runners.values()]
-            model = earlier[0] if earlier else Model.of(self.model, self._target, example)
-            with compiled.right_now():
-                findings = derive(model, self._pad_id)
-            check_ids("end_id", self._ends, findings.output_ids)
-            check_ids("suppress_ids", self._rules.suppress_ids, findings.output_ids)
-            options = self._ends, self._pad_id, self._width, self._rules, self._sampling
-            self._runners = {key: Runner(Passes(model, findings, *options))}
-        return self._runners[key]
+        """Made again if an attribute has changed, or the model's variables have, as by LoRA."""
+        options, latest = Options.of(self), self._latest
+        subject = (id(self.model), self.target, options.pad_id, *map(id, self.model.variables))
+        if latest is not None and subject == self._derived_for:
+            if options == latest.passes.options:
+                return latest
+            limits = latest.limits
+        else:
+            check_model(self.model)
+            is_same = latest is not None and subject[:2] == self._derived_for[:2]
+            model = (
+                latest.passes.model
+                if latest and is_same
+                else Model.of(self.model, self.target, example)
+            )
+            limits = Limits(model, derive(model, options.pad_id))
+        check_options(options, limits.findings)
+        self._latest = Runner(Passes(limits.model, limits.findings, options), limits)
+        self._derived_for = subject
+        return self._latest
+
+
+def check_options(options: Options, findings: Findings) -> None:
+    check_ids("end_id", options.ends, findings.output_ids)
+    check_ids("suppress_ids", options.rules.suppress_ids, findings.output_ids)
+    lacks_logits = findings.gives_probabilities or findings.gives_log_probabilities
+    # Beam search penalizes log-probabilities in any case.
+    if lacks_logits and options.rules.repetition_penalty != 1 and options.width.beams == 1:
+        warnings.warn(
+            "The model ends in a softmax, so `repetition_penalty` applies to log-probabilities. "
+            "That gives another text than it does on logits. To penalize the logits, give "
+            "`Generator` a model that ends before the softmax.",
+            stacklevel=4,
+        )

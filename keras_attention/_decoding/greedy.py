@@ -21,6 +21,7 @@ from keras_attention._decoding.common import (
     read_start,
     write,
 )
+from keras_attention._decoding.exporting import announce
 from keras_attention._decoding.sampling import Sampling, read_seed
 
 
@@ -62,7 +63,7 @@ def greedy_search(
         >>> ka.greedy_search(count_down, None, [3], end_id=0, max_new_tokens=4).ids.numpy().tolist()
         [[2, 1, 0, 0]]
     """
-    return follow_one(step, state, start_ids, Goal.read(end_id, max_new_tokens), constants)
+    return follow_one(step, state, start_ids, Goal.read(end_id, max_new_tokens), constants)[0]
 
 
 def sample_search(
@@ -97,11 +98,11 @@ def sample_search(
         [0, 1]
     """
     goal = Goal.read(end_id, max_new_tokens)
-    goal.announce(1, seed if isinstance(seed, keras.random.SeedGenerator) else None)
+    announce(goal.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
     sampling, seed = Sampling.read(temperature, top_k, top_p), read_seed(seed)
     return follow_one(
         step, state, start_ids, goal, constants, lambda x, _, made: sampling(x, seed, made)
-    )
+    )[0]
 
 
 def follow_one(
@@ -111,10 +112,11 @@ def follow_one(
     goal: Goal,
     constants: Nest,
     rules: Rules | None = None,
-) -> SearchResult:
+) -> tuple[SearchResult, Tensor]:
+    """The result, and whether the search came to its end within the budget."""
     state, start_ids = read_start(state, start_ids)
     batch = ops.shape(start_ids)[0]
-    goal.announce(beams=1)
+    announce(goal.ends)
 
     def extend(now: Progress) -> Progress:
         logits, state = advance(step, now.last_ids, now.state, constants, goal)
@@ -136,7 +138,7 @@ def follow_one(
         return Progress(now.position + 1, tokens, running, state, result)
 
     def unfinished(now: Progress) -> Tensor:
-        return ops.logical_and(now.position < goal.limit, ops.any(now.running))
+        return ops.logical_and(now.position < goal.budget, ops.any(now.running))
 
     empty = SearchResult(
         ids=ops.zeros((batch, goal.width), "int32") + goal.filler,
@@ -144,4 +146,6 @@ def follow_one(
         scores=ops.zeros((batch,), "float32"),
     )
     start = Progress(ops.zeros((), "int32"), start_ids, ops.ones((batch,), "bool"), state, empty)
-    return blank_failures(loop(unfinished, extend, start).result, goal)
+    last = loop(unfinished, extend, start)
+    is_done = ops.logical_or(last.position >= goal.limit, ops.logical_not(ops.any(last.running)))
+    return blank_failures(last.result, goal), is_done

@@ -3,19 +3,21 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from keras import ops
 
-from keras_attention._core.tensors import Nest, Tensor, widen
-from keras_attention._decoding.beam import Width, follow_beams
+from keras_attention._core.tensors import Nest, Tensor, to_numpy, widen
+from keras_attention._decoding import compiled
+from keras_attention._decoding.beam import follow_beams
 from keras_attention._decoding.common import Goal, SearchResult, blank_failures, loop, of_tokens
 from keras_attention._decoding.derived.model import Model
+from keras_attention._decoding.derived.proof import Proof
 from keras_attention._decoding.derived.roles import put
 from keras_attention._decoding.derived.sites import listening
 from keras_attention._decoding.derived.trial import Findings
 from keras_attention._decoding.greedy import follow_one
+from keras_attention._decoding.options import Options
 from keras_attention._decoding.prompts import Prompts, places
-from keras_attention._decoding.rules import TextRules
-from keras_attention._decoding.sampling import Sampling
 from keras_attention._layers.cache import pick
 
 
@@ -25,6 +27,7 @@ class Job(NamedTuple):
     others: list[Tensor]  # the model's inputs but the tokens
     prompts: Prompts
     limit: Tensor
+    budget: Tensor  # how many of those tokens this attempt has room for
     seed: Tensor
 
 
@@ -36,14 +39,28 @@ class Room(NamedTuple):
     is_static: bool = True  # then no size may depend on a tensor's values
 
 
+class Attempt(NamedTuple):
+    result: SearchResult
+    is_confirmed: Tensor  # (batch,): whether a whole pass over the text gives the same score
+    is_done: Tensor  # whether the search came to its end within the budget
+
+    @classmethod
+    def empty(cls, batch: Tensor, width: Tensor) -> "Attempt":
+        ids, lengths = ops.zeros((batch, width), "int32"), ops.zeros((batch,), "int32")
+        result = SearchResult(ids, lengths, ops.zeros((batch,), "float32"))
+        return cls(result, ops.ones((batch,), "bool"), ops.zeros((), "bool"))
+
+    def result_of_width(self, width: int, ends: tuple[int, ...]) -> SearchResult:
+        ids = self.result.ids[:, :width]
+        if missing := width - ids.shape[1]:
+            ids = ops.pad(ids, ((0, 0), (0, missing)), constant_values=ends[0])
+        return self.result._replace(ids=ids)
+
+
 class Passes(NamedTuple):
     model: Model
     findings: Findings
-    ends: tuple[int, ...]
-    pad_id: int | None
-    width: Width
-    rules: TextRules
-    sampling: Sampling
+    options: Options
 
     @property
     def vocabulary(self) -> int:
@@ -52,7 +69,7 @@ class Passes(NamedTuple):
     @property
     def filler(self) -> int:
         """For positions that are still to come. Not padding, of which a model may take note."""
-        return int(self.pad_id != 1 and self.vocabulary > 1)
+        return int(self.options.pad_id != 1 and self.vocabulary > 1)
 
     def logits(self, result: Nest) -> Tensor:
         output = widen(self.model.logits_of(result))
@@ -62,16 +79,8 @@ class Passes(NamedTuple):
         with listening():
             return self.logits(self.model(others, tokens))
 
-    def at_last_position(self, length: int) -> Tensor:
-        """The logits of a made-up step there, without the work of those before it."""
-        plan, others = self.findings.plan, self.findings.other_inputs
-        tokens = ops.full((1, length if plan.needs_whole_length else 1), self.filler, "int32")
-        kept = plan.start(lambda: self.model(others, tokens), ops.zeros((1,), "int32"), length)
-        position = ops.full((1,), length - 1, "int32")
-        return self.logits(plan.step(lambda: self.model(others, tokens[:, :1]), kept, position)[0])
-
-    def derived(self, job: Job, room: Room) -> tuple[SearchResult, Tensor]:
-        """The result, and whether one whole pass over it gives the same scores."""
+    def derived(self, job: Job, room: Room) -> Attempt:
+        """By the derived step, and then checked."""
         plan, prompts = self.findings.plan, job.prompts
         tokens = prompts.tokens
         if plan.needs_whole_length or self.findings.fixed_length:
@@ -90,13 +99,15 @@ class Passes(NamedTuple):
             return self.logits(result)[:, 0], states
 
         states, rows = ({n: x[i] for n, x in kept.items()} for i in range(2))
-        result = self._search(next_logits, states, (job.others, rows), job, room)
-        return result, self._is_confirmed(result, job, room)
+        result, is_done = self._search(next_logits, states, (job.others, rows), job, room)
+        return Attempt(result, self._is_confirmed(result, is_done, job, room), is_done)
 
     def again(self, job: Job, room: Room, *, alone: bool) -> SearchResult:
         """The whole model for every token: on each row `alone`, or on rows that are filled up."""
         length = self.model.length or self.findings.fixed_length
-        padding = self.pad_id if self.pad_id in range(self.vocabulary) else self.filler
+        padding = (
+            self.options.pad_id if self.options.pad_id in range(self.vocabulary) else self.filler
+        )
 
         def filled(_: Tensor, tokens: Tensor, position: Tensor, state: Nest, others: Nest) -> Any:
             position = ops.expand_dims(position, 1)
@@ -121,12 +132,30 @@ class Passes(NamedTuple):
 
         return self._search(
             row_by_row if alone and not length else filled, None, job.others, job, room
+        )[0]
+
+    def faulty_layer(self, job: Job, result: SearchResult, row: int) -> Any:
+        """The layer whose steps differ from the whole pass, in a row that failed its check."""
+        found, start = self.findings, int(job.prompts.lengths[row]) - 1
+        end = start + max(int(result.lengths[row]), 1)
+        text = job.prompts.followed_by(
+            result.ids, result.lengths, found.fixed_length or end, self.filler
         )
+        tokens, others = to_numpy(text)[row : row + 1], [x[row : row + 1] for x in job.others]
+        # A fault shows late, or at once, or where the model has generated padding.
+        padding = start + np.flatnonzero(tokens[0, start:end] == self.options.pad_id)[:1]
+        with compiled.unchanging(self.model.layer), listening():
+            proof = Proof(self.model, found.plan, others, tokens, found.tolerance)
+            for read in (end - 1, start, *padding):
+                if faults := proof.faults(np.array([read])):
+                    return faults[0].layer
+        return self.model.layer
 
     def _search(
         self, next_logits: Any, state: Nest, constants: Nest, job: Job, room: Room
-    ) -> SearchResult:
-        goal, last = Goal(self.ends, job.limit, room.new_tokens), job.prompts.lengths - 1
+    ) -> tuple[SearchResult, Tensor]:
+        options, last = self.options, job.prompts.lengths - 1
+        goal = Goal(options.ends, job.limit, room.new_tokens, job.budget)
 
         def step(ids: Tensor, state: Nest, constants: Nest) -> tuple[Tensor, Nest]:
             tokens, before, inner = state
@@ -137,21 +166,24 @@ class Passes(NamedTuple):
 
         def rules(scores: Tensor, state: Nest, made: Tensor) -> Tensor:
             tokens, position, _ = state
-            return self.sampling(self.rules(scores, tokens, position, made, goal), job.seed, made)
+            return options.sampling(
+                options.rules(scores, tokens, position, made, goal), job.seed, made
+            )
 
         state = job.prompts.resized(room.capacity, self.filler), last - 1, state
         start = pick(job.prompts.tokens, ops.expand_dims(last, 1))[:, 0]
-        if self.width.beams == 1:
-            result = follow_one(step, state, start, goal, constants, rules)
+        if options.width.beams == 1:
+            result, is_done = follow_one(step, state, start, goal, constants, rules)
         else:
-            beams = follow_beams(step, state, start, goal, constants, self.width, rules)
+            beams, is_done = follow_beams(step, state, start, goal, constants, options.width, rules)
             result = SearchResult(*(x[:, 0] for x in beams))
         scores = ops.where(job.prompts.usable, result.scores, math.nan)
-        return blank_failures(result._replace(scores=scores), goal)
+        return blank_failures(result._replace(scores=scores), goal), is_done
 
-    def _is_confirmed(self, result: SearchResult, job: Job, room: Room) -> Tensor:
+    def _is_confirmed(self, result: SearchResult, is_done: Tensor, job: Job, room: Room) -> Tensor:
         """No trial can show all that a model does, but this sees the very tokens and weights."""
         prompts, length = job.prompts, room.capacity
+        width, rules = self.options.width, self.options.rules
         if not room.is_static and not self.findings.fixed_length:
             length = ops.maximum(ops.max(prompts.lengths + result.lengths, initial=0) - 1, 1)
         text = prompts.followed_by(result.ids, result.lengths, length + 1, self.filler)
@@ -160,14 +192,17 @@ class Passes(NamedTuple):
         gains = of_tokens(
             ops.cast(log_probs, "float32"), ops.minimum(made, self.findings.output_ids - 1)
         )
-        if self.width.beams > 1 and self.rules.repetition_penalty != 1:
+        if width.beams > 1 and rules.repetition_penalty != 1:
             earlier = places(length) <= ops.transpose(places(length))
             same = ops.equal(ops.expand_dims(made, 2), ops.expand_dims(given, 1))
-            gains = self.rules.penalize(gains, ops.any(ops.logical_and(same, earlier), axis=2))
+            gains = rules.penalize(gains, ops.any(ops.logical_and(same, earlier), axis=2))
         count = places(length) - ops.expand_dims(prompts.lengths - 1, 1)
         is_new = ops.logical_and(count >= 0, count < ops.expand_dims(result.lengths, 1))
         expected = ops.sum(ops.where(is_new, gains, 0.0), axis=1)
-        found = result.scores * (self.width.divisor(result.lengths) if self.width.beams > 1 else 1)
-        slack = 2 * self.model.rounding * ops.sqrt(ops.cast(result.lengths, "float32"))
+        found = result.scores * (width.divisor(result.lengths) if width.beams > 1 else 1)
+        slack = 2 * self.findings.tolerance * ops.sqrt(ops.cast(result.lengths, "float32"))
         agrees = ops.abs(found - expected) <= slack + 1e-5 * ops.abs(expected)
-        return ops.all(ops.logical_or(agrees, ops.logical_not(prompts.usable)))
+        is_excused = ops.logical_not(prompts.usable)
+        if width.beams > 1:  # where the budget may have run out before any text was finished
+            is_excused = ops.logical_or(is_excused, ops.logical_not(is_done))
+        return ops.logical_or(agrees, is_excused)

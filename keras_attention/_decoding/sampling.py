@@ -10,6 +10,7 @@ from keras_attention._core import checks
 from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 from keras_attention._core.tensors import Tensor
+from keras_attention._decoding.exporting import EXPORT
 from keras_attention._layers.seeds import next_seed
 
 
@@ -51,8 +52,16 @@ def read_seed(seed: Any) -> Tensor:
     if isinstance(seed, keras.random.SeedGenerator):
         return next_seed(seed)
     if seed is None:
-        if on_tensorflow():  # Keras's global generator is a variable, which an export would lack
-            return tf.random.uniform((), 0, 2**31 - 1, tf.int32)
-        return keras.random.randint((), 0, 2**31 - 1)
+        return fresh_seed()
     seed = checks.integer_or_tensor("seed", seed, minimum=0)
     return ops.convert_to_tensor(seed % 2**31 if isinstance(seed, int) else seed, "int32")
+
+
+def fresh_seed() -> Tensor:
+    most = 2**31 - 1
+    if not on_tensorflow():
+        return keras.random.randint((), 0, most)
+    if EXPORT.get():  # where `tf.random` would save the global seed, and repeat at every load
+        return tf.raw_ops.RandomUniformInt(shape=tf.zeros((0,), tf.int32), minval=0, maxval=most)
+    # Keras's global generator is a variable, which a user's own SavedModel would lack.
+    return tf.random.uniform((), 0, most, tf.int32)

@@ -205,6 +205,9 @@ class AttentionBase(Layer):
         self._check_memory(value_shape, key_shape)
         inputs.check_padding_mask("mask", mask, value_shape)
         masks = inputs.mask_of(value, mask), inputs.mask_of(key, mask)
+        if key_offset is not None:
+            keys = ops.shape(value)[-2]
+            key_offset = inputs.read_offset(key_offset, keys, "key_offset")
         memory = self._remember(Source(value, key, *masks), key_offset)
         if memory.mask is not None:
             return memory

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attention._core.heads import turn
+from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION, positions
 from keras_attention._core.tensorflow_ops import require
 from keras_attention._core.tensors import Tensor, as_tensor, dtype_of
@@ -40,12 +41,16 @@ class CacheView:
         (batch, _, steps, _), self.length = ops.shape(new.key), ops.shape(cache.mask)[1]
         if new.mask is None:
             new = new._replace(mask=ops.ones((batch, steps), "bool"))
-        self.fits = cache.index + steps <= self.length
+        self.fits = cache.index <= self.length - steps
         message = "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
         if window is not None:
             self.fits = ops.logical_or(self.fits, self.length >= min(window, LAST_POSITION))
             message += f" One of {window:,}, the sliding window, never fills."
-        self.at = require(ops.all(self.fits), message, then=positions(steps, cache.index))
+        index = require(ops.all(self.fits), message, then=cache.index)
+        # Under XLA nothing raises, and an index that has overflowed is negative.
+        self.fits = all_of(self.fits, index >= 0, index <= LAST_POSITION - steps)
+        message = f"A cache counts up to {LAST_POSITION:,} positions. Start a new one."
+        self.at = require(ops.all(self.fits), message, then=positions(steps, index))
         self.after = write(cache, new, self.at % self.length)
         self.is_joined = window is not None and new.key.shape[2] != 1
         if self.is_joined:

@@ -193,16 +193,16 @@ def for_each_example(x: Tensor, batch: Tensor) -> Tensor:
     return ops.broadcast_to(x, (batch, *ops.shape(x)[1:]))
 
 
-def read_offset(offset: Any, queries: Tensor) -> Tensor | None:
+def read_offset(offset: Any, length: Tensor, name: str = "query_offset") -> Tensor | None:
     if offset is None:
         return None
-    message = f"`query_offset` must leave every position within ±{LAST_POSITION:,}."
+    message = f"`{name}` must leave every position within ±{LAST_POSITION:,}."
     if isinstance(offset, Integral) and int(offset) > LAST_POSITION:
         raise ValueError(message)
     given = ops.convert_to_tensor(offset)
     offset = ops.cast(given, "int32")
     kept = ops.equal(ops.cast(offset, dtype_of(given)), given)
-    fits = ops.logical_and(kept, offset <= LAST_POSITION - ops.maximum(queries - 1, 0))
+    fits = ops.logical_and(kept, offset <= LAST_POSITION - ops.maximum(length - 1, 0))
     return require(ops.all(fits), message, then=offset)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_attention._core.devices import device_rounding
 from keras_attention._core.scores import OwnScore
 from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 from keras_attention._core.tensors import is_floating, wide_dtype
@@ -26,7 +27,7 @@ def check_score_can_be_tiled(layer: Any, query_width: int, key_width: int) -> No
             for shape in ((5, query_width), (7, key_width))
         )
         whole, part = score(query, key)[1:, :, 2:, 3:], score(query[1:, :, 2:], key[1:, :, 3:])
-        tolerance = 1e-4 if layer.compute_dtype == dtype else 5e-2
+        tolerance = max(device_rounding(), 1e-4 if layer.compute_dtype == dtype else 5e-2)
         if not np.abs(whole - part).max() <= tolerance * np.abs(whole).max():
             refuse_tiles(layer, "depends on other queries, keys or examples, or on their places")
         zeros = [tf.zeros_like(query), tf.zeros_like(key)]

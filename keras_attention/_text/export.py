@@ -7,9 +7,8 @@ from typing import Any
 from keras_attention._core import checks
 from keras_attention._core.tensorflow_ops import tf
 from keras_attention._core.tensors import Tensor
-from keras_attention._decoding.common import SEARCHES, Search
+from keras_attention._decoding.exporting import exporting
 from keras_attention._files import save_served
-from keras_attention._layers.scopes import holding
 from keras_attention._text.codecs import Codec, codec_of
 
 USUAL_BEAMS = 4  # what `tokens_per_batch` is meant for
@@ -62,13 +61,12 @@ def export_generator(
     writer = reader if target_tokenizer is None else codec_of("target_tokenizer", target_tokenizer)
 
     traced = tf.function(lambda ids: tuple(generate(ids)), autograph=False)
-    searches: list[Search] = []
-    with holding(SEARCHES, searches):
+    with exporting(takes_strings=True) as export:
         search = traced.get_concrete_function(tf.TensorSpec((None, reader.width), tf.int32))
     beams = search.output_shapes[0][1:-1]  # empty if there is no beam axis
-    widest = max([USUAL_BEAMS, *filter(None, beams), *(x.beams for x in searches)])
+    widest = max([USUAL_BEAMS, *filter(None, beams), export.beams])
     budget = tokens_per_batch * USUAL_BEAMS // widest
-    ends = {end for x in searches for end in x.ends if isinstance(end, int)}
+    ends = {end for end in export.ends if isinstance(end, int)}
 
     def answer(strings: Tensor) -> tuple[Tensor, Tensor]:
         found = search(reader.read(strings))
@@ -101,7 +99,7 @@ def export_generator(
 
     layers = [*tf.nest.flatten(model), reader.layer, writer.layer]
     signature = [tf.TensorSpec((None,), tf.string, name="text")]
-    save_served(path, serve, signature, layers, [x.seeds for x in searches])
+    save_served(path, serve, signature, layers, export.seed_generators)
 
 
 def measure(text: Tensor, reader: Codec, max_length: int) -> Tensor:

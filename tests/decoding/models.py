@@ -1,5 +1,7 @@
 """Language models and translators, written in the ways that users write them."""
 
+import re
+
 import keras
 import numpy as np
 from keras import layers, ops
@@ -8,6 +10,9 @@ import keras_attention as ka
 from tests.helpers import randomize
 
 VOCABULARY, WIDTH, POSITIONS = 11, 8, 24
+PROMPTS = np.array([[1, 5, 3, 7], [0, 0, 1, 4], [1, 0, 0, 0]], "int32")
+SOURCE = np.array([[4, 5, 6, 7, 8], [8, 9, 0, 0, 0], [3, 3, 2, 0, 0]], "int32")
+CACHE, STATE, ONCE, AGAIN = "from a cache", "by its state", "computed once", "all over again"
 register = keras.saving.register_keras_serializable(package="decoding")
 
 
@@ -70,9 +75,9 @@ def keras_io(length=None):
     return finish([source, target], x, "softmax")
 
 
-def far_window():
+def far_window(window=10):
     source, target = ids("source"), ids("target")
-    return finish([source, target], Block(window=10)(embed(target), embed(source)))
+    return finish([source, target], Block(window, name="block")(embed(target), embed(source)))
 
 
 def recurrent():
@@ -172,3 +177,9 @@ def assert_same(result, expected):
     found, lengths, scores = map(ops.convert_to_numpy, result)
     assert [x[:n].tolist() for x, n in zip(found, lengths, strict=True)] == [x for x, _ in expected]
     np.testing.assert_allclose(scores, [score for _, score in expected], rtol=1e-3, atol=1e-3)
+
+
+def summary(generator):
+    """How each layer is computed, and whether any call ran without a cache."""
+    generator.summary(print_fn=(text := []).append)
+    return dict(re.findall(r"(\S+)  +(.+)", text[0])), "failed their check" in text[0]

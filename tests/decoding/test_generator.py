@@ -1,7 +1,5 @@
 """`Generator` against its definition: the whole model again for every token, on each row alone."""
 
-import re
-
 import keras
 import numpy as np
 import pytest
@@ -10,12 +8,22 @@ from keras import layers
 
 import keras_attention as ka
 from tests.decoding import models
-from tests.decoding.models import VOCABULARY, WIDTH, assert_same, by_definition, sharp
+from tests.decoding.models import (
+    AGAIN,
+    CACHE,
+    ONCE,
+    PROMPTS,
+    SOURCE,
+    STATE,
+    VOCABULARY,
+    WIDTH,
+    assert_same,
+    by_definition,
+    sharp,
+    summary,
+)
 from tests.helpers import assert_close, in_mode, normal, randomize, run_python
 
-PROMPTS = np.array([[1, 5, 3, 7], [0, 0, 1, 4], [1, 0, 0, 0]], "int32")
-SOURCE = np.array([[4, 5, 6, 7, 8], [8, 9, 0, 0, 0], [3, 3, 2, 0, 0]], "int32")
-CACHE, STATE, ONCE, AGAIN = "from a cache", "by its state", "computed once", "all over again"
 BLOCK = {"own": CACHE, "encoder": ONCE, "places": ONCE, "head": "at each step"}
 CASES = {
     "ours": (models.ours, PROMPTS, None, {"first": CACHE, "second": CACHE}),
@@ -44,17 +52,12 @@ CASES = {
 }
 
 
-def summary(generator):
-    generator.summary(print_fn=(text := []).append)
-    return dict(re.findall(r"(\S+)  +(.+)", text[0])), "failed their check" in text[0]
-
-
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.sweep
 def test_it_gives_the_whole_model_s_text_and_caches_what_it_can(name):
     make, inputs, key, ways = CASES[name]
     model = sharp(make())
-    generator = ka.Generator(model, end_id=9, target=key)
+    generator = ka.Generator(model, end_id=9, pad_id=0, target=key)
     assert_same(generator(inputs, max_new_tokens=6), by_definition(model, inputs, key, 6, 9))
     found, ran_again = summary(generator)
     assert {name: found[name] for name in ways} == ways
@@ -68,7 +71,7 @@ def test_it_gives_the_whole_model_s_text_and_caches_what_it_can(name):
 @pytest.mark.sweep
 def test_beams_in_a_caller_s_graph_are_those_of_beam_search_on_the_whole_model(mode, name):
     model, options = sharp(CASES[name][0]()), {"beam_size": 3, "length_penalty": 1.0}
-    generator = ka.Generator(model, end_id=(9, 4), **options)
+    generator = ka.Generator(model, end_id=(9, 4), pad_id=0, **options)
     signature = [tf.TensorSpec((None, None), "int32")] * 2
     result = in_mode(mode, lambda *inputs: generator(inputs, 5), signature)(SOURCE, PROMPTS)
     whole = tf.function(model, autograph=False, reduce_retracing=True)
@@ -87,35 +90,11 @@ def test_beams_in_a_caller_s_graph_are_those_of_beam_search_on_the_whole_model(m
         assert_close([x[i] for x in result], [x[0, 0] for x in found], 1e-4)
 
 
-@pytest.mark.parametrize("mode", ["eager", "xla"])
-def test_an_effect_that_begins_beyond_the_trial_never_reaches_the_text(mode):
-    model, inputs = sharp(models.far_window()), [SOURCE[:2], PROMPTS[:2]]
-    generator = ka.Generator(model, end_id=None)
-    assert_same(
-        in_mode(mode, lambda *x: generator(x, 14))(*inputs), by_definition(model, inputs, 1, 14)
-    )
-    assert summary(generator)[1] == (mode == "eager")  # a graph keeps no count
-
-
-def test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it():
-    x = models.embed(tokens := models.ids(), mask_zero=True)
-    for _ in range(2):
-        x = layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True)
-    model = sharp(models.finish(tokens, x))
-    model.layers[-1].bias.assign(
-        (model(PROMPTS[:1])[0, -1].numpy().max() + 1) * np.eye(VOCABULARY)[0]
-    )
-    model.layers[-1].kernel.assign(model.layers[-1].kernel * (np.arange(VOCABULARY) > 0))
-    expected = by_definition(model, PROMPTS, None, 4)
-    assert any(0 in text[:-1] for text, _ in expected)
-    assert_same(ka.Generator(model, None)(PROMPTS, 4), expected)
-
-
 def test_it_follows_weights_that_start_at_zero_and_change_later_and_changes_none():
     x = models.embed(tokens := models.ids())
     mixing = layers.Conv1D(WIDTH, 2, padding="causal", kernel_initializer="zeros", name="mixing")
     model = models.finish(tokens, layers.BatchNormalization()(x + mixing(x)))
-    generator = ka.Generator(model, None)
+    generator = ka.Generator(model, None, pad_id=0)
     generator(PROMPTS, 3)
     weights = sharp(model).get_weights()
     assert_same(generator(PROMPTS, 5), by_definition(model, PROMPTS, None, 5))
@@ -127,7 +106,7 @@ def test_it_follows_weights_that_start_at_zero_and_change_later_and_changes_none
 def test_a_reloaded_model_with_lora_and_then_quantized(tmp_path):
     sharp(models.ours(sliding_window=3)).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
-    generator = ka.Generator(model, None)
+    generator = ka.Generator(model, None, pad_id=0)
     for change in (
         lambda: randomize(model.get_layer("first").key_dense.enable_lora(2) or model),
         lambda: model.get_layer("second").value_dense.quantize("int8"),
@@ -141,7 +120,7 @@ def test_a_reloaded_model_with_lora_and_then_quantized(tmp_path):
 def test_it_does_not_compile_again_for_other_lengths(name):
     make, inputs, *_ = CASES[name]
     model, calls = make(), []
-    generator, call = ka.Generator(model, None), model.layers[-1].call
+    generator, call = ka.Generator(model, None, pad_id=0), model.layers[-1].call
     generator(inputs, 2)
     model.layers[-1].call = lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs)
     for length in (1, 2, 3):
@@ -150,27 +129,9 @@ def test_it_does_not_compile_again_for_other_lengths(name):
     assert not calls
 
 
-@pytest.mark.parametrize(
-    ("mix", "name"),
-    [
-        (lambda x: ka.MultiHeadAttention(2, 3, name="open")(x, x), "open"),
-        (lambda x: layers.Conv1D(3, 3, padding="same", name="centred")(x), "centred"),
-        (lambda x: x + layers.GlobalAveragePooling1D(keepdims=True, name="mean")(x), "mean"),
-        (
-            lambda x: layers.Bidirectional(layers.GRU(3, return_sequences=True), name="both")(x),
-            "both",
-        ),
-    ],
-)
-def test_a_model_that_reads_later_positions_is_refused_by_its_layer(mix, name):
-    model = models.finish(tokens := models.ids(), layers.Dense(3)(mix(models.embed(tokens))))
-    with pytest.raises(ValueError, match=f"'{name}.*' reads later positions"):
-        ka.Generator(model)
-
-
 def test_bad_input_is_refused_with_its_cause():
     model = models.subclassed()
-    generator = ka.Generator(model, None)
+    generator = ka.Generator(model, None, pad_id=0)
     for call, message in (
         (lambda: generator(PROMPTS, 22), "has 24 positions"),
         (lambda: generator(0 * PROMPTS, 2), "prompt is empty"),
@@ -201,11 +162,12 @@ def test_the_rules_equal_their_definitions_and_a_seed_gives_its_texts():
 
     model = sharp(models.convolutional())
     rules = {"repetition_penalty": 1.7, "no_repeat_ngram_size": 2, "suppress_ids": [6]}
-    result = ka.Generator(model, None, **rules)(PROMPTS, 12)
+    result = ka.Generator(model, None, pad_id=0, **rules)(PROMPTS, 12)
     assert_same(result, by_definition(model, PROMPTS, None, 12, change=change))
 
     first, second = (
-        ka.Generator(model, range(9), temperature=9.0, min_new_tokens=8, seed=1) for _ in range(2)
+        ka.Generator(model, range(9), pad_id=0, temperature=9.0, min_new_tokens=8, seed=1)
+        for _ in range(2)
     )
     texts = [x(PROMPTS, 12) for x in (first, second, first)]
     assert_close(texts[0], texts[1], 0)
@@ -217,7 +179,7 @@ def test_the_rules_equal_their_definitions_and_a_seed_gives_its_texts():
 @pytest.mark.processes
 def test_the_export_takes_any_batch_and_lengths_without_this_package(tmp_path):
     model = sharp(models.keras_io())
-    generator = ka.Generator(model, 9, beam_size=2)
+    generator = ka.Generator(model, 9, pad_id=0, beam_size=2)
     generator.export(tmp_path / "saved", max_new_tokens=6)
     np.savez(tmp_path / "data.npz", SOURCE, PROMPTS, *generator([SOURCE, PROMPTS], 6))
     code = """
@@ -259,7 +221,7 @@ def test_a_subclassed_translator_with_two_arguments_and_an_operation_that_xla_la
     model, features = Captioner(), normal(3, 7)
     model(features, PROMPTS)
     whole = keras.Model(inputs := [keras.Input((7,)), models.ids()], sharp(model)(*inputs))
-    generator = ka.Generator(model, None)
+    generator = ka.Generator(model, None, pad_id=0)
     assert_same(generator((features, PROMPTS), 5), by_definition(whole, [features, PROMPTS], 1, 5))
     assert summary(generator)[0][model.rnn.name] == STATE
     assert generator((features[:0], PROMPTS[:0]), 5).ids.shape == (0, 5)

@@ -95,3 +95,19 @@ def test_bad_calls_of_particular_layers():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("keras_masks", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dense"),
+    [
+        ("attention_mask", np.ones((2, 3, 3), bool)),
+        ("value_mask", np.ones((2, 3), bool)),
+        ("attention_bias", np.ones((2, 1, 3, 3), "float32")),
+        ("segment_ids", np.ones((2, 3), "int32")),
+    ],
+)
+def test_a_sparse_mask_is_refused_in_words(name, dense, keras_masks):
+    layer, x = ka.MultiHeadAttention(2, 4, keras_masks=keras_masks), np.ones((2, 3, 5))
+    with pytest.raises(ValueError, match="must be dense: convert yours"):
+        layer(x, x, **{name: tf.sparse.from_dense(dense)})

@@ -116,3 +116,22 @@ def test_a_plain_tf_function_takes_it_without_a_warning_from_autograph(caplog):
 
     assert_close(run(x), whole(layer, x))
     assert "AutoGraph" not in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+def test_positions_do_not_wrap_around(mode):
+    layer, x = ka.MultiHeadAttention(2, 4, sliding_window=3, rotary_base=50.0), normal(1, 2, 5)
+    expected = layer(x, x, use_causal_mask=True)
+    step = in_mode(mode, layer.step)
+    cache = layer.init_cache(1, 3)._replace(index=tf.constant([2**31 - 3]))
+    output, cache = step(x, cache)
+    assert_close(output, expected, 1e-4)
+    for _ in range(2):
+        if mode == "eager":
+            with pytest.raises(ValueError, match="counts up to 2,147,483,647 positions"):
+                step(x, cache)
+        else:
+            output, cache = step(x, cache)
+            assert np.isnan(output).all()
+    with pytest.raises(ValueError, match="`key_offset` must leave every position"):
+        layer.prepare(x, key_offset=2**31 - 1)

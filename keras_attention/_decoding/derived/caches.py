@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_attention._core.attention import attention
@@ -11,7 +12,7 @@ from keras_attention._core.modifiers import Band, Mask
 from keras_attention._core.portable import per_key
 from keras_attention._core.positions import positions
 from keras_attention._core.scores import DotProduct
-from keras_attention._core.tensors import Nest, Tensor, as_tensor
+from keras_attention._core.tensors import Nest, Tensor, as_tensor, to_numpy
 from keras_attention._decoding.derived.sites import Site
 from keras_attention._decoding.derived.strategies import Kept, Strategy, prolong
 from keras_attention._layers.cache import KeyValueCache, pick, write
@@ -60,6 +61,18 @@ def without_hidden(memory: PreparedMemory, attention_mask: Any) -> PreparedMemor
     return memory._replace(mask=ops.logical_and(memory.mask, own))
 
 
+def hides_only_by_key(call: Call) -> bool:
+    """Whether `without_hidden` is right about a mask. No rounding can hide a fault from this."""
+    if (mask := pairs_of(call.arguments.get("attention_mask"))) is None:
+        return True
+    length = max(mask.shape[2:])
+    mask = np.broadcast_to(to_numpy(mask), (*mask.shape[:2], length, length))
+    back = np.subtract.outer(np.arange(length), np.arange(length))
+    in_reach = (back >= 0) & (back < (window_of(call.layer) or length))
+    real = np.diagonal(mask, axis1=2, axis2=3)
+    return bool(np.all((mask == real[:, :, None]) | ~in_reach | ~real[..., None]))
+
+
 def with_room(memory: PreparedMemory, capacity: Tensor) -> PreparedMemory:
     return PreparedMemory(
         *(prolong(x, axis, capacity) for x, axis in zip(memory, (2, 2, 1), strict=True))
@@ -91,6 +104,7 @@ class CrossAttention(Strategy):
 
 class SelfAttention(Strategy):
     label = "from a cache"
+    suits = staticmethod(hides_only_by_key)
 
     def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
         memory = without_hidden(prepare(call), call.arguments.get("attention_mask"))
@@ -109,6 +123,7 @@ class KerasSelfAttention(Strategy):
     """Between Keras's projections, where tensors are (batch, length, heads, width)."""
 
     label = SelfAttention.label
+    suits = staticmethod(hides_only_by_key)
 
     @staticmethod
     def memory_of(call: Call) -> PreparedMemory:

@@ -1,5 +1,6 @@
 """A model as a function of its tokens and of its other inputs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -7,13 +8,16 @@ import numpy as np
 from keras import ops, tree
 
 from keras_attention._core import checks
+from keras_attention._core.devices import device_rounding
 from keras_attention._core.tensors import Nest, Tensor, dtype_of, is_floating
+from keras_attention._decoding.derived import sites
 from keras_attention._layers.inputs import check_batch
 from keras_attention._layers.keras_private import all_layers
 from keras_attention._layers.layer import required_arguments
 
 # How far two ways to compute one thing may differ, relative to its size.
-ROUNDING = {"float16": 2e-2, "bfloat16": 6e-2, "quantized": 2e-2, "otherwise": 2e-4}
+FLOAT32_ROUNDING = 2e-4
+COARSE_ROUNDING = {"float16": 2e-2, "bfloat16": 6e-2, "quantized": 2e-2}
 
 
 class Model:
@@ -76,7 +80,12 @@ class Model:
     def read(self, inputs: Nest) -> list[Tensor]:
         """The caller's inputs, in the order of `specs`."""
         inputs = as_arrays(inputs)
-        if isinstance(inputs, dict) and inputs.keys() == {*self.names}:
+        keys, own_keys = keys_of(inputs), keys_of(self.structure)
+        if keys and keys != own_keys:
+            if keys != {(name,) for name in self.names}:
+                right = {tuple(sorted(self.names)), tuple(sorted(map(spelled, own_keys)))} - {()}
+                rule = "have the keys " + " or ".join(str(list(x)) for x in sorted(right))
+                checks.refuse("inputs", rule, sorted(map(spelled, keys)))
             inputs = [inputs[name] for name in self.names]
         if len(found := tree.flatten(inputs)) != len(self.specs):
             checks.refuse(
@@ -123,16 +132,29 @@ class Model:
 
         return list(map(one, self.other_specs))
 
-    @staticmethod
-    def repeated(x: Tensor, rows: int) -> Tensor:
-        return ops.take(x, np.zeros(rows, "int32"), axis=0)
+    def on(self, others: list[Any], tokens: np.ndarray) -> Callable[[], Any]:
+        """A call that has yet to run, with the one row of `others` for each row of `tokens`."""
+        rows = [ops.take(x, np.zeros(len(tokens), "int32"), axis=0) for x in others]
+        return lambda: self(rows, ops.convert_to_tensor(tokens))
 
-    @property
+    def record(self, others: list[Any], tokens: np.ndarray) -> sites.Record:
+        return sites.record(self.on(others, tokens))
+
     def rounding(self) -> float:
-        kinds = {
-            "quantized" if x.quantization_mode else x.compute_dtype for x in all_layers(self.layer)
-        }
-        return max(ROUNDING.get(kind, ROUNDING["otherwise"]) for kind in kinds)
+        parts = all_layers(self.layer)
+        kinds = {"quantized" if x.quantization_mode else x.compute_dtype for x in parts}
+        of_dtypes = (COARSE_ROUNDING.get(kind, FLOAT32_ROUNDING) for kind in kinds)
+        return max(device_rounding(), *of_dtypes)
+
+
+def keys_of(nest: Nest) -> set[tuple[Any, ...]]:
+    """The paths to its members that lead through a dict."""
+    paths = (path for path, _ in tree.flatten_with_path(nest))
+    return {path for path in paths if any(isinstance(key, str) for key in path)}
+
+
+def spelled(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))
 
 
 def as_arrays(inputs: Nest) -> Nest:

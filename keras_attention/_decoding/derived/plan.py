@@ -31,7 +31,8 @@ class Plan(NamedTuple):
         return any(site.strategy.needs_whole_length(site) for site in self.served)
 
     @property
-    def may_run_out_of_positions(self) -> bool:
+    def sees_whole_length(self) -> bool:
+        """Whether some call runs on all positions, and so may have a table that ends."""
         return self.needs_whole_length or any(isinstance(x.strategy, Again) for x in self.served)
 
     def start(

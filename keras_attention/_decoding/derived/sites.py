@@ -1,6 +1,7 @@
 """The tree of calls that a model makes, and a listener that stands in for them one by one."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from keras_attention._core.tensorflow_ops import is_traced
 from keras_attention._core.tensors import Nest
 from keras_attention._decoding.derived.roles import Flat, flatten
 from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.keras_private import CHECK_OF_INPUTS, WEIGHING_METHODS
+from keras_attention._layers.keras_private import CHECK_OF_INPUTS, WEIGHING_METHODS, view
 from keras_attention._layers.keras_tap import MULTI_HEAD
 from keras_attention._layers.rnn import AttentionRNN
 from keras_attention._layers.scopes import Method, functions_as_python, holding, intercepting
@@ -35,6 +36,8 @@ def listening() -> Iterator[None]:
 
     def stand_in_for(point: Method) -> Callable[..., Any]:
         def stand_in(method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if point in RECURRENCE:
+                method = without_cudnn_for_masks(method)
             is_heard_already = point[0] is keras.Operation and isinstance(layer, layers.Layer)
             if (visit := VISIT.get()) is None or is_heard_already:
                 return method(layer, *args, **kwargs)
@@ -49,6 +52,19 @@ def listening() -> Iterator[None]:
         stack.enter_context(intercepting(*CHECK_OF_INPUTS, lambda *_: None))
         stack.enter_context(functions_as_python())
         yield
+
+
+def without_cudnn_for_masks(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
+    """cuDNN fails on a mask with an empty row, as a one-token prompt gives, or with a gap."""
+
+    @functools.wraps(inner_loop)
+    def run(
+        layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+    ) -> Any:
+        layer = layer if mask is None else view(layer, use_cudnn=False)
+        return inner_loop(layer, sequences, initial_state, mask, training)
+
+    return run
 
 
 class Keys:

@@ -34,6 +34,10 @@ class Strategy:
         """Whether `start` must see as many positions as there will ever be."""
         return False
 
+    def suits(self, call: Call) -> bool:
+        """Whether a call on a whole sequence is of the kind that `step` takes for granted."""
+        return True
+
 
 def keep(nest: Nest, flat: Flat, roles: list[Any]) -> Kept:
     is_row = [role is not None and role.batched for role in roles]
