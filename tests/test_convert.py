@@ -11,7 +11,7 @@ from keras import layers, ops
 import keras_attention as ka
 from keras_attention._layers.keras_private import sublayers
 from tests import stock
-from tests.helpers import assert_close, needs, normal, randomize, with_gradients
+from tests.helpers import assert_close, in_mode, needs, normal, randomize, with_gradients
 from tests.stock import IDS, WIDTH, classifier, trained
 
 STOCK = layers.MultiHeadAttention, layers.GroupQueryAttention
@@ -41,7 +41,7 @@ def test_it_predicts_trains_saves_loads_and_exports(make, tmp_path):
     assert not {*below(model)} & {*below(original)}
     assert [w.path for w in model.weights] == [w.path for w in original.weights]
     assert_close(model(IDS), expected)
-    assert_close(model.predict(IDS, verbose=0), original.predict(IDS, verbose=0))
+    assert_close(model.predict(IDS, verbose=0), expected)
 
     model.compile("adam", "mse")
     model.fit(IDS, tf.nest.map_structure(np.ones_like, expected), verbose=0)
@@ -90,6 +90,28 @@ def test_axial_attention_over_a_padded_grid(axes):
     y = layers.MultiHeadAttention(2, 3, attention_axes=axes)(x, x)
     original, grids = randomize(keras.Model(ids, y)), np.resize(IDS, (3, 4, 4))
     assert_close(ka.convert(original)(grids), original(grids))
+
+
+@pytest.mark.parametrize("kind", STOCK)
+def test_a_memory_a_key_or_a_mask_of_batch_1_serves_every_example(kind):
+    original = kind(*((2, 3) if kind is STOCK[0] else (3, 4, 2)), dropout=0.1)
+    query, one, each = (tf.constant(normal(n, 5, WIDTH, seed=i)) for i, n in enumerate((3, 1, 3)))
+    original(query, one)
+    layer, mask = ka.convert(randomize(original)), IDS[1:2, :5] > 0
+    for inputs, given in (
+        ((query, one), {"value_mask": mask}),
+        ((query, each, one), {}),
+        ((one, one, each), {}),
+        ((query, query), {"value_mask": mask}),
+    ):
+        found, expected = (
+            with_gradients(functools.partial(x, **given), inputs, x.weights)
+            for x in (layer, original)
+        )
+        assert_close(found, expected, 1e-4)
+    assert layer(query, one, training=True).shape == query.shape
+    unknown = [tf.TensorSpec((None, None, WIDTH))] * 2
+    assert_close(in_mode("graph", layer.call, unknown)(query, one), original(query, one))
 
 
 def test_a_layer_that_two_graphs_share_stays_one():

@@ -1,9 +1,12 @@
 """What stands around `MultiHeadAttention` so that it can take the place of Keras's layer."""
 
+import functools
 from typing import Any
 
 import keras
+from keras import ops
 
+from keras_attention._core.tensorflow_ops import is_ragged
 from keras_attention._core.tensors import Shape, Tensor
 from keras_attention._layers import axes, inputs, keras_masks
 from keras_attention._layers.base import AttentionBase
@@ -18,6 +21,27 @@ from keras_attention._layers.scopes import holding
 from keras_attention._layers.tap import LOOKING
 
 ROLES = ("query", "value", "key")
+
+
+def for_whole_batch(request: Request, source: Source) -> tuple[Request, Source]:
+    """Keras's layer lets any input or mask have a batch of 1, as a learned memory has."""
+    given = [x for x in (request.query, request.query_mask, *source) if x is not None]
+    sizes = {x.shape[0] for x in given}
+    is_self = source.value is request.query and (source.key is None or source.key is source.value)
+    if (len(sizes) == 1 and (is_self or None not in sizes)) or any(map(is_ragged, given)):
+        return request, source
+    batch = next((n for n in sizes if n not in (1, None)), None)
+    if batch is None:  # which of them is 1 may be known only when the graph runs
+        batch = functools.reduce(ops.maximum, [ops.shape(x)[0] for x in given if x.shape[0] != 1])
+
+    def repeat(x: Tensor) -> Tensor:
+        if x is None or x.shape[0] not in (1, None):
+            return x
+        return ops.broadcast_to(x, (batch, *ops.shape(x)[1:]))
+
+    request = request._replace(query=repeat(request.query), query_mask=repeat(request.query_mask))
+    key = None if source.key is source.value else source.key
+    return request, Source(*map(repeat, source._replace(key=key)))
 
 
 class LikeKeras(AttentionBase, KerasNames):
@@ -35,19 +59,20 @@ class LikeKeras(AttentionBase, KerasNames):
 
     def _respond(self, request: Request, source: Source) -> Any:
         self._check_call(request, source)
-        query, options = request.query, {}
+        options = {}
         if self.keras_masks:
             if self._erases_masks:
                 request = keras_masks.take_masks(request, source, self.compute_dtype)
             _, along = axes.split_axes(self._axes, len(source.value.shape))
             request, source = keras_masks.read_masks(request, source, len(along))
+            request, source = for_whole_batch(request, source)
             if self._averages_empty_rows(request, source):
                 options["by"] = keras_masks.attention_or_mean
-        elif not axes.is_grid(query.shape):
+        elif not axes.is_grid(request.query.shape):
             return self._read(request, self._remember(source))
         folding = None
-        if axes.is_grid(query.shape):
-            folding = axes.Folding(self._axes, self._heads, query, source.value)
+        if axes.is_grid(request.query.shape):
+            folding = axes.Folding(self._axes, self._heads, request.query, source.value)
             request, source = folding.fold(request, source)
         super()._check_call(request, source)
         with holding(axes.EXAMPLES, folding and folding.shape[0]):
@@ -70,6 +95,8 @@ class LikeKeras(AttentionBase, KerasNames):
     def _check_shapes(self, query: Shape, value: Shape, key: Shape | None) -> list[Shape]:
         """Returns them as sequences."""
         shapes = [tuple(shape) for shape in (query, value, value if key is None else key)]
+        if self.keras_masks:  # a batch of 1 fits any other
+            shapes = [(None, *x[1:]) if x[:1] == (1,) else x for x in shapes]
         axes.check_grids(self._axes, *shapes)
         return [axes.as_sequence(shape) for shape in shapes]
 
