@@ -2,19 +2,27 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from typing import Any
 
 import keras
 from keras import layers, ops
 
 from keras_attention._convert.copying import Copier
+from keras_attention._convert.references import is_backend_variable, links_to
 from keras_attention._core import checks
 from keras_attention._core.attention import IMPLEMENTATIONS
-from keras_attention._layers.keras_private import projections
+from keras_attention._layers.keras_private import (
+    all_layers,
+    copy_remat_mode,
+    projections,
+    replace_sublayer,
+    set_quantization_config,
+)
 from keras_attention._layers.keras_tap import MULTI_HEAD
 from keras_attention._layers.layer import check_model, register
 from keras_attention._layers.multi_head import MultiHeadAttention
-from keras_attention._layers.projection import own_policy
+from keras_attention._layers.projection import own_policy, quantization_config
 
 
 def convert(model: Any, implementation: str = "auto") -> Any:
@@ -22,7 +30,8 @@ def convert(model: Any, implementation: str = "auto") -> Any:
 
     The copy predicts what the original does, on padded batches too. Layers at any depth keep their
     weights, names, sharing and frozen state. It is not compiled, and the original is untouched. A
-    layer that cannot be converted stays as it is, and a warning says why.
+    layer that cannot be converted stays as it is, and a warning says why. Another warning says if
+    the copy still reaches the original, as through a global name.
 
     Args:
         model: A built Keras model or layer: functional, Sequential or subclassed.
@@ -36,19 +45,71 @@ def convert(model: Any, implementation: str = "auto") -> Any:
     """
     checks.choice("implementation", implementation, IMPLEMENTATIONS)
     check_model(model)
-    reasons = []
+    left: dict[Any, str] = {}
+    converted = converted_copy(model, implementation, left)
+    for layer, reason in left.items():
+        warnings.warn(f"`convert` left '{path_of(layer)}' as it is. {reason}", stacklevel=2)
+    for holder, original in links_to(names_by_id(model), converted).items():
+        warnings.warn(
+            f"`convert` made a copy whose '{holder}' still reaches the original's '{original}', so "
+            "using or training the copy may use or train the original. A global name, a class's "
+            "closure or a function that is compiled already cannot be copied. Keep the layer or "
+            "weight in an attribute, and use it from there, as in `self.attention(x, x)`.",
+            stacklevel=2,
+        )
+    return converted
+
+
+def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any:
+    """The layers in `left` stay Keras's. Those that cannot be converted join it, with a reason."""
+    pairs = {}
 
     def exchange(layer: Any) -> Any:
-        try:
-            return counterpart(layer, implementation) if isinstance(layer, MULTI_HEAD) else None
-        except (ValueError, TypeError, NotImplementedError) as error:
-            reasons.append(f"`convert` left '{layer.path or layer.name}' as it is. {error}")
-            return None
+        if isinstance(layer, MULTI_HEAD) and layer not in left:
+            try:
+                pairs[layer] = counterpart(layer, implementation)
+            except (ValueError, TypeError, NotImplementedError) as error:
+                left[layer] = str(error)
+        return pairs.get(layer)
 
-    converted = Copier(exchange)(model)
-    for reason in reasons:
-        warnings.warn(reason, stacklevel=2)
+    copier = Copier(exchange)
+    converted = copier(model)
+    # A projection that has another holder stays Keras's, which is what that holder expects of it.
+    shared = shared_projections([*pairs], copier)
+    if on_grids := [x for x, *_ in shared if projections(x)["query"].input_spec.ndim > 3]:
+        reason = "It attends over a grid, and something else holds one of its projections."
+        left |= dict.fromkeys(on_grids, reason)
+        return converted_copy(model, implementation, left)
+    for layer, role, dense in shared:
+        replace_sublayer(pairs[layer], projections(pairs[layer])[role], copier(dense))
     return converted
+
+
+def shared_projections(exchanged: list[Any], copier: Copier) -> list[tuple[Any, str, Any]]:
+    """(layer, role, projection), where the model also holds it, or a weight of it, elsewhere."""
+    found = [(x, role, dense) for x in exchanged for role, dense in projections(x).items()]
+    holders = Counter(id(weight) for *_, dense in found for weight in dense.weights)
+
+    def is_shared(weight: Any) -> bool:
+        # The copier does not look inside the layers that it exchanges, so it met this elsewhere.
+        was_copied = id(weight) in copier.copies or id(weight.value) in copier.copies
+        return was_copied or holders[id(weight)] > 1
+
+    return [(x, role, dense) for x, role, dense in found if any(map(is_shared, dense.weights))]
+
+
+def path_of(layer: Any) -> str:
+    return str(layer.path or layer.name)
+
+
+def names_by_id(model: Any) -> dict[int, str]:
+    """Of its layers and its variables, Keras's and the backend's."""
+    names = {id(layer): path_of(layer) for layer in all_layers(model)}
+    for x in model.variables:
+        names[id(x)] = x.path
+        if is_backend_variable(x.value):
+            names[id(x.value)] = x.path
+    return names
 
 
 @register
@@ -74,6 +135,7 @@ def counterpart(layer: Any, implementation: str) -> MultiHeadAttention:
         config |= {"num_heads": config.pop("num_query_heads"), "key_dim": config.pop("head_dim")}
     config |= {"dtype": own_policy(layer), "keras_masks": True, "implementation": implementation}
     ours = kind.from_config(config)
+    copy_remat_mode(ours, layer)
     if layer.built:
         with contextlib.ExitStack() as scopes:  # for the weights' paths
             for name in layer.path.split("/")[:-1]:
@@ -85,10 +147,13 @@ def counterpart(layer: Any, implementation: str) -> MultiHeadAttention:
 
 
 def take_over(ours: Any, theirs: Any) -> None:
-    """A projection's weights, with its LoRA, its quantization and what is frozen."""
+    """A projection's weights, with its LoRA, quantization, remat mode and what is frozen."""
     if type(theirs) is not layers.EinsumDense:
         raise TypeError(f"Its '{theirs.name}' projection is a {type(theirs).__name__}.")
     ours.dtype_policy = own_policy(theirs)
+    if (config := quantization_config(theirs)) is not None:
+        set_quantization_config(ours, config)
+    copy_remat_mode(ours, theirs)
     if theirs.lora_enabled:
         ours.enable_lora(theirs.lora_rank, lora_alpha=theirs.lora_alpha)
     ours.trainable = theirs.trainable

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.models.functional import Functional
 from keras.src.saving import serialization_lib
+from keras.src.saving.keras_saveable import KerasSaveable
+
+from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, tf
 
 __all__ = ["get_keras_mask", "in_stateless_scope", "set_keras_mask"]
 
@@ -27,8 +29,9 @@ def all_layers(model: Any) -> list[Any]:
 
 def weights_read_once(layer: Any) -> Any:
     """For a graph's loop, whose gradient would keep a copy of every weight for every step."""
-    if not all(part.built for part in all_layers(layer)):
-        return contextlib.nullcontext()  # a scope would put off making their weights
+    # A scope would put off making the weights of a part that is not built.
+    if not on_tensorflow() or not all(part.built for part in all_layers(layer)):
+        return contextlib.nullcontext()
     return WritingThrough([(x, tf.convert_to_tensor(x)) for x in layer.trainable_variables])
 
 
@@ -68,6 +71,18 @@ def deserialize_part(config: dict[str, Any]) -> Any:
     if "shared_object_id" not in config:
         serialization_lib.record_object_after_deserialization(layer, content)
     return layer
+
+
+class SavedPart(KerasSaveable):
+    """As an attribute of a layer, it has a group of its own in weight files. It is no layer."""
+
+    def _obj_type(self) -> str:
+        return "Layer"
+
+
+def set_quantization_config(dense: Any, config: Any) -> None:
+    """On a layer that is int8 or int4 already, where it only decides how inputs are rounded."""
+    dense.quantization_config, dense.inputs_quantizer = config, config.activation_quantizer
 
 
 # Keras's attention layers.
@@ -121,8 +136,43 @@ Copy = Callable[[Any], Any]
 NOT_COPIED = {
     *("build", "quantize", "_tracker", "_tracked", "_torch_params", "_compile_config"),
     *("optimizer", "history", "train_function", "test_function", "predict_function"),
-    "_compiled_trainable_state",
+    *("_compiled_trainable_state", "_eval_epoch_iterator"),
 }
+
+
+def copy_remat_mode(twin: Any, layer: Any) -> None:
+    """What `keras.RematScope` left on `layer` when it was made."""
+    twin._remat_mode = layer._remat_mode
+
+
+def tf_function_options(function: Any) -> dict[str, Any]:
+    """The arguments that `tf.function` was given."""
+    private = ("autograph", "jit_compile", "reduce_retracing", "experimental_autograph_options")
+    options = {name: getattr(function, f"_{name}") for name in private}
+    return {**options, "input_signature": function.input_signature}
+
+
+def retrack(owner: Any) -> None:
+    """After the lists in which a layer or a metric tracks its parts have been rewritten."""
+    for name, (_, store) in owner._tracker.config.items():
+        owner._tracker.stored_ids[name] = set(map(id, store))
+
+
+def replace_sublayer(layer: Any, old: Any, new: Any) -> None:
+    """In a built `layer`. The weights of `new` take the place of those of `old` in its order."""
+    members = dict.fromkeys(new if x is old else x for x in layer._layers)
+    layer._tracker.unlock()
+    for name, value in attributes(layer).items():
+        if value is old:
+            setattr(layer, name, new)
+    layer._layers[:] = members
+    retrack(layer)
+    layer._post_build()
+    layer._lock_state()
+
+
+def attributes(layer: Any) -> dict[str, Any]:
+    return {**vars(layer), **vars(layer).get("_modules", {})}  # PyTorch keeps sublayers apart
 
 
 def copy_operation(twin: Any, operation: Any) -> None:
@@ -152,13 +202,15 @@ def copy_layer(twin: Any, layer: Any, copy: Copy) -> None:
         or (of_any_layer[name] in ([], {}, set()) and name != "_layers")
     }
     twin._tracker.unlock()
-    for name, value in {**vars(layer), **vars(layer).get("_modules", {})}.items():  # PyTorch's
+    for name, value in attributes(layer).items():
         is_store = any(value is store for _, store in stores.values())
         if name not in fresh and not is_store:
             setattr(twin, name, copy(value))
     for name, (_, store) in stores.items():  # which hold the order of the weights
-        twin._tracker.config[name][1][:] = members = copy(store)
-        twin._tracker.stored_ids[name] = set(map(id, members))
+        twin._tracker.config[name][1][:] = copy(store)
+    retrack(twin)
+    if on_jax() and hasattr(layer, "make_generate_function"):
+        twin.generate_function = None  # `jax.jit` cannot be copied, and keras-hub makes it anew
     if layer.built:
         twin._post_build()
     if layer._tracker.locked:

@@ -1,12 +1,16 @@
 """The sublayers of `MultiHeadAttention`."""
 
+import json
+import weakref
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention._core.portable import project
 from keras_attention._core.tensors import Tensor, widen
+from keras_attention._layers.keras_private import SavedPart, set_quantization_config
 from keras_attention._layers.layer import Layer, WeightOptions, as_matrix
 
 
@@ -33,6 +37,7 @@ class Projection(keras.layers.EinsumDense):
         super().__init__(equation, (None, *target), bias_axes=made if use_bias else None, **kwargs)
         self.supports_masking = True
         self._source_axes = len(source)
+        self.saved_quantization: SavedQuantization | None = None
         self.build((None, None, *source))
 
     def add_weight(self, *, name: str, shape: Any, initializer: Any, **kwargs: Any) -> Any:
@@ -48,6 +53,10 @@ class Projection(keras.layers.EinsumDense):
         # The check is against subclasses that compute something else.
         super().quantize(mode, type_check=False, **kwargs)
 
+    def quantized_build(self, *args: Any, **kwargs: Any) -> None:
+        super().quantized_build(*args, **kwargs)
+        self.saved_quantization = SavedQuantization(self)  # its name in weight files
+
     def load_own_variables(self, store: Any) -> None:
         """A block that makes its attention anew when it is loaded does not know of `quantize`."""
         if self.quantization_mode is None and "0" in store.keys():  # noqa: SIM118 (not a dict)
@@ -55,6 +64,38 @@ class Projection(keras.layers.EinsumDense):
             if saved.dtype == "int8" and saved.shape == tuple(self.kernel.shape):
                 self.quantize("int8")
         super().load_own_variables(store)
+
+
+class SavedQuantization(SavedPart):
+    """Keeps a projection's `quantization_config` in weight files, as JSON.
+
+    A model's config has no place for it where a block makes its attention anew when it is loaded.
+    It stands beside the projection's weights and not among them, so Keras's layer loads the file.
+    """
+
+    def __init__(self, projection: Projection) -> None:
+        self.projection = weakref.ref(projection)  # Keras would follow a strong one, and loop
+
+    def as_json(self) -> bytes:
+        config = quantization_config(self.projection())
+        return json.dumps(keras.saving.serialize_keras_object(config)).encode()
+
+    def save_own_variables(self, store: Any) -> None:
+        if quantization_config(self.projection()) is not None:
+            store["config"] = np.frombuffer(self.as_json(), "uint8")
+
+    def load_own_variables(self, store: Any) -> None:
+        if "config" not in store.keys():  # noqa: SIM118 (not a dict)
+            return
+        if (saved := np.asarray(store["config"]).tobytes()) != self.as_json():
+            config = keras.saving.deserialize_keras_object(json.loads(saved))
+            set_quantization_config(self.projection(), config)
+
+
+def quantization_config(dense: Any) -> Any:
+    """Of int8 or int4, if it has one. Older Keras has none, and GPTQ's only serves calibration."""
+    has_one = dense.quantization_mode in ("int8", "int4")
+    return getattr(dense, "quantization_config", None) if has_one else None
 
 
 def own_policy(layer: Any, part: str | None = None) -> Any:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_attention as ka
-from tests.helpers import BATCH, KEYS, assert_close, normal, randomize, with_gradients
+from tests.helpers import BATCH, KEYS, assert_close, needs, normal, randomize, with_gradients
 
 WIDTH = 8
 X = normal(BATCH, KEYS, WIDTH)
@@ -63,9 +63,14 @@ def test_it_gives_keras_s_numbers_through_the_cache_prepare_saving_and_export(ch
     assert_close(ka.convert(theirs)(X), expected, 1e-4)
 
 
-def test_a_quantized_layer_in_a_block_of_one_s_own_loads(tmp_path):
+@pytest.mark.parametrize("rounds_inputs", [True, False])
+def test_a_quantized_layer_in_a_block_of_one_s_own_loads(rounds_inputs, tmp_path):
     model = randomize(keras.Sequential([keras.Input((None, WIDTH)), OwnBlock()]))
-    model.quantize("int8")
+    if rounds_inputs:
+        model.quantize("int8")
+    else:
+        needs(layers.EinsumDense, ["quantization_config"])
+        model.quantize(config=keras.quantizers.Int8QuantizationConfig(activation_quantizer=None))
     model.save(tmp_path / "model.keras")
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X), 0)
 
@@ -92,3 +97,25 @@ def test_a_policy_that_is_changed_after_building_takes_effect():
     layer.dtype_policy = "mixed_float16"
     assert layer(X, X).dtype == tf.float16
     assert_close(layer(X, X), at_first(X, X), 0)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_quantization_config_is_converted_saved_and_loaded(mode, tmp_path):
+    needs(layers.EinsumDense, ["quantization_config"])
+    if mode == "int8":  # which rounds its inputs by default
+        config = keras.quantizers.Int8QuantizationConfig(activation_quantizer=None)
+    else:
+        kind, coarse = keras.quantizers.Int4QuantizationConfig, {"value_range": (-7, 7)}
+        whole = {"block_size": None} if hasattr(kind(), "block_size") else {}
+        config = kind(activation_quantizer=keras.quantizers.AbsMaxQuantizer(**coarse), **whole)
+    theirs, by_default = (model_of(layers.MultiHeadAttention) for _ in range(2))
+    theirs.quantize(config=config)
+    by_default.quantize(mode)
+    expected, model = theirs(X), ka.convert(theirs)
+    assert np.abs(expected - by_default(X)).max() > 1e-3
+    assert isinstance(model.layers[-1], ka.MultiHeadAttention)
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    theirs.load_weights(tmp_path / "model.weights.h5")
+    for version in (model, keras.saving.load_model(tmp_path / "model.keras"), theirs):
+        assert_close(version(X), expected, 1e-4)
