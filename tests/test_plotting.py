@@ -1,7 +1,9 @@
+import base64
 import io
 import json
 import re
 
+import keras
 import matplotlib
 import numpy as np
 import pytest
@@ -9,7 +11,9 @@ import tensorflow as tf
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage, imread
 
+import keras_attention as ka
 from keras_attention.plotting import plot_alignment, plot_heads, plot_overlay, view
+from tests.helpers import assert_close, randomize
 
 WEIGHTS = np.arange(12).reshape(3, 4) / 12
 
@@ -60,6 +64,51 @@ def test_labelled_padding_goes_unless_it_was_read():
     assert texts(ax.get_yticklabels()) == ["x", "y"]
     np.testing.assert_array_equal(ax.images[0].get_array(), weights[1:3, 1:4])
     assert texts(plot_alignment([0.9, 0.1], ["a", "<pad>"]).get_xticklabels()) == ["a", "<pad>"]
+
+
+WORDS = ["the", "red", "car"]
+
+
+def shown_in(page):
+    return json.loads(re.search("const maps = (.*);", page.html)[1])
+
+
+@pytest.fixture(scope="module")
+def maps_of():
+    """With Keras's `Attention` too, which spreads a padded query over all the keys."""
+    x = keras.layers.Embedding(9, 4, mask_zero=True)(ids := keras.Input((None,), dtype="int32"))
+    ours = ka.AttentionPooling(name="pool")(ka.MultiHeadAttention(2, 3, name="self")(x, x))
+    y = keras.layers.Attention(name="causal")([x, x], use_causal_mask=True)
+    model = randomize(keras.Model(ids, [ours, y]))
+    return lambda ids: ka.inspection.attention_maps(model, np.array([ids]))
+
+
+@pytest.mark.parametrize("ids", [[0, 0, 3, 4, 5], [3, 0, 4, 0, 5], [0, 3, 4, 5, 0], [3, 4, 5, 0]])
+def test_labels_stand_on_the_real_positions(ids, maps_of):
+    padded, alone = maps_of(ids), maps_of([3, 4, 5])
+    for shown, expected in zip(shown_in(view(padded, WORDS)), alone.values(), strict=True):
+        assert shown["keys"] == WORDS
+        levels = np.frombuffer(base64.b64decode(shown["bytes"]), "uint8")
+        assert_close((levels / 255) ** 2, expected.ravel(), 0.004)
+    for plot, key, pick in ((plot_heads, "self", 0), (plot_alignment, "self", (0, 0))):
+        image = plot(padded[key][pick], WORDS, WORDS).figure.findobj(AxesImage)[0]
+        assert_close(image.get_array(), alone[key][0, 0])
+        assert texts(image.axes.get_xticklabels()) == texts(image.axes.get_yticklabels()) == WORDS
+    assert_close(plot_alignment(padded["pool"][0], WORDS).images[0].get_array(), alone["pool"])
+
+
+def test_a_map_that_reads_the_padding_takes_its_positions_from_one_that_does_not():
+    unmasked = np.arange(25).reshape(1, 5, 5) / 25
+    shown, _ = shown_in(view({"unmasked": unmasked, "pool": [[0, 0, 0.2, 0.3, 0.5]]}, WORDS))
+    levels = np.frombuffer(base64.b64decode(shown["bytes"]), "uint8")
+    assert_close((levels / 255) ** 2, unmasked[0, 2:, 2:].ravel(), 0.004)
+
+
+def test_labels_that_may_stand_on_padding_are_told():
+    with pytest.warns(UserWarning, match="may stand on padding. Give a token for every position"):
+        plot_alignment([0, 0, 0.2, 0.3, 0.5], WORDS[:2])
+    ax = plot_alignment([0, 0.4, 0.6], ["<pad>", "the"])
+    assert (texts(ax.get_xticklabels()), ax.images[0].get_array().tolist()) == (["the"], [[0.4]])
 
 
 @pytest.mark.parametrize("given", [None, "one", "each"])
@@ -128,8 +177,7 @@ def test_an_overlay_colours_the_place_that_has_the_weight(white):
 
 
 def sides(page):
-    maps = json.loads(re.search("const maps = (.*);", page.html)[1])
-    return ["".join(x["queries"]) + ">" + "".join(x["keys"]) for x in maps]
+    return ["".join(x["queries"]) + ">" + "".join(x["keys"]) for x in shown_in(page)]
 
 
 @pytest.mark.parametrize(("sources", "targets"), [(3, 3), (3, 4), (5, 3)])

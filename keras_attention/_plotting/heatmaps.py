@@ -8,7 +8,7 @@ import numpy as np
 from keras_attention._core import checks
 from keras_attention._core.tensors import to_floats
 from keras_attention._plotting.figures import largest, new_axes
-from keras_attention._plotting.tokens import Tokens, without_padding
+from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
 
 FONT_SIZES = (7, 10)
 MOST_INCHES = (12, 18)  # of one head's cells, and of a whole row or column of heads
@@ -22,9 +22,12 @@ def plot_alignment(
 ) -> Any:
     """Draws one example's weights, with the source across and the target down.
 
-    Padding is left out: whatever lies past the last token and, at either end, queries with no
-    weights and tokens that are `""`, `"<pad>"` or `"[PAD]"`. A padded key that was read stays,
-    since it shows a missing mask. Of more tokens than can be read, every few get their label.
+    Give a token for every position, or for the real ones alone: if just as many positions have
+    weight, the tokens label those, wherever the padding is. Otherwise they label the first ones.
+
+    Padding is left out: positions without a token and, at either end, queries with no weights and
+    tokens that are `""`, `"<pad>"` or `"[PAD]"`. Such a key stays if it was read, since it shows a
+    missing mask. Of more tokens than can be read, every few get their label.
 
     Args:
         weights: (queries, keys), or (keys,) for one strip, as from `AttentionPooling`.
@@ -47,7 +50,8 @@ def plot_alignment(
             "several heads use `plot_heads`"
         )
         checks.refuse_shape("weights", rule, weights.shape)
-    picture = Picture(*without_padding(np.atleast_2d(weights)[None], source_tokens, target_tokens))
+    weights = np.atleast_2d(weights)[None]
+    picture = Picture(*without_padding(weights, *read_sides(weights, source_tokens, target_tokens)))
     if ax is None:
         (ax,) = picture.new_axes(1, 1)
     picture.add_scale(picture.draw(ax, 0), ax)
@@ -80,7 +84,8 @@ def plot_heads(
     if weights.ndim != 3 or len(weights) == 0:
         rule = "have shape (heads, queries, keys): pick one example, as `weights[0]`"
         checks.refuse_shape("weights", rule, weights.shape)
-    picture, heads = Picture(*without_padding(weights, source_tokens, target_tokens)), len(weights)
+    picture = Picture(*without_padding(weights, *read_sides(weights, source_tokens, target_tokens)))
+    heads = len(weights)
     columns = min(
         heads, 2 if picture.weights.shape[2] > 20 and heads <= 4 else max(4, math.isqrt(heads))
     )

@@ -15,7 +15,7 @@ import numpy as np
 from keras_attention._core import checks
 from keras_attention._core.tensors import to_floats
 from keras_attention._files import staged
-from keras_attention._plotting.tokens import Tokens, without_padding
+from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
 
 MOST_WEIGHTS = 8_000_000  # about 11 MB
 
@@ -61,8 +61,8 @@ def view(
     Args:
         maps: From `attention_maps`: of self-attention, cross-attention or pooling. Over 8 million
             weights of one example are refused.
-        source_tokens: The labels of the example's input. Padding is left out, as in
-            `plot_alignment`.
+        source_tokens: The labels of the example's input. They are placed, and padding is left
+            out, as in `plot_alignment`.
         target_tokens: Those of a decoder's positions.
         example: Which of the batch to show.
 
@@ -75,8 +75,10 @@ def view(
         rule = "be a dict of weights by name, as `attention_maps` gives"
         checks.refuse("maps", rule, maps if isinstance(maps, Mapping) else type(maps))
     chosen = {key: one_example(key, weights, example) for key, weights in maps.items()}
-    sides = sides_of(chosen, source_tokens, target_tokens)
-    shown = {key: without_padding(x, *next(sides)) for key, x in chosen.items()}
+    tokens = tokens_of(chosen, source_tokens, target_tokens)
+    sides = {key: read_sides(x, *next(tokens)) for key, x in chosen.items()}
+    every_side = [side for pair in sides.values() for side in pair]
+    shown = {key: without_padding(x, *sides[key], every_side) for key, x in chosen.items()}
     if (count := sum(x.size for x, *_ in shown.values())) > MOST_WEIGHTS:
         raise ValueError(
             f"These maps have {count:,} weights, and a page takes {MOST_WEIGHTS:,}. Pick layers, "
@@ -105,7 +107,7 @@ def one_example(key: str, weights: Any, example: int) -> np.ndarray:
     return np.array(weights[example], ndmin=3)
 
 
-def sides_of(maps: dict[str, np.ndarray], source: Any, target: Any) -> Iterator[tuple[Any, Any]]:
+def tokens_of(maps: dict[str, np.ndarray], source: Any, target: Any) -> Iterator[tuple[Any, Any]]:
     """For each map, the tokens of its keys and of its queries."""
     shapes = [x.shape[1:] for x in maps.values()]
     crossing = next((shape for shape in shapes if 1 != shape[0] != shape[1]), None)

@@ -1,8 +1,9 @@
 """Tokens as the labels of a picture."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,14 +29,56 @@ def read_labels(name: str, tokens: Any, room: int) -> list[str]:
     return [CONTROL.sub(lambda found: repr(found[0])[1:-1], label) for label in labels]
 
 
+class Side(NamedTuple):
+    """The keys of a map, or its queries."""
+
+    labels: list[str]
+    has_weight: np.ndarray  # for each position
+
+
+def read_sides(weights: np.ndarray, source_tokens: Any, target_tokens: Any) -> tuple[Side, Side]:
+    """The keys and the queries of (heads, queries, keys) weights."""
+    _, queries, keys = weights.shape
+    # Some of Keras's layers spread a query that may read nothing evenly, over the padding too.
+    uneven = weights[np.any(weights != weights[..., :1], axis=-1)]
+    is_read = np.any(uneven != 0, axis=0) if len(uneven) else np.any(weights != 0, axis=(0, 1))
+    reads = np.any(weights != 0, axis=(0, 2))
+    return (
+        Side(read_labels("source_tokens", source_tokens, keys), is_read),
+        Side(read_labels("target_tokens", target_tokens, queries), reads),
+    )
+
+
+def positions_of(side: Side, others: Iterable[Side]) -> np.ndarray:
+    """Where the labels belong, or every position if there are none.
+
+    Three tokens for the ids [0, 0, 3, 4, 5] belong on the three positions that have weight. Not
+    every map shows the padding, so those `others` that have the same tokens are asked too.
+    """
+    count, size = len(side.labels), len(side.has_weight)
+    if count in (0, size):
+        return np.arange(size)
+    is_token = ~marks_padding(side.labels)
+    alike = [x for x in (side, *others) if x.labels == side.labels and len(x.has_weight) == size]
+    for real in (x.has_weight for x in alike):
+        if real.sum() == count and (is_token.all() or not real[count:].any()):
+            return np.flatnonzero(real)
+    if side.has_weight[count:].any() and (is_token & ~side.has_weight[:count]).any():
+        warnings.warn(
+            f"The {count} tokens label the first {count} of {size} positions. Some of those have "
+            "no weight while later ones have, so the labels may stand on padding. Give a token for "
+            'every position, with "" for padding.',
+            stacklevel=4,
+        )
+    return np.arange(count)
+
+
 def without_padding(
-    weights: np.ndarray, source_tokens: Any, target_tokens: Any
+    weights: np.ndarray, keys: Side, queries: Side, others: Sequence[Side] = ()
 ) -> tuple[np.ndarray, list[str], list[str]]:
     """(heads, queries, keys) weights, and the labels of their keys and of their queries."""
-    _, queries, keys = weights.shape
-    columns = read_labels("source_tokens", source_tokens, keys)
-    rows = read_labels("target_tokens", target_tokens, queries)
-    weights = weights[:, : len(rows) or None, : len(columns) or None]
+    columns, rows, others = keys.labels, queries.labels, (keys, queries, *others)
+    weights = weights[:, positions_of(queries, others)][:, :, positions_of(keys, others)]
     reads = np.any(weights != 0, axis=(0, 2))
     down = span(reads & ~marks_padding(rows) if rows else reads)
     is_read = np.any(weights[:, down] != 0, axis=(0, 1))
