@@ -1,10 +1,11 @@
 """Runs a model once, and collects the weights of its attention layers."""
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from keras_attention._core import checks
 from keras_attention._core.tensorflow_ops import is_ragged
@@ -16,6 +17,9 @@ from keras_attention._layers.rnn import AttentionRNN
 from keras_attention._layers.tap import Call
 
 MAX_BYTES = 2**30
+# By id, the maps that have more rows than their inputs had examples, as attention in windows does.
+# An array does not show that, and `rollout` must know.
+IN_PARTS: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def attention_maps(
@@ -59,6 +63,8 @@ def attention_maps(
         return result
 
     listening.run(read)
+    batches = [x.shape[0] for x in tree.flatten(inputs) if len(getattr(x, "shape", ()))]
+    IN_PARTS.update({id(x): x for x in maps.values() if batches and len(x) > max(batches)})
     return maps
 
 
