@@ -4,11 +4,17 @@ import ast
 
 import keras
 import numpy as np
+import pytest
 
 from keras_attention._layers import keras_private
 from tests.helpers import ROOT
 
 MOVED = "Keras has changed a private name: mend keras_attention/_layers/keras_private.py"
+
+# The package has attributes of its own by these names.
+HOMONYMS = {"_layout", "_lock"}
+# Keras's guide to writing an optimizer uses this one, and examples cannot use `keras_private`.
+FOR_OPTIMIZERS = {"_get_variable_index"}
 
 
 def test_masks():
@@ -52,17 +58,60 @@ def test_the_names_that_conversion_maps_and_generation_read():
         keras_private.CHECK_OF_INPUTS,
         *((model, name) for name in ("_run_through_graph", "_post_build", "_lock_state")),
         *((model._tracker, name) for name in ("config", "stored_ids", "locked")),
-        (attention, "_dropout"),
+        *((attention, name) for name in ("_dropout", "_remat_mode", "_layers")),
+        (keras.metrics.Mean(), "_tracker"),
+        (keras.optimizers.SGD(), *FOR_OPTIMIZERS),
     ):
         assert hasattr(owner, name), f"{MOVED}: {name}"
 
 
+def private_names():
+    """Those of Keras's objects, built and called, that the package could get hold of."""
+    layers, x = keras.layers, keras.Input((2, 3))
+    attention = [layers.MultiHeadAttention(1, 1), layers.GroupQueryAttention(1, 1, 1)]
+    others = [layers.Masking(), layers.GRU(1), layers.Dense(1), layers.Dropout(0.1)]
+    outputs = [*(layer(x, x) for layer in attention), *(layer(x) for layer in others)]
+    model = keras.Model(x, [*outputs, layers.Attention()([x, x])])
+    objects = [model, keras.Sequential(), keras.optimizers.Adam(), keras.metrics.Mean()]
+    objects += [*keras_private.all_layers(model), *outputs, *model.variables]
+    return {name for x in objects for name in dir(x) if name[0] == "_" and name[-1] != "_"}
+
+
+def private_uses(source, private):
+    """Attributes, strings that name one for `getattr`, and imports from `keras.src`."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            found |= {node.attr} & private | {ast.unparse(node)} & {"keras.src"}
+        elif isinstance(node, ast.Constant):
+            found |= {node.value} & private
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = [f"{getattr(node, 'module', '')}.{x.name}".lstrip(".") for x in node.names]
+            found |= {"keras.src" for name in names if name.startswith("keras.src")}
+    return found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "layer._flatten_layers()",
+        "getattr(x, '_keras_mask', None)",
+        "from keras.src.utils import tracking",
+        "from keras import src",
+        "import keras.src",
+        "keras.src.backend",
+    ],
+)
+def test_a_use_is_noticed(source):
+    assert private_uses(source, {"_flatten_layers", "_keras_mask"})
+
+
 def test_no_other_file_uses_one():
-    public = keras.layers.MultiHeadAttention(1, 1), keras.Sequential(), keras.layers.GRUCell(1)
-    private = {x for layer in public for x in dir(layer) if x[0] == "_" and x[-1] != "_"}
-    for path in [*ROOT.glob("keras_attention/**/*.py"), *ROOT.glob("examples/**/*.py")]:
-        source = path.read_text(encoding="utf-8")
-        used = {x.attr for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Attribute)}
-        if path.name != "keras_private.py" and "import keras\n" in source:
-            assert not used & private, path
-        assert path.name == "keras_private.py" or "keras.src" not in source, path
+    private, found = private_names() - HOMONYMS - FOR_OPTIMIZERS, {}
+    assert {"_flatten_layers", "_keras_mask", "_keras_history", "_query_dense"} <= private
+    paths = [*ROOT.glob("keras_attention/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    for path in paths:
+        if uses := private_uses(path.read_text(encoding="utf-8"), private):
+            found[path.relative_to(ROOT).as_posix()] = uses
+    assert "keras.src" in found.pop("keras_attention/_layers/keras_private.py")
+    assert not found, found
