@@ -25,6 +25,7 @@ def block(name):
     return keras.Model(x, ka.MultiHeadAttention(3, 4, dropout=0.5, name="self")(x, x), name=name)
 
 
+@pytest.fixture(scope="module")
 def nested():
     """A model that returns no weights, and the weights that its layers give when asked."""
     ids, first, second = keras.Input((None,), dtype="int32"), block("first"), block("first_2")
@@ -46,8 +47,8 @@ def assert_maps(maps, expected):
     assert_close(list(maps.values()), list(expected.values()))
 
 
-def test_nested_shared_compiled_and_reloaded(tmp_path):
-    model, expected = nested()
+def test_nested_shared_compiled_and_reloaded(nested, tmp_path):
+    model, expected = nested
     model.compile(jit_compile=True)
     model.optimizer.build(model.trainable_weights)
     before = model.predict(IDS, verbose=0)
@@ -137,8 +138,8 @@ def test_a_sequential_model_keeps_its_states_and_an_error_leaves_nothing_behind(
     assert np.any(stateful.states[0])
 
 
-def test_picking_layers():
-    model, expected = nested()
+def test_picking_layers(nested):
+    model, expected = nested
     for choice, keys in (
         ("first", ["first/self", "first/self:1"]),
         (["first/self:1", "pool"], ["first/self:1", "pool"]),
