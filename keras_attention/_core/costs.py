@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_attention._core.devices import on_accelerator
 from keras_attention._core.problem import Problem
-from keras_attention._core.tensorflow_ops import is_taped, on_jax, on_tensorflow
+from keras_attention._core.tensorflow_ops import is_taped, on_jax, on_tensorflow, on_torch
 from keras_attention._core.tensors import Tensor, dtype_of, shape_of
 
 # The most bytes of scores that are computed at once. Beyond these, a CPU's tiles are about as
@@ -37,8 +37,9 @@ def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
 def wants_gradients(problem: Problem) -> bool:
     if on_tensorflow():
         return is_taped()
-    # JAX does not tell. A source may be a Keras variable, which does not either.
-    return on_jax() or any(ops.convert_to_tensor(x).requires_grad for x in problem.sources())
+    if on_torch():  # where a source may be a Keras variable, which does not tell
+        return any(ops.convert_to_tensor(x).requires_grad for x in problem.sources())
+    return on_jax()  # which does not tell either
 
 
 def tile_of(problem: Problem) -> tuple[int, int, int]:

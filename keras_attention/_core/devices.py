@@ -9,21 +9,26 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
-from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, tf
+from keras_attention._core.tensorflow_ops import on_jax, on_tensorflow, on_torch, tf
 from keras_attention._core.tensors import Tensor, to_numpy
 
 ERRORS_IN_A_MODEL = 30  # times the error of one product
 
 
-def on_accelerator(x: Tensor) -> bool:
-    """Whether a GPU or a TPU is to compute with x."""
+def device_of(x: Tensor) -> str:
+    """The kind of device that is to compute with x, as the backend names it: "cpu", "gpu"…."""
     if on_tensorflow():
-        return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+        kinds = [device.device_type.lower() for device in tf.config.list_logical_devices()]
+        return next((kind for kind in kinds if kind != "cpu"), "cpu")
     if on_jax():
         import jax
 
-        return bool(jax.default_backend() != "cpu")
-    return bool(x.device.type != "cpu")
+        return str(jax.default_backend())
+    return str(x.device.type) if on_torch() else "cpu"
+
+
+def on_accelerator(x: Tensor) -> bool:
+    return device_of(x) != "cpu"
 
 
 def device_rounding() -> float:

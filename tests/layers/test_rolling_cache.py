@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import keras_attention as ka
 from tests.helpers import (
     BATCH,
     WIDTH,

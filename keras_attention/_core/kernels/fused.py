@@ -1,14 +1,19 @@
-"""The fused kernels of PyTorch, and of JAX on an accelerator, with our rule for empty rows."""
+"""The fused kernels of PyTorch, and cuDNN's under JAX, with our rule for empty rows.
+
+Each is used only where its source shows that it computes our equation in linear memory. So JAX's
+takes no mask, which it would need as a whole matrix, and no TPU kernel is used.
+"""
 
 import functools
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_attention._core.devices import on_accelerator
+from keras_attention._core.devices import device_of
 from keras_attention._core.masks import all_of
 from keras_attention._core.problem import Plain, Problem
-from keras_attention._core.tensorflow_ops import on_jax
+from keras_attention._core.tensorflow_ops import on_jax, on_torch
 from keras_attention._core.tensors import Tensor, constant, dtype_of
 
 
@@ -21,7 +26,7 @@ def fused_mix(problem: Problem, plain: Plain, is_large: bool) -> Tensor | None:
         and problem.dropout is None
         and all(modifier.only_hides for modifier in modifiers)
         and (query.shape[3], query.dtype) == (value.shape[3], value.dtype)
-        and (not on_jax() or (on_accelerator(query) and dtype_of(query) == "bfloat16"))
+        and has_a_kernel(query)
     ):
         return None
 
@@ -32,13 +37,19 @@ def fused_mix(problem: Problem, plain: Plain, is_large: bool) -> Tensor | None:
     has_keys = all_of(*(x(None)[1] for x in modifiers if not reads(x, 3)))
     causal, allowed = len(of_keys) == 1 and of_keys[0].is_triangle, None
     if of_keys and not causal:
-        if is_large and any(reads(modifier, 2) for modifier in of_keys):
+        if on_jax() or (is_large and any(reads(modifier, 2) for modifier in of_keys)):
             return None
         allowed = all_of(*(modifier(None)[1] for modifier in of_keys))
         reads_any = ops.any(allowed, axis=-1, keepdims=True)
         # An empty row reads everything, and then loses its mix.
         allowed, has_keys = allowed | ~reads_any, all_of(has_keys, reads_any)
-    mix = (by_jax if on_jax() else by_torch)(query, key, value, allowed, causal)
+    mix = (
+        by_jax(query, key, value, causal)
+        if on_jax()
+        else by_torch(query, key, value, allowed, causal)
+    )
+    if mix is None:
+        return None
     mix = mix if has_keys is None else ops.where(has_keys, mix, constant(0.0, mix))
     if on_jax() or not mix.requires_grad:
         return mix
@@ -47,11 +58,26 @@ def fused_mix(problem: Problem, plain: Plain, is_large: bool) -> Tensor | None:
     )
 
 
-def by_jax(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, causal: bool) -> Tensor:
-    if allowed is not None:
-        allowed = ops.broadcast_to(allowed, (*query.shape[:3], key.shape[2]))
-    by_length = (ops.swapaxes(x, 1, 2) for x in (query, key, value))
-    mix = ops.dot_product_attention(*by_length, mask=allowed, scale=1.0, is_causal=causal)
+def has_a_kernel(query: Tensor) -> bool:
+    if keras.config.is_flash_attention_enabled() is False:  # it is None until a user decides
+        return False
+    device, dtype = device_of(query), dtype_of(query)
+    if on_jax():
+        return device == "gpu" and dtype == "bfloat16"
+    return on_torch() and (device == "cpu" or (device == "cuda" and dtype != "float64"))
+
+
+def by_jax(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor | None:
+    """Not by Keras's function, which turns to a quadratic path in silence."""
+    import jax
+
+    by_length = [ops.swapaxes(x, 1, 2) for x in (query, key, value)]
+    try:
+        mix = jax.nn.dot_product_attention(
+            *by_length, scale=1.0, is_causal=causal, implementation="cudnn"
+        )
+    except RuntimeError:  # this GPU, or this width of a head, has no kernel
+        return None
     return ops.swapaxes(mix, 1, 2)
 
 
