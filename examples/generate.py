@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
 
@@ -56,17 +57,29 @@ def find_files(model: str) -> list[Path]:
         sys.exit(f"{model} is no folder, and could not be read from the hub: {error}")
 
 
+def load_tokenizer(path: Path) -> Any:
+    """Reads a `tokenizer.json`, and turns off any cutting or padding of prompts."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(path))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def main() -> None:
     args = parse_arguments()
     process.require("huggingface_hub", "safetensors", "tokenizers", extra="pretrained")
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
 
     config_file, tokenizer_file, weights_file = find_files(args.model)
     with reading(config_file):
         config = json.loads(config_file.read_text(encoding="utf-8"))
     with reading(tokenizer_file):
-        tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        tokenizer = load_tokenizer(tokenizer_file)
     with reading(weights_file):
         tensors = load_file(weights_file)
     try:
@@ -78,9 +91,6 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"Cannot use {args.model}: {error}.")
 
-    # The tokenizer's file may ask to cut or pad what it encodes, which would change a prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     end_id = config["eos_token_id"]
     prompts = [tokenizer.encode(prompt).ids or [end_id] for prompt in args.prompts]
     if (longest := max(map(len, prompts))) + args.max_new_tokens > config["n_positions"]:
