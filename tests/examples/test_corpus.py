@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import random
+import re
 
 import pytest
 
@@ -47,6 +48,13 @@ FORMS = {
     "utf-32": [CLEAN.encode("utf-32")],
     "crlf": [CLEAN.replace("\n", "\r\n") + "\x1a"],
     "cr": [CLEAN.replace("\n", "\r")],
+    "cr, and a last lf": [CLEAN.replace("\n", "\r") + "\n"],
+    "cr, but lf at the end": [CLEAN.replace("\n", "\r", 4) + "\n\n"],
+    "cr under a header with lf": ["en\tfr\n" + CLEAN.replace("\n", "\r")],
+    "joined files of cr": [CLEAN.replace("\n", "\r").replace("été\r", "été\r\n")],
+    "aligned, cr and a last lf": ["\r".join(side) + "\n" for side in SIDES],
+    "stray cr in a sentence": [CLEAN.replace("He said", "He\rsaid")],
+    "pasted files of crlf": [CLEAN.replace("\t", "\r\t").replace("\n", "\r\n")],
     "blank lines": ["\n" + CLEAN.replace("\n", "\n\n \t\n").rstrip()],
     "credits": [CLEAN.replace("\n", "\tCC-BY 2.0 (France), #1; #2\n")],
     "trailing tabs": [CLEAN.replace("\n", "\t\t\n", 3)],
@@ -59,6 +67,15 @@ FORMS = {
     "line break in a cell": [sheet([('He said\n"yes"', PAIRS[0][1]), *PAIRS[1:]], "\t")],
     "empty rows and columns": [sheet([("",) * 4, *(("", *pair, "") for pair in PAIRS)])],
     "header": ["English\tFrançais\n" + CLEAN],
+    "title": ["Some phrases\n" + CLEAN],
+    "title and header": ["Some phrases\t\nEnglish\tFrench\n" + CLEAN],
+    "titles without tabs": ["Some phrases\nSecond edition\n\nEnglish\tFrench\n" + CLEAN],
+    "title over ids": [
+        sheet([("", "A, B", ""), ("ID", "en", "fr"), *((i, *x) for i, x in NUMBERED)])
+    ],
+    "aligned, one title": [
+        "\n".join(x) for x in zip(("Some phrases", ""), ("en", "fr"), *PAIRS, strict=True)
+    ],
     "header of codes": [sheet([("en", "fr"), *PAIRS], ";").encode("utf-8-sig")],
     "header of locales": ["en-US\tfr_CA\n" + CLEAN],
     "header that swaps": [sheet([("target_text", "SourceText"), *(x[::-1] for x in PAIRS)])],
@@ -125,7 +142,12 @@ def test_what_python_s_csv_writes_is_read_back_or_refused_and_never_misread(tmp_
         (["a\tx\nb\tc\ty\n"], "line 2: there are 3 columns"),
         (["Well, no;Non\n"], "line 1: both commas and semicolons .*--delimiter"),
         (['a,x\n"b,y\nc,z\n'], "line 2: a cell's quotation marks do not pair up"),
-        (["a\tx\nb\té\n".encode("cp1252")], "line 2: this is not UTF-8"),
+        (
+            ["a\tx\nb\té\n".encode("cp1252")],
+            "line 2: this is not UTF-8.* Mend or delete this line.$",
+        ),
+        (["é\tx\n".encode() + b"b\t\xff\n"], "line 2: (?!.*--encoding).* Mend or delete this line"),
+        (["a\tx\nb\té\nç\tz\n".encode("cp1252")], "line 2: .* --encoding windows-1252"),
         (["a\tx\nb\ty\n".encode("utf-16")[:-1]], "line 2: this is not UTF-8"),
         (["日本\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8.* --encoding"),
         (['{"en": "a", "fr": "x"}\n{"en": "b", "fr": "y"}\n'], "JSON Lines.* CSV"),
@@ -151,6 +173,34 @@ def test_what_is_left_out_is_reported(tmp_path, capsys):
     said = capsys.readouterr().out
     assert "left out 2 pairs" in said
     assert "line 1: left out a header row" in said
+
+
+@pytest.mark.parametrize(
+    ("top", "kept", "told"),
+    [
+        ("Some phrases\t\n", [], "line 1: left out a title, 'Some phrases'"),
+        ("Tok\tPisin\n", [("Tok", "Pisin")], "'Tok', 'Pisin'. If that is a title or a header"),
+        (
+            "Edition\t2\nEnglish\tFrench\n",
+            [("Edition", "2"), ("English", "French")],
+            "line 2: ['English', 'French'] may be a header",
+        ),
+    ],
+)
+def test_first_rows_in_doubt_are_reported(top, kept, told, tmp_path, capsys):
+    assert read_corpus(files(tmp_path, top + CLEAN)) == kept + PAIRS
+    assert told in capsys.readouterr().out
+    read_corpus(files(tmp_path, "en\tfr\n" + CLEAN))
+    assert not re.search("title|may be", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("saved", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_an_encoding_must_agree_with_the_byte_order_mark(saved, tmp_path):
+    corpus, family = files(tmp_path, ("\ufeff" + CLEAN).encode(saved)), saved[:6]
+    for wrong in {"windows-1252", "utf-8", "utf-16"} - {family}:
+        with pytest.raises(CorpusError, match=f"mark of {family.upper()}.* Leave out --encoding"):
+            read_corpus(corpus, encoding=wrong)
+    assert read_corpus(corpus, encoding=saved) == read_corpus(corpus, encoding=family) == PAIRS
 
 
 UNCLEAR = {
@@ -182,6 +232,8 @@ def test_the_other_flags(tmp_path):
     assert read("Well, no;Non\n", delimiter=";") == [("Well, no", "Non")]
     assert read(table(PAIRS, "|"), delimiter="|") == read(sheet(PAIRS, "|"), delimiter="|") == PAIRS
     assert read("Tok\tPisin\n" + CLEAN, header=True) == PAIRS
+    assert read("A title\nTok\tPisin\n" + CLEAN, header=True) == PAIRS
+    assert read("A title\nTok\tPisin\n" + CLEAN, columns=["Tok", "Pisin"]) == PAIRS
     assert read("English\tAnglais\n" + CLEAN, header=False) == [("English", "Anglais"), *PAIRS]
 
 

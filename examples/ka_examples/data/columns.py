@@ -25,8 +25,11 @@ def words_of(cell: str) -> set[str]:
 def has_header(columns: list[Column]) -> bool:
     """Whether the first row names two columns, or stands above row numbers or ids."""
     above_ids = len(columns) > 2 and any(are_ids(x[1:]) and not are_ids(x[:1]) for x in columns)
-    names = {x[0].lower() for x in columns if words_of(x[0]) and x[0] not in x[1:]}
-    return above_ids or len(names) > 1
+    return above_ids or names_two_columns([x[0] for x in columns if x[0] not in x[1:]])
+
+
+def names_two_columns(row: Sequence[str]) -> bool:
+    return len({cell.lower() for cell in row if words_of(cell)}) > 1
 
 
 def are_ids(cells: Column) -> bool:

@@ -1,16 +1,19 @@
 """Reads a parallel corpus: two line-aligned files, or one file of pairs."""
 
+import collections
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ka_examples.data.columns import Column, has_header, sentence_columns
+from ka_examples.data.columns import Column, has_header, names_two_columns, sentence_columns
 from ka_examples.data.lines import CorpusError, read_lines
-from ka_examples.data.table import Rows, read_table, split
+from ka_examples.data.table import Rows, read_table, split, split_titles
 
 Pair = tuple[str, str]
+ROWS_OF_PREAMBLE = 10  # so many first rows are searched for a header under other text
 OTHER_FORMATS = {  # by a file's first and last lines
     "JSON or JSON Lines": r'(?s)\s*[\[{][\s\[{]*".*[\]}]\s*',
     "XML (such as TMX)": r"(?si)\s*<(\?xml|!DOCTYPE|tmx|xliff|mteval|tu\b).*",
@@ -20,7 +23,10 @@ OTHER_FORMATS = {  # by a file's first and last lines
 def read_corpus(paths: Sequence[Path], columns: Column = (), **form: Any) -> list[Pair]:
     """The pairs in one file or two, as the flags of these names say. Reports what it leaves out."""
     header = form.pop("header", None)
-    files, rows = " and ".join(map(str, paths)), read_rows(paths, **form)
+    files = " and ".join(map(str, paths))
+    titles, rows = split_titles(read_rows(paths, **form))
+    for line, title in titles.items():
+        print(f"{files}, line {line}: left out a title, {''.join(title).strip()[:60]!r}.")
     cells: list[Column] = [*zip(*([*map(tidy, row)] for row in rows.values()), strict=True)]
     line, first = min(rows, default=1), [x[0] for x in cells]
     asked = columns if columns and len(paths) == 1 else ()
@@ -29,6 +35,8 @@ def read_corpus(paths: Sequence[Path], columns: Column = (), **form: Any) -> lis
     if names:
         print(f"{files}, line {line}: left out a header row, {names}.")
         cells = [x[1:] for x in cells]
+    if header is not False:
+        report_later_header(files, rows)
     chosen = pick(asked, names, len(cells)) if asked else sentence_columns(names, cells)
     if chosen is None:
         cause = "it is not plain which two columns are the sentences"
@@ -43,7 +51,24 @@ def read_corpus(paths: Sequence[Path], columns: Column = (), **form: Any) -> lis
         raise CorpusError(f"{files}, line {line} on: there is no pair of sentences.")
     if one_sided := sum(any(pair) for pair in pairs) - len(whole):
         print(f"{files}: left out {one_sided} pairs that are empty on one side.")
+    source, target = (sentence[:60] for sentence in whole[0])
+    doubt = " If that is a title or a header, give --header." * (header is None and not names)
+    print(f"{files}: read {len(whole)} pairs. The first is {source!r}, {target!r}.{doubt}")
     return whole
+
+
+def report_later_header(files: str, rows: Rows) -> None:
+    """A header under full rows may as well be a pair of a word list, so the user must decide."""
+    top = dict(itertools.islice(rows.items(), ROWS_OF_PREAMBLE))
+    counts = collections.Counter(cell for row in top.values() for cell in row)
+    for line, row in [*top.items()][1:]:
+        # A language's code that fills a column is no name.
+        if names_two_columns([tidy(cell) for cell in row if counts[cell] == 1]):
+            print(
+                f"{files}, line {line}: {row} may be a header, but is read as a pair. "
+                "If it is a header, delete the lines above it."
+            )
+            return
 
 
 def read_rows(paths: Sequence[Path], delimiter: Any = None, encoding: Any = None) -> Rows:

@@ -1,6 +1,7 @@
 """Lines as rows of cells: tab-separated text, or a spreadsheet's CSV."""
 
 import csv
+import itertools
 import re
 import statistics
 from pathlib import Path
@@ -12,7 +13,7 @@ CELL = r'(?:"((?:[^"]++|"")*+)"|([^"\t\n]*+))[\t\n]'  # quoted, or bare
 
 
 def read_table(path: Path, lines: list[str], delimiter: str | None) -> Rows:
-    """The rows that are not blank, all of one width."""
+    """The rows that are not blank. All but any titles have one width."""
     if stated := re.fullmatch(r'"?sep=(.)"?', lines[0]):  # Excel's way to name a delimiter
         lines, delimiter = ["", *lines[1:]], delimiter or stated[1]
     counts = {x: sum(x in line for line in lines) for x in "\t,;"}
@@ -59,9 +60,21 @@ def spreadsheet_quoted(lines: list[str], delimiter: str) -> bool:
     return not words or bool(set("".join(quoted)) & set('"\t\n' + "," * ("," not in words)))
 
 
+def split_titles(rows: Rows) -> tuple[Rows, Rows]:
+    """The first rows that fill only one cell, unless they are half of all, and the other rows."""
+    titles = dict(itertools.takewhile(lambda x: sum(map(is_filled, x[1])) == 1, rows.items()))
+    if 2 * len(titles) >= len(rows):
+        return {}, rows
+    return titles, {line: cells for line, cells in rows.items() if line not in titles}
+
+
+def is_filled(cell: str) -> bool:
+    return bool(cell.strip())
+
+
 def aligned(path: Path, rows: Rows, delimiter: str) -> Rows:
     """Refuses a row of another width: where its source ends would be a guess."""
-    rows = {line: cells for line, cells in rows.items() if "".join(cells).strip()}
+    titles, rows = split_titles({line: x for line, x in rows.items() if any(map(is_filled, x))})
     name = "tab" if delimiter == "\t" else repr(delimiter)
     usual = min(statistics.multimode(map(len, rows.values())), default=0)
     used = max((i + 1 for row in rows.values() for i, x in enumerate(row[:usual]) if x), default=0)
@@ -74,4 +87,4 @@ def aligned(path: Path, rows: Rows, delimiter: str) -> Rows:
             raise CorpusError(
                 f"{path}, line {line}: {cause}. Quote a sentence that holds a {name}."
             )
-    return {line: cells[: max(used, 2)] for line, cells in rows.items()}
+    return titles | {line: cells[: max(used, 2)] for line, cells in rows.items()}

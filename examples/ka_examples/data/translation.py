@@ -44,7 +44,6 @@ def from_files(
 ) -> Splits:
     """A set that has no files is held out of the training pairs. `form` is `read_corpus`'s."""
     pairs, held_out = read_corpus(train, **form), []
-    print(f"Read {len(pairs)} pairs. The first is {pairs[0][0][:60]!r}, {pairs[0][1][:60]!r}.")
     size = min(1000, max(1, len(pairs) // 20))
     for name, paths in (("valid", valid), ("test", test)):
         if paths:
