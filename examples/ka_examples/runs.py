@@ -14,6 +14,24 @@ FORMAT = 1
 RESULTS = ("checkpoint.npz", "metrics.json", "model.keras", "saved_model")
 
 
+def has_locks(folder: Path) -> bool:
+    """Whether files in `folder` can be locked. Raises `OSError` if none can be written there.
+
+    Network file systems refuse locks with many error numbers. filelock takes some for another
+    run's lock, and for one it leaves a marker file that would outlive a killed run. This tries a
+    file that nobody else can hold, so any refusal is the file system's.
+    """
+    with tempfile.TemporaryFile(dir=folder) as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                return False
+    return True
+
+
 class Run:
     """Claims `out` before any work. A folder of other results is refused, and left as it is.
 
@@ -31,11 +49,10 @@ class Run:
         self._lock = filelock.FileLock(out / ".lock", blocking=False)
         try:
             out.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=out).close()
-            with contextlib.suppress(
-                NotImplementedError
-            ):  # some network file systems have no locks
+            if has_locks(out):
                 self._lock.acquire()
+            else:
+                print(f"{out} is on a file system without locks. Start no second run in it.")
         except filelock.Timeout:
             self._refuse("is in use by a run that is still going")
         except OSError as error:

@@ -1,4 +1,6 @@
 import errno
+import fcntl
+import os
 
 import pytest
 
@@ -43,6 +45,25 @@ def test_a_run_s_life(tmp_path, capsys):
     assert_refused(tmp_path, {"script": "scaling"}, "script translate, not scaling")
     assert_refused(tmp_path, COMMAND, "^0$")
     assert '"bleu": 12.5' in capsys.readouterr().out
+
+
+# 524 is the Linux kernel's own ENOTSUPP, which some network file systems let through.
+NO_LOCKS = ["ENOLCK", "ENOSYS", "EOPNOTSUPP", "EINVAL", "EPERM", "EACCES", "EAGAIN", "EIO", "524"]
+
+
+@pytest.mark.parametrize("name", NO_LOCKS)
+def test_a_run_on_a_file_system_without_locks(name, tmp_path, monkeypatch, capsys):
+    def flock(*_):
+        number = getattr(errno, name, None) or int(name)
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    killed = Run(tmp_path, COMMAND)  # It never releases the folder.
+    killed.checkpoint.write_bytes(b"state")
+    assert "without locks" in capsys.readouterr().out
+    assert_refused(tmp_path, {**COMMAND, "seed": 1}, r"another run \(seed 0, not 1\)")
+    Run(tmp_path, COMMAND).finish({})
+    assert {x.name for x in tmp_path.iterdir()} == {"metrics.json", "run.json"}
 
 
 def test_a_full_disk_leaves_the_earlier_folder_and_success_replaces_it(tmp_path):
