@@ -1,6 +1,7 @@
 """One training step and the validation loss, on one device or on many."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,11 +37,22 @@ def optimizers_for(weights: list[Any], weight_decay: float, name: str) -> dict[A
     return shares
 
 
+def supports_xla(model: keras.Model) -> bool:
+    """Whether Keras would compile `model` by XLA. It would not where a GRU uses a GPU's cuDNN."""
+    # `model.supports_jit` ignores the layers inside. Setting `jit_compile` asks each of them.
+    holder = keras.Model()
+    holder.model = model
+    with warnings.catch_warnings(action="ignore"):
+        holder.jit_compile = True
+    return bool(holder.jit_compile)
+
+
 class Stepper:
     """Trains a model of (source, target) on the devices of the strategy that it was built under.
 
     This is a loop of our own, because `fit` fails under `MultiWorkerMirroredStrategy`.
-    With `xla`, each shape of batch is compiled. Without it, one graph takes every shape.
+    With `xla`, each shape of batch is compiled, if the model supports that. Otherwise one graph
+    takes every shape.
     """
 
     def __init__(
@@ -56,15 +68,19 @@ class Stepper:
         with self.strategy.scope():
             self.optimizers = optimizers_for(model.trainable_weights, weight_decay, optimizer)
         graph = functools.partial(tf.function, autograph=False)
+        can_compile = supports_xla(model)
+        xla = xla and can_compile
         if xla:
             self._gradients = graph(self._gradients_of, jit_compile=True)
         else:
-            abreast_already = self.strategy.num_replicas_in_sync > 1
-            gradients = self._gradients_of if abreast_already else self._gradients_by_halves
+            # Replicas run side by side already, and cuDNN must not get the empty half of one row.
+            by_halves = can_compile and self.strategy.num_replicas_in_sync == 1
+            gradients = self._gradients_by_halves if by_halves else self._gradients_of
             self._gradients = graph(gradients, [[MATRIX] * 3, tf.TensorSpec(())])
         if self.strategy is tf.distribute.get_strategy():
             # Compiled apart, so that no new shape of batch compiles the update again.
-            self._update, self._run = graph(self._apply, jit_compile=True), self._run_replicas
+            self._update = graph(self._apply, jit_compile=can_compile)
+            self._run = self._run_replicas
         else:  # XLA cannot compile what replicas exchange
             self._update = self._apply
             self._run = graph(self._run_replicas, reduce_retracing=not xla)

@@ -54,6 +54,7 @@ def trained(attention: ka.AttentionBase | None) -> keras.Model:
     model = keras.Model([source, target], layers.Dense(len(SYMBOLS))(decoded))
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    # On a GPU, a GRU uses cuDNN, which XLA cannot compile. Keras then warns, and does without XLA.
     model.compile(keras.optimizers.Adam(0.01, global_clipnorm=1.0), loss, jit_compile=True)
     model.fit([train, answers[:, :-1]], answers[:, 1:], batch_size=32, epochs=EPOCHS, verbose=2)
     return model

@@ -12,10 +12,15 @@ import keras_attention as ka
 
 
 class Decoder:
-    """From rows of source ids to the best output for each. An empty row gets an empty one."""
+    """From rows of source ids to the best output for each. An empty row gets an empty one.
+
+    From here on the model does without cuDNN, whose operation in a SavedModel would run only on a
+    GPU, and only on sources that are padded on the right.
+    """
 
     def __init__(self, model: keras.Model, start_id: int, end_id: int, beam_size: int = 1) -> None:
         self.model, self.start_id = model, start_id
+        turn_off_cudnn(model)
         self.generator = ka.Generator(
             with_limits(model, end_id), end_id, beam_size=beam_size, length_penalty=1.0
         )
@@ -23,6 +28,14 @@ class Decoder:
     def __call__(self, source: tf.Tensor) -> ka.SearchResult:
         longest = ops.max(limits(source), initial=1)
         return self.generator((source, tf.fill((tf.shape(source)[0], 1), self.start_id)), longest)
+
+
+def turn_off_cudnn(model: keras.Model) -> None:
+    for layer in model.layers:
+        is_pair = isinstance(layer, keras.layers.Bidirectional)
+        for part in (layer.forward_layer, layer.backward_layer) if is_pair else (layer,):
+            if isinstance(part, keras.layers.GRU):
+                part.use_cudnn = False
 
 
 def limits(source: Any) -> Any:

@@ -37,7 +37,9 @@ def build(
         encoder = layers.Bidirectional(layers.GRU(units // 2, **results), name="encoder")
     else:
         encoder = layers.GRU(units, **results, name="encoder")
-    memory, *last_states = encoder(embed(source), mask=source_mask)
+    # On a GPU, cuDNN refuses a row that is masked whole, so the encoder reads such a row's padding.
+    is_empty = ops.logical_not(ops.any(source_mask, axis=1, keepdims=True))
+    memory, *last_states = encoder(embed(source), mask=ops.logical_or(source_mask, is_empty))
     summary = layers.Concatenate(name="summary")(last_states)
     state = layers.Dense(units, activation="tanh", name="first_state")(summary)
 
