@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
+from matplotlib.image import imread
 
 import keras_attention as ka
 from ka_examples.data import grammar
+from ka_examples.data.batching import pad
 from ka_examples.data.copying import END_ID
 from ka_examples.experiments import length, words
 from ka_examples.models import recurrent
@@ -52,15 +54,34 @@ def test_a_wrong_translation_is_judged_by_its_length():
 
 @pytest.mark.processes
 def test_the_length_test_leaves_a_figure_and_each_mechanism_s_shares(tmp_path, monkeypatch):
-    small = {"LONGEST": 2, "LENGTHS": [2, 3], "CLAUSES": [2, 3], "TESTS": 2}
+    """The copier is really trained. The translator is a stand-in that only remembers."""
+
+    def remembering(examples):
+        known, other = {tuple(x): y for x, y in examples}, examples[-1][1]
+        return lambda rows, most: pad([[*known.get(tuple(x), other), END_ID] for x in rows])
+
+    def trained(name, examples, two_way, *rest):
+        return remembering(examples) if two_way else really_trained(name, examples, two_way, *rest)
+
+    def sentence(_, clauses):
+        return grammar.Aligned(*(clauses * x for x in SENTENCE))
+
+    really_trained = length.trained
+    small = {"LONGEST": 2, "LENGTHS": [2, 12], "CLAUSES": [2, 3], "TESTS": 4, "trained": trained}
     for name, value in {**small, "COMPARED": {"bahdanau": ka.BahdanauAttention}}.items():
         monkeypatch.setattr(length, name, value)
-    monkeypatch.setattr("sys.argv", ["script", "--length-test", "--steps=1", f"--out={tmp_path}"])
+    monkeypatch.setattr(grammar, "sentence", sentence)
+    monkeypatch.setattr(grammar, "make_sentences", lambda *_: [sentence(_, n) for n in (2, 3)])
+    monkeypatch.setattr("sys.argv", ["script", "--length-test", "--steps=150", f"--out={tmp_path}"])
     bottleneck.main()
+
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert metrics["copying"]["bahdanau"]["exact"] == [0, 0]
-    assert np.sum([*metrics["translating"]["bahdanau"].values()], axis=0).tolist() == [1, 1]
-    assert (tmp_path / "length-test.png").exists()
+    assert metrics["copying"]["bahdanau"]["exact"] == [1, 0]  # as long as in training, and longer
+    assert 0 < metrics["copying"]["bahdanau"]["letters_before_a_mistake"] < 12
+    # The test sentence of two clauses was kept out of training, so it gets the answer of three.
+    shares = {"exact": [0, 1], "short": [0, 0], "long": [1, 0], "other": [0, 0]}
+    assert metrics["translating"]["bahdanau"] == shares
+    assert imread(tmp_path / "length-test.png").std() > 0.05
 
 
 def test_baselines_have_about_as_many_weights():
@@ -128,7 +149,7 @@ SMALL = {
 def test_a_script_leaves_metrics_and_figures_that_combine(script, tmp_path, monkeypatch, capsys):
     for name, value in SMALL[script].items():
         monkeypatch.setattr(script, name, value)
-    short = [x for x in grammar.make_sentences(20_000, 0) if len(x.english) == 3]
+    short = [x for x in grammar.make_sentences(5000, 0) if len(x.english) == 3]
     # Training and validation get sentences without "the man", so those with it are new.
     men, others = ([x for x in short if ("man" in x.english) == has] for has in (True, False))
     splits = weights.translation.Splits(*[[x.pair for x in others[:50]]] * 3)

@@ -1,3 +1,6 @@
+import re
+
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -16,6 +19,11 @@ MODELS = {
     "transformer": lambda: transformer.build(13, **SMALL),
     "quick": lambda: randomize(transformer.build(13, **SMALL, quick=True)),  # or branches are 0
 }
+DECODERS = {  # how `Generator.summary` describes each model's decoder
+    "bahdanau": {"by its state, from a prepared memory"},
+    **{name: {"by its state"} for name in ("fixed", "one way")},
+    **{name: {"from a cache", "from a prepared memory"} for name in ("transformer", "quick")},
+}
 SOURCE = tf.constant([[4, 5, 6, 7], [8, 9, 0, 0], [0, 0, 0, 0]])
 TARGET = tf.constant([[1, 5, 3], [1, 12, 4], [1, 7, 7]])
 
@@ -29,13 +37,15 @@ def test_decoding_step_by_step_equals_the_model_and_padding_changes_nothing(name
     generator = ka.Generator(model, None)
     inputs = [SOURCE.numpy(), TARGET.numpy()]
     assert_same(generator(inputs, 3), by_definition(model, inputs, 1, 3))
-    generator.summary(print_fn=(lines := []).append)
-    assert "all over again" not in lines[0]
-    assert "failed" not in lines[0]
+    generator.summary(print_fn=(summaries := []).append)
+    # A row for a failed check, or for a layer that is recomputed, would add another description.
+    described = {re.split(r"  +", row.strip())[-1] for row in summaries[0].splitlines()}
+    assert described - {"computed once", "at each step"} == DECODERS[name]
 
 
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_a_row_s_limit_is_its_own(beam_size):
-    result = Decoder(MODELS["fixed"](), 1, 2, beam_size)(SOURCE)
-    assert np.all(result.lengths <= [18, 14, 1])
+    model, never_ends = MODELS["fixed"](), np.where(np.arange(13) == 2, -1e4, 0).astype("float32")
+    result = Decoder(keras.Model(model.input, model.output + never_ends), 1, 2, beam_size)(SOURCE)
+    assert result.lengths.numpy().tolist() == [2 * 4 + 10, 2 * 2 + 10, 1]
     assert np.all(result.ids[1, 13:] == 2)

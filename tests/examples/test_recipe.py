@@ -46,4 +46,12 @@ def test_a_faster_machine_is_planned_for_as_more_time_would_be():
 
     assert plan(15, 2e11) == plan(30, 1e11)
     assert all(np.greater(plan(15, 2e11), plan(15, 1e11)))
-    assert 1e8 < speed.measure().operations < 1e16
+
+
+def test_the_speed_is_that_of_the_fastest_trial(monkeypatch):
+    def repeat(trial, **_):
+        assert trial() == 1 + 2  # two matrices, of ones and of twos, times identities
+        return [4.0, 0.5, 2.0]
+
+    monkeypatch.setattr(speed.timeit, "repeat", repeat)
+    assert speed.measure().operations == 16 * (2 * 1024 * 256 * 256) / 0.5

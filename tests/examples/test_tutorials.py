@@ -12,10 +12,24 @@ from matplotlib.image import imread
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.processes
+# What each must print. A model that has learned nothing gets 0% of its answers right.
+PRINTS = {
+    "1_copying": [
+        r"With one vector, \d% of the copies are exact",
+        r"With attention, ([5-9]\d|100)% of the copies are exact",
+        "SavedModel gives the same copies: True",
+    ],
+    "2_translating": [r"(9\d|100)% of new sentences are exactly right", "decoder +from a cache"],
+    "3_your_own_model": [
+        r"differ by at most (0e\+00|\de-(0[5-9]|[1-9]\d))\.",
+        r"(9\d|100)% of the endings are exact",
+        "SavedModel gives the same endings: True",
+    ],
+}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/tutorials/*.py")), ids=lambda x: x.stem)
-def test_it_runs_shows_its_picture_and_reloads_its_saved_model(path, tmp_path):
+def test_it_learns_shows_its_picture_and_reloads_its_saved_model(path, tmp_path):
     source, changes = re.subn(r"EPOCHS = \d+", "EPOCHS = 1", path.read_text(encoding="utf-8"))
     assert changes == 1
     notebook = jupytext.reads(source, "py:percent")
@@ -27,5 +41,6 @@ def test_it_runs_shows_its_picture_and_reloads_its_saved_model(path, tmp_path):
     else:
         assert shown["text/html"].startswith("<iframe")
     printed = "".join(x.get("text", "") for x in outputs)
-    assert re.search(r"SavedModel gives the same \w+: True|\d+% of new sentences", printed)
+    for expected in PRINTS[path.stem]:
+        assert re.search(expected, printed), printed
     assert len(list(tmp_path.glob("*/saved_model.pb"))) == 1
