@@ -119,14 +119,16 @@ def main() -> None:
         trained = train(model, *translator.batches(splits, tokenizer, settings, run.seed), budget)
         top_only.set_weights(model.get_weights())
         readings = read(model, test)
+        # One model at a time, since `decoder_of` keeps only the last decoder that it has traced.
+        top, the_man_top = (exact_match(top_only, tokenizer, x) for x in (test, men))
         results = {
             "alignment": against_the_grammar(readings),
             "the_man": elided_article(read(model, men)),
             "exact_match": {
                 "average": exact_match(model, tokenizer, test),
-                "top": exact_match(top_only, tokenizer, test),
+                "top": top,
                 "the_man_average": exact_match(model, tokenizer, men),
-                "the_man_top": exact_match(top_only, tokenizer, men),
+                "the_man_top": the_man_top,
             },
             "removal": against_removal(readings),
         }

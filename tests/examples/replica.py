@@ -1,6 +1,11 @@
-"""What each process of test_distribute.py runs: checks under its strategy, then translate.py."""
+"""What each process of test_distribute.py runs: checks under its strategy, then translate.py.
 
+The first argument names the models to train, with commas. The others are translate.py's.
+"""
+
+import dataclasses
 import os
+import sys
 
 from ka_examples import devices  # isort: skip  (first: it readies the process for Keras)
 
@@ -14,6 +19,9 @@ if "TF_CONFIG" not in os.environ:
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 import keras_attention as ka
+import tests.conftest  # noqa: F401  (makes tracing faster)
+from ka_examples import planning
+from ka_examples.settings import for_corpus
 from ka_examples.stepper import Stepper
 from tests.examples.tiny import BATCH, tiny_model
 from tests.helpers import assert_close, script
@@ -60,5 +68,14 @@ for function in (draw, lambda: compiled()):
 for data in (None, b"", b"\xff" * 13):
     assert devices.from_chief(strategy, data if devices.is_chief() else b"mine") == data
 
+
+def small_settings(*arguments):
+    return dataclasses.replace(for_corpus(*arguments), width=8, depth=1)
+
+
+planning.for_corpus = small_settings
 devices.make_strategy = lambda: strategy  # a process joins a cluster once
-script("translate").main()
+_, models, *flags = sys.argv
+for name in models.split(","):
+    sys.argv = ["translate.py", *flags, f"--model={name}", f"--out={name}"]
+    script("translate").main()

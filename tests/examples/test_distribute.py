@@ -13,10 +13,10 @@ from tests.examples.tiny import corpus_flags
 from tests.helpers import ROOT
 
 
-def run_processes(tmp_path, model, configs):
+def run_processes(tmp_path, models, configs):
     """Each in an empty folder of its own. Returns the names that each wrote."""
-    command = [sys.executable, ROOT / "tests/examples/replica.py", *corpus_flags(tmp_path)]
-    command += ["--distribute", f"--model={model}", "--minutes=0.01", "--beam-size=1", "--out=run"]
+    command = [sys.executable, ROOT / "tests/examples/replica.py", ",".join(models)]
+    command += [*corpus_flags(tmp_path), "--distribute", "--minutes=0.01", "--beam-size=1"]
     path = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples")))}
     folders, processes = [tmp_path / str(i) for i in range(len(configs))], []
     try:
@@ -30,15 +30,16 @@ def run_processes(tmp_path, model, configs):
     finally:
         for process in processes:
             process.kill()
-    assert "gives the same translations" in (tmp_path / "0.log").read_text()
-    keras.saving.load_model(tmp_path / "0/run/model.keras")
-    return [[x.name for x in folder.iterdir()] for folder in folders]
+    assert (tmp_path / "0.log").read_text().count("gives the same translations") == len(models)
+    for model in models:
+        keras.saving.load_model(tmp_path / "0" / model / "model.keras")
+    return [sorted(x.name for x in folder.iterdir()) for folder in folders]
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("model", ["bahdanau", "transformer"])  # with XLA and Adam, and without
-def test_two_logical_cpus(model, tmp_path):
-    assert run_processes(tmp_path, model, [{}]) == [["run"]]
+def test_two_logical_cpus(tmp_path):
+    models = ["bahdanau", "transformer"]  # with XLA and Adam, and without
+    assert run_processes(tmp_path, models, [{}]) == [models]
 
 
 @pytest.mark.processes
@@ -47,10 +48,8 @@ def test_two_workers_of_which_only_the_chief_writes(tmp_path):
         free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
         cluster = {"worker": [f"127.0.0.1:{x.getsockname()[1]}" for x in free]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-    assert run_processes(tmp_path, "fixed", [{"TF_CONFIG": json.dumps(x)} for x in tasks]) == [
-        ["run"],
-        [],
-    ]
+    configs = [{"TF_CONFIG": json.dumps(x)} for x in tasks]
+    assert run_processes(tmp_path, ["fixed"], configs) == [["fixed"], []]
 
 
 @pytest.mark.parametrize(("kind", "chief"), [("chief", True), ("worker", False)])

@@ -14,6 +14,7 @@ import pytest
 
 from ka_examples import alignment, serving
 from ka_examples.bleu import score_bleu
+from ka_examples.checkpoint import Checkpoint
 from keras_attention.text import Tokenizer
 from tests.examples.tiny import PAIRS, corpus_flags
 from tests.helpers import ROOT, run_python, script
@@ -25,6 +26,8 @@ import os, pathlib, runpy, signal
 write, saves = pathlib.Path.write_bytes, []
 
 def write_half(path, data):
+    if path.name != "checkpoint.npz":
+        return write(path, data)
     saves.append(path)
     write(path, data[: len(data) // len(saves)])
     if len(saves) == 2:
@@ -37,9 +40,9 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def main(monkeypatch, *arguments):
-    monkeypatch.setattr("sys.argv", ["translate.py", *map(str, arguments)])
-    script("translate").main()
+def main(monkeypatch, *arguments, name="translate"):
+    monkeypatch.setattr("sys.argv", [f"{name}.py", *map(str, arguments)])
+    script(name).main()
 
 
 def stopped_by_ctrl_c(*command):
@@ -55,35 +58,36 @@ def stopped_by_ctrl_c(*command):
 
 
 @pytest.mark.processes
-def test_copy_task_through_ctrl_c(tmp_path):
+def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
     flags = ["--model=stepwise", "--length=5", "--test-length=30", "--steps=400", "--out", tmp_path]
-    stopped = stopped_by_ctrl_c(command := ROOT / "examples/copy_task.py", *flags)
-    result = run_python(command, *flags)
-    assert f"Going on from step {stopped}," in result.stdout
-    assert "gives the same copies" in result.stdout
+    stopped = stopped_by_ctrl_c(ROOT / "examples/copy_task.py", *flags)
+    main(monkeypatch, *flags, name="copy_task")
+    said = capsys.readouterr().out
+    assert f"Going on from step {stopped}," in said
+    assert "gives the same copies" in said
     assert {path.name for path in tmp_path.iterdir()} == SAVED
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["steps"] == 400
     assert min(metrics["exact_match"], metrics["exact_match_at_test_length"]) > 0.9
 
 
-def train_with_interruptions(*command):
-    stopped = stopped_by_ctrl_c(*command)
+def train_through_a_kill(out, *command):
     killed = run_python(*command, code=KILLED_WHILE_SAVING, check=False)
     assert killed.returncode == -signal.SIGKILL
-    assert f"Going on from step {stopped}," in killed.stdout
+    saved = Checkpoint.from_bytes((out / "checkpoint.npz").read_bytes()).progress.steps
+    assert saved > 0
 
     finished = run_python(*command)
-    assert int(re.search(r"Going on from step (\d+)", finished.stdout)[1]) > stopped
+    assert f"Going on from step {saved}," in finished.stdout
     assert finished.stderr == ""  # of TensorFlow's own lines, too
 
 
 @pytest.mark.processes
-def test_training_through_ctrl_c_and_a_kill_then_serving(tmp_path, monkeypatch, capsys):
+def test_training_through_a_kill_then_serving(tmp_path, monkeypatch, capsys):
     out = tmp_path / "run"
     # So small a corpus ends by its limit of epochs, so the machine's speed does not matter.
     flags = [*corpus_flags(tmp_path), "--out", out, "--minutes=60"]
-    train_with_interruptions(TRANSLATE, *flags)
+    train_through_a_kill(out, TRANSLATE, *flags)
     with pytest.raises(SystemExit, match=r"holds another run \(model bahdanau, not fixed\)"):
         main(monkeypatch, *flags, "--model=fixed")
     assert {path.name for path in out.iterdir()} == SAVED | {"tokenizer.model"}
@@ -128,6 +132,8 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     ("data", "flags", "answers"),
     [
         (b"a\rb\r", [], ["A", "B"]),
+        (b"a\rb\r\n", [], ["A", "B"]),
+        (b"a\rb\nc\n", [], ["A B", "C"]),
         ("a\r\n\r\né".encode("utf-16"), [], ["A", "", "É"]),
         (gzip.compress(b"a\nb\n", mtime=0), [], ["A", "B"]),
         ("a\né\nb\n".encode("latin-1"), ["--encoding=latin-1"], ["A", "É", "B"]),
@@ -139,7 +145,7 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
 def test_standard_input_is_read_as_files_are(data, flags, answers, monkeypatch, capsys):
     monkeypatch.setattr(serving, "load", lambda *_: lambda lines: [x.upper() for x in lines])
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
-    with pytest.raises(SystemExit, match="1") if None in answers else contextlib.nullcontext():
+    with pytest.raises(SystemExit, match=r"^1$") if None in answers else contextlib.nullcontext():
         main(monkeypatch, "--load=run", *flags)
     said = capsys.readouterr()
     assert said.out.splitlines() == [x or "" for x in answers]
