@@ -4,14 +4,31 @@ import contextlib
 import os
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from keras_attention._core.tensorflow_ops import tf
 
 
+def write_file(path: str | os.PathLike[str], content: bytes) -> None:
+    scratch = Path(path).with_name(f".{uuid.uuid4().hex}")
+    try:
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
 @contextlib.contextmanager
-def staged(folder: str, what: object) -> Iterator[str]:
-    """Gives a scratch folder, whose files then move to the same places in `folder`."""
+def staged(folder: str) -> Iterator[str]:
+    """Gives a scratch folder, whose files then move to the same places in `folder`.
+
+    It goes through TensorFlow, as a SavedModel may be written to a `gs://` address.
+    """
     files, scratch = tf.io.gfile, os.path.join(folder, f".{uuid.uuid4().hex}")
     try:
         files.makedirs(scratch)
@@ -22,9 +39,7 @@ def staged(folder: str, what: object) -> Iterator[str]:
                 files.rename(os.path.join(parent, name), os.path.join(home, name), overwrite=True)
     except (OSError, tf.errors.OpError) as error:
         cause = getattr(error, "strerror", None) or getattr(error, "message", str(error))
-        raise OSError(
-            getattr(error, "errno", None), cause.rpartition("; ")[2], str(what)
-        ) from error
+        raise OSError(getattr(error, "errno", None), cause.rpartition("; ")[2], folder) from error
     finally:
         with contextlib.suppress(tf.errors.OpError):
             files.rmtree(scratch)
@@ -48,5 +63,5 @@ def save_served(
     ]
     root.serve = tf.function(serve, input_signature=signature, autograph=False)
     root.serve.get_concrete_function()
-    with staged(os.fspath(path), path) as scratch:
+    with staged(os.fspath(path)) as scratch:
         tf.saved_model.save(root, scratch, signatures={"serving_default": root.serve})

@@ -51,7 +51,8 @@ def comparable(x: Tensor) -> Tensor:
 def wrapping(operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
     """A sum or a product of int32, whose bits are the same if taken as unsigned."""
     if not on_tensorflow():
-        return operation(x, y)
+        with np.errstate(over="ignore"):  # on the NumPy backend
+            return operation(x, y)
     return tf.bitcast(operation(unsigned(x), unsigned(y)), tf.int32)
 
 

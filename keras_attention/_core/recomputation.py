@@ -16,6 +16,8 @@ def recomputed(function: Callable[[Given], list[Tensor]], given: Given) -> list[
     """`function(given)`, of which training keeps only the tensors of `given`."""
     if on_tensorflow() and not is_taped():
         return function(given)  # a SavedModel could not load a loop's custom gradient
+    if keras.backend.backend() == "numpy":
+        return function(given)  # which has no backward pass
     read = tf.convert_to_tensor if on_tensorflow() else keras.ops.convert_to_tensor
     given = given.map(lambda x, _: read(x))
 

@@ -7,6 +7,7 @@ import keras
 from keras import tree
 
 from keras_attention._core.tensors import Nest, Tensor
+from keras_attention._extras import import_extra
 
 
 def on_tensorflow() -> bool:
@@ -21,13 +22,18 @@ def on_torch() -> bool:
     return bool(keras.backend.backend() == "torch")
 
 
+def in_nnx_mode() -> bool:
+    """In Keras's NNX mode, no attribute of a layer may be set while JAX traces it."""
+    return on_jax() and bool(getattr(keras.config, "is_nnx_enabled", bool)())  # 3.10 lacks it
+
+
 class TensorFlowOnDemand:
     """Under another backend only tokenizers and exports need TensorFlow, so it may be absent."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # `inspect`, `doctest` and `copy` look for such names
             raise AttributeError(name)
-        return getattr(importlib.import_module("tensorflow"), name)
+        return getattr(import_extra("tensorflow", "text"), name)
 
 
 tf: Any = importlib.import_module("tensorflow") if on_tensorflow() else TensorFlowOnDemand()

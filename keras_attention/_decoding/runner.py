@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention._core.tensorflow_ops import is_for_xla, on_tensorflow
+from keras_attention._core.tensorflow_ops import in_nnx_mode, is_for_xla, on_tensorflow
 from keras_attention._core.tensors import smaller, to_numpy
 from keras_attention._decoding import compiled
 from keras_attention._decoding.common import SearchResult, loop
@@ -31,10 +31,7 @@ class Runner:
     def __init__(self, passes: Passes, limits: Limits) -> None:
         self.passes, self.limits, model = passes, limits, passes.model
         self.reruns = 0
-        # XLA would compile again for each length of a source, so there one graph serves all.
-        is_known = all(None not in x.shape[1:] for x in model.other_specs)
-        can_compile = all(x.supports_jit for x in all_layers(model.layer))
-        self.uses_xla = (is_known and can_compile) or not on_tensorflow()
+        self.uses_xla = can_use_xla(model)
         self._compile()
 
     def _compile(self) -> None:
@@ -183,6 +180,15 @@ class Runner:
     def _unsteady(self) -> str:
         layer, steady = name_of(self.limits.unsteady_layer), self.limits.steady
         return f"{layer} changes its earlier outputs once the input has over {steady:,} tokens"
+
+
+def can_use_xla(model: Model) -> bool:
+    parts = all_layers(model.layer)
+    if not on_tensorflow():  # Keras's recurrent layers set attributes in every call
+        return not (in_nnx_mode() and any(isinstance(x, keras.layers.RNN) for x in parts))
+    # XLA would compile again for each length of a source, so there one graph serves all.
+    is_known = all(None not in x.shape[1:] for x in model.other_specs)
+    return is_known and all(x.supports_jit for x in parts)
 
 
 def job_specs(model: Model) -> Job:

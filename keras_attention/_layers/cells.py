@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
+from keras_attention._core.tensorflow_ops import in_nnx_mode, is_abstract
 from keras_attention._core.tensors import Nest, Tensor
 
 
@@ -52,11 +53,20 @@ def advance(cell: Any, x: Tensor, states: list[Nest], training: bool | None) -> 
 
 
 @contextlib.contextmanager
-def fresh_dropout_masks(cell: Any) -> Iterator[None]:
+def fresh_dropout_masks(cell: Any, training: bool | None, x: Tensor) -> Iterator[None]:
     """Cells cache their dropout masks. This makes the masks last for one block exactly."""
+    cached = members(cell)
+    if in_nnx_mode() and is_abstract(x):
+        rates = (getattr(c, name, 0) for c in cached for name in ("dropout", "recurrent_dropout"))
+        if training and any(rates):
+            raise ValueError(
+                "In Keras's NNX mode a cell cannot keep its dropout mask while JAX traces it. Give "
+                "the cell no `dropout` or `recurrent_dropout`, or turn NNX off."
+            )
+        cached = []
 
     def reset() -> None:
-        for member in members(cell):
+        for member in cached:
             for method in ("reset_dropout_mask", "reset_recurrent_dropout_mask"):
                 if hasattr(member, method):
                     getattr(member, method)()

@@ -157,7 +157,7 @@ class AttentionRNN(Layer):
             return_attention_scores=return_attention_scores,
         )
         generator = self.attention.seed_generator if training else None
-        with cells.fresh_dropout_masks(self.cell):
+        with cells.fresh_dropout_masks(self.cell, training, x):
             if training:
                 # Makes the cell draw its masks now: inside a graph's loop they could not be kept.
                 blank = ops.zeros((batch, self._input_width + self._context_width))
@@ -199,7 +199,7 @@ class AttentionRNN(Layer):
         arguments.check_width("x", shape, self._input_width)
         self._check_states("states", states, shape[0])
         x = clear_padding(ops.convert_to_tensor(x, self.compute_dtype), mask)
-        with cells.fresh_dropout_masks(self.cell):
+        with cells.fresh_dropout_masks(self.cell, training, x):
             states, (output, *weights) = self._step(
                 self._read_states("states", states, ops.shape(x)[0], prepared),
                 x,

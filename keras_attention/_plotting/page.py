@@ -7,14 +7,13 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_attention._core import checks
 from keras_attention._core.tensors import to_floats
-from keras_attention._files import staged
+from keras_attention._files import write_file
 from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
 
 MOST_WEIGHTS = 8_000_000  # about 11 MB
@@ -35,8 +34,7 @@ class Page:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which any browser opens."""
-        with staged(str(Path(path).parent), path) as scratch:
-            Path(scratch, Path(path).name).write_text(self.html, encoding="utf-8")
+        write_file(path, self.html.encode())
 
     def _repr_html_(self) -> str:
         # A frame keeps each page's script and styles from the notebook's, and from each other's.

@@ -12,7 +12,7 @@ import numpy as np
 from keras_attention._core import checks
 from keras_attention._core.tensorflow_ops import on_tensorflow, tf
 from keras_attention._core.tensors import Shape, Tensor, sizes_differ
-from keras_attention._files import staged
+from keras_attention._files import write_file
 from keras_attention._layers.keras_private import take_inputs_unconverted
 from keras_attention._layers.layer import register
 from keras_attention._text import vocabulary
@@ -62,8 +62,7 @@ class Tokenizer(keras.layers.Layer):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the vocabulary, as a SentencePiece model file."""
-        with staged(str(Path(path).parent), path) as scratch:
-            Path(scratch, Path(path).name).write_bytes(self._model)
+        write_file(path, self._model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **kwargs: Any) -> "Tokenizer":

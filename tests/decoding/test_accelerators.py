@@ -32,7 +32,7 @@ def test_the_cache_stays_where_products_are_rounded(bits, monkeypatch):
     assert (ways["first"], ways["second"], ran_again) == (CACHE, CACHE, False)
 
 
-def test_cudnn_never_gets_a_mask_that_it_refuses(monkeypatch):
+def test_cudnn_never_gets_a_mask_that_it_refuses(monkeypatch, tmp_path):
     def cudnn(inputs, *args):
         calls.append(1)
         for mask in (x for x in args if tf.is_tensor(x) and x.dtype == tf.bool):
@@ -47,5 +47,9 @@ def test_cudnn_never_gets_a_mask_that_it_refuses(monkeypatch):
     assert not model.get_layer("gru").supports_jit
     expected = by_definition(model, inputs, 1, 4)
     calls.clear()
-    assert_same(ka.Generator(model, None)(inputs, 4), expected)
+    generator = ka.Generator(model, None)
+    assert_same(generator(inputs, 4), expected)
     assert calls  # the encoder, which has no mask, still takes it
+    calls.clear()
+    generator.export(tmp_path, 4)
+    assert not calls

@@ -14,6 +14,7 @@ from keras import layers, tree
 from keras_attention._core.tensorflow_ops import is_traced
 from keras_attention._core.tensors import Nest
 from keras_attention._decoding.derived.roles import Flat, flatten
+from keras_attention._decoding.exporting import EXPORT
 from keras_attention._layers.base import AttentionBase
 from keras_attention._layers.keras_private import CHECK_OF_INPUTS, WEIGHING_METHODS, view
 from keras_attention._layers.keras_tap import MULTI_HEAD
@@ -37,7 +38,7 @@ def listening() -> Iterator[None]:
     def stand_in_for(point: Method) -> Callable[..., Any]:
         def stand_in(method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             if point in RECURRENCE:
-                method = without_cudnn_for_masks(method)
+                method = with_cudnn_where_safe(method)
             is_heard_already = point[0] is keras.Operation and isinstance(layer, layers.Layer)
             if (visit := VISIT.get()) is None or is_heard_already:
                 return method(layer, *args, **kwargs)
@@ -54,14 +55,17 @@ def listening() -> Iterator[None]:
         yield
 
 
-def without_cudnn_for_masks(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
-    """cuDNN fails on a mask with an empty row, as a one-token prompt gives, or with a gap."""
+def with_cudnn_where_safe(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
+    """cuDNN fails on a mask with an empty row, as a one-token prompt gives, or with a gap.
+
+    An export that holds its operation would not run on a CPU.
+    """
 
     @functools.wraps(inner_loop)
     def run(
         layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
     ) -> Any:
-        layer = layer if mask is None else view(layer, use_cudnn=False)
+        layer = layer if mask is None and not EXPORT.get() else view(layer, use_cudnn=False)
         return inner_loop(layer, sequences, initial_state, mask, training)
 
     return run
