@@ -4,7 +4,7 @@ READY := .venv/.ready
 COLAB := .venv-colab
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test sweeps processes browser docs runtimes colab lint bench parity installs record
+.PHONY: demo test sweeps processes browser docs runtimes colab lint bench device parity installs record
 
 demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
@@ -49,6 +49,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.decoder
 	$(BIN)/python -m benchmarks.conversion
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
+
+# In the Python that has Keras already, since that is where an accelerator has been set up.
+device:
+	@if $(PYTHON) -c 'import importlib.util as u; exit(not u.find_spec("keras"))'; \
+	then $(PYTHON) -m benchmarks.device; \
+	else $(MAKE) --silent $(READY) && $(BIN)/python -m benchmarks.device; fi
 
 parity: $(READY) $(COLAB)/.ready
 	$(COLAB)/bin/python -m pip install --quiet safetensors

@@ -7,6 +7,7 @@ import logging
 import math
 import multiprocessing
 import os
+import platform
 import re
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.cases import Case
-from benchmarks.modes import Modes
+from benchmarks.modes import Modes, cpu_info
 from benchmarks.sides import SIDES
 
 
@@ -108,8 +109,9 @@ def matmul_rate() -> float:
 
 
 def processor() -> str:
-    name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["unknown"]
-    return f"{len(os.sched_getaffinity(0))} cores of {name[0]}"
+    name = re.findall(r"model name\s*: (.*)", cpu_info()) or [platform.machine()]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} cores of {name[0]}"
 
 
 def in_turns(entries: dict[str, tuple[str, Case]], seconds: float) -> Results:

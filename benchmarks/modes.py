@@ -13,6 +13,12 @@ Modes = dict[str, Callable[[], list[Any]]]
 Attend = Callable[[Any], Any]
 
 
+def cpu_info() -> str:
+    """Empty but on Linux."""
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
 def modes_of(case: Case, layers: list[Any], attend: Attend) -> Modes:
     from keras import ops
 
@@ -22,8 +28,7 @@ def modes_of(case: Case, layers: list[Any], attend: Attend) -> Modes:
     weights = [weight for layer in layers for weight in layer.weights]
     for weight, value in zip(weights[: len(values)], values, strict=True):
         weight.assign(value)
-    by_backend = {"tensorflow": on_tensorflow, "jax": on_jax, "torch": on_torch}
-    return by_backend[case.backend](case, attend, x, weights)
+    return BY_BACKEND[case.backend](case, attend, x, weights)
 
 
 def on_tensorflow(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Modes:
@@ -42,7 +47,8 @@ def on_tensorflow(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Mod
         return {"eager": lambda: work(x)}
     signature = [tf.TensorSpec((None, None, case.width) if case.unknown_lengths else x.shape)]
     graph, xla = (tf.function(work, signature, False, jit_compile=j) for j in (False, True))
-    if "bfloat16" in case.dtype and "bf16" not in Path("/proc/cpuinfo").read_text():
+    on_cpu = not tf.config.list_logical_devices("GPU")
+    if "bfloat16" in case.dtype and on_cpu and "bf16" not in cpu_info():
         return {"XLA": lambda: xla(x)}  # in graph mode, a step of either side can take minutes
     return {"graph": lambda: graph(x), "XLA": lambda: xla(x)}
 
@@ -72,3 +78,6 @@ def on_torch(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Modes:
         return [output.detach(), *torch.autograd.grad(output, sources, output.detach())]
 
     return {"eager": work}
+
+
+BY_BACKEND = {"tensorflow": on_tensorflow, "jax": on_jax, "torch": on_torch}

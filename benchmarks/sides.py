@@ -43,7 +43,7 @@ def stock_keras(case: Case) -> Modes:
     from keras import layers
 
     if not case.additive:
-        layer = layers.MultiHeadAttention(case.heads, HEAD_WIDTH, sliding_window=case.window)
+        layer = layers.MultiHeadAttention(case.heads, HEAD_WIDTH)
         return modes_of(case, [layer], lambda x: layer(x, x, use_causal_mask=case.causal))
     query, key = layers.Dense(case.width, use_bias=False), layers.Dense(case.width)
     additive = layers.AdditiveAttention()

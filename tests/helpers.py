@@ -11,10 +11,10 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import ops
 
 import keras_attention as ka
+from keras_attention._core.tensorflow_ops import tf  # other backends' checks run without it
 from tests.reference import directional_derivatives
 
 ROOT = Path(__file__).parent.parent

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention import text
-from tests.decoding.models import by_definition, recurrent, sharp
+from tests.decoding.models import by_definition, embed, finish, recurrent, sharp
+from tests.decoding.models import ids as token_ids
 from tests.helpers import ROOT, assert_close, run_python
 
 SENTENCES = ["the cat sleeps on the mat", "l'homme voit le chat", "the cats see the man"]
@@ -225,3 +226,15 @@ def test_a_generator_between_two_of_keras_s_tokenizers(tmp_path):
     ]
     assert any(expected)
     assert [x.decode() for x in loaded.serve(sentences)["text"].numpy()] == expected
+
+
+def test_an_empty_string_does_not_fail_the_others_in_its_call(tmp_path):
+    words = keras.layers.TextVectorization(vocabulary=[*"abcdefghi"])
+    model = sharp(finish(tokens := token_ids(), embed(tokens, mask_zero=True)))
+    generator = ka.Generator(model, None, suppress_ids=[0])
+    text.export_generator(tmp_path, model, words, lambda x: generator(x, 3))
+    loaded = tf.saved_model.load(str(tmp_path))
+    alone, found = loaded.serve(["a b"]), loaded.serve(["", "a b", "?"])
+    assert found["text"].numpy().tolist() == [b"", alone["text"][0].numpy(), b""]
+    assert len(alone["text"][0].numpy().split()) == 3
+    assert np.isnan(found["score"]).tolist() == [True, False, True]

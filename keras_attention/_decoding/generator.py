@@ -55,7 +55,7 @@ class Generator:
 
     Examples:
         >>> ids = keras.Input((None,), dtype="int32")
-        >>> x = keras.layers.Embedding(9, 8)(ids)
+        >>> x = keras.layers.Embedding(9, 8, mask_zero=True)(ids)
         >>> x = ka.MultiHeadAttention(2, 4, name="self")(x, x, use_causal_mask=True)
         >>> generator = ka.Generator(keras.Model(ids, keras.layers.Dense(9)(x)), end_id=None)
         >>> generator([[1, 5, 3], [1, 4, 0]], max_new_tokens=7).lengths.numpy().tolist()

@@ -50,7 +50,7 @@ def test_coarse_rounding_does_not_hide_a_window(dtype, window, request):
     assert summary(generator)[0]["own"] == AGAIN
     text = np.concatenate([PROMPTS[:1], ids], axis=1)
     log_probs = ops.log_softmax(ops.cast(model([SOURCE[:1], text]), "float32")).numpy()
-    assert_close(scores, [log_probs[0, np.arange(3, 20), text[0, 4:]].sum()], 2e-2)
+    assert_close(scores[0], log_probs[0, np.arange(3, 20), text[0, 4:]].sum(), 2e-2)
 
 
 @pytest.mark.fallback

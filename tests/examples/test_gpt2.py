@@ -21,7 +21,7 @@ CONFIG = {
 
 def test_generation_is_cached_and_equals_recomputing_each_prompt_alone(capsys):
     model, ids = randomize(gpt2.build(gpt2.read_config(CONFIG))), np.array([[7, 8, 9], [0, 0, 5]])
-    generator = ka.Generator(model, 49)
+    generator = ka.Generator(model, 49, pad_id=0)
     assert_same(generator(ids, 4), by_definition(model, ids, None, 4, 49))
     generator.summary()
     assert capsys.readouterr().out.count("from a cache") == 2

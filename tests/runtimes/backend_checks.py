@@ -4,6 +4,7 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 from keras import ops
 
 import keras_attention as ka
@@ -146,7 +147,7 @@ for make, given, key in (
     (decoding.keras_io, [source, prompts], 1),
     (decoding.recurrent, [source, prompts], 1),
 ):
-    generator = ka.Generator(model := make(), None)
+    generator = ka.Generator(model := make(), None, pad_id=0)
     generator(given, 4)
     expected = decoding.by_definition(decoding.sharp(model), given, key, 4)
     decoding.assert_same(generator(given, 4), expected)
@@ -156,6 +157,6 @@ for make, given, key in (
 
 # With an effect that no trial shows, it runs the model again.
 model, given = decoding.sharp(decoding.far_window()), [source[:1], np.tile(prompts[:1], 4)]
-decoding.assert_same(
-    ka.Generator(model, None)(given, 2), decoding.by_definition(model, given, 1, 2)
-)
+with pytest.warns(UserWarning, match="/own' gives other numbers"):
+    result = ka.Generator(model, None)(given, 2)
+decoding.assert_same(result, decoding.by_definition(model, given, 1, 2))

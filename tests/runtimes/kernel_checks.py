@@ -1,6 +1,7 @@
 """The fused and the blocked kernels against the plain path, under another backend."""
 
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -61,12 +62,12 @@ def results(layer, inputs, arguments, second):
     return jax.jit(run)(*arrays)
 
 
-def check(make, inputs, arguments, kernel, second=False, tolerance=2e-4):
+def check(make, inputs, arguments, *kernels, second=False, tolerance=2e-4):
     used.clear()
     found, expected = (
         results(make(implementation=x), inputs, arguments, second) for x in ("tiled", "plain")
     )
-    assert set(used) == {kernel}, (used, arguments)
+    assert set(used) == {*kernels}, (used, arguments)
     for a, b in zip(found, expected, strict=True):
         a, b = (ops.convert_to_numpy(ops.cast(x, "float32")) for x in (a, b))
         np.testing.assert_allclose(a, b, atol=tolerance * max(1, abs(b).max()), equal_nan=False)
@@ -86,9 +87,31 @@ def make(**options):
 
 check(make, inputs, {**causal, "value_mask": real[:, ::-1].copy()}, "along", second=True)
 
-options = {"second": True}
-if backend == "jax":  # on a CPU, Keras hands these arguments to a kernel that is not fused
-    fused.on_accelerator, options = lambda x: True, {"tolerance": 8e-2}
-    keras.config.set_dtype_policy("mixed_bfloat16")
-for arguments in (causal, {"value_mask": real, "query_mask": padding([9, 9, 2], 9)}):
-    check(make, inputs, arguments, f"by_{backend}", **options)
+padded = {"value_mask": real, "query_mask": padding([9, 9, 2], 9)}
+if backend == "torch":
+    for arguments in (causal, padded):
+        check(make, inputs, arguments, "by_torch", second=True)
+    keras.config.disable_flash_attention()
+    check(make, inputs, causal, "along")
+    sys.exit()
+
+import jax  # noqa: E402
+
+keras.config.set_dtype_policy("mixed_bfloat16")
+scores.DotProduct.TILE = (1, 1, 1)  # an accelerator's tiles are wider
+coarse, real_kernel = {"tolerance": 8e-2}, jax.nn.dot_product_attention
+with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+    check(make, inputs, causal, "by_jax", "along", **coarse)  # there is no cuDNN here
+
+    def as_if_cudnn(*args, implementation, **kwargs):
+        assert implementation == "cudnn"
+        return real_kernel(*args, **kwargs)
+
+    jax.nn.dot_product_attention = as_if_cudnn
+    for arguments in (causal, {"query_mask": padded["query_mask"]}):
+        check(make, inputs, arguments, "by_jax", **coarse)
+    check(make, inputs, padded, "along", **coarse)
+    with mock.patch.object(jax, "default_backend", lambda: "tpu"):
+        check(make, inputs, {}, "along", **coarse)
+    keras.config.disable_flash_attention()
+    check(make, inputs, causal, "along", **coarse)

@@ -8,11 +8,21 @@ from tests.helpers import ROOT, assert_close, normal, padding, run_page, run_pyt
 WITH_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="pip install torch")
 
 
+def run_without_tensorflow(checks, backend, **settings):
+    code = f"import tests.runtimes.{checks}"
+    environment = {**os.environ, "KERAS_BACKEND": backend, **settings}
+    run_python(backend, code=code, blocked=["tensorflow"], cwd=ROOT, env=environment)
+
+
 @pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=WITH_TORCH)])
 @pytest.mark.parametrize("checks", ["backend_checks", "kernel_checks"])
 def test_the_layers_load_agree_decode_and_train(checks, backend):
-    environment = {**os.environ, "KERAS_BACKEND": backend}
-    run_python("-m", f"tests.runtimes.{checks}", backend, cwd=ROOT, env=environment)
+    run_without_tensorflow(checks, backend)
+
+
+@pytest.mark.parametrize(("backend", "nnx"), [("numpy", "false"), ("jax", "true")])
+def test_the_numpy_backend_and_nnx_mode(backend, nnx):
+    run_without_tensorflow("other_mode_checks", backend, KERAS_NNX_ENABLED=nnx)
 
 
 @WITH_TORCH

@@ -125,7 +125,7 @@ def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_pa
 )
 def test_a_generator_s_export_in_litert(make, beams, tmp_path):
     model = decoding.sharp(make())
-    generator = ka.Generator(model, 9, beam_size=beams)
+    generator = ka.Generator(model, 9, pad_id=0, beam_size=beams)
     generator.export(tmp_path, max_new_tokens=6)
     converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
     run = Interpreter(model_content=converted).get_signature_runner("serving_default")

@@ -1,0 +1,1 @@
+"""`make device`: does the package work on this machine's accelerator, and how fast?"""
