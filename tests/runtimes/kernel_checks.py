@@ -100,7 +100,7 @@ import jax  # noqa: E402
 keras.config.set_dtype_policy("mixed_bfloat16")
 scores.DotProduct.TILE = (1, 1, 1)  # an accelerator's tiles are wider
 coarse, real_kernel = {"tolerance": 8e-2}, jax.nn.dot_product_attention
-with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+with mock.patch.object(jax, "default_backend", return_value="gpu"):
     check(make, inputs, causal, "by_jax", "along", **coarse)  # there is no cuDNN here
 
     def as_if_cudnn(*args, implementation, **kwargs):
@@ -111,7 +111,7 @@ with mock.patch.object(jax, "default_backend", lambda: "gpu"):
     for arguments in (causal, {"query_mask": padded["query_mask"]}):
         check(make, inputs, arguments, "by_jax", **coarse)
     check(make, inputs, padded, "along", **coarse)
-    with mock.patch.object(jax, "default_backend", lambda: "tpu"):
+    with mock.patch.object(jax, "default_backend", return_value="tpu"):
         check(make, inputs, {}, "along", **coarse)
     keras.config.disable_flash_attention()
     check(make, inputs, causal, "along", **coarse)
