@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import math
@@ -19,6 +20,7 @@ from tensorflow.python.util import tf_stack
 from keras_attention import SearchResult
 from keras_attention._core import attention, costs, scores
 from keras_attention._decoding.passes import Attempt, Passes
+from tests.sampling import covering
 
 # Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.
 gc.freeze()
@@ -29,11 +31,15 @@ tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)  # or each one 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    begun = set()
+    sweeps = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sweep") and item.function in begun:
-            item.add_marker("further")
-        begun.add(item.function)
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    for cases in sweeps.values():
+        sample = covering([tuple(map(repr, x.callspec.params.values())) for x in cases])
+        for i, item in enumerate(cases):
+            if i not in sample:
+                item.add_marker("further")
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,11 @@
+import itertools
 import sys
 
 import pytest
 
 import keras_attention as ka
 from tests.helpers import run_python
+from tests.sampling import covering
 
 
 @pytest.mark.processes
@@ -38,3 +40,13 @@ def test_a_missing_extra_gets_the_command_that_installs_it(module, extra, use, m
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         use()
+
+
+def test_a_sweep_s_sample_is_small_and_has_every_pair_of_options():
+    cases = list(itertools.product("abc", "de", "fg", "hi"))
+    sample = [cases[i] for i in covering(cases)]
+    pairs = [
+        {x for case in some for x in itertools.combinations(case, 2)} for some in (sample, cases)
+    ]
+    assert pairs[0] == pairs[1]
+    assert len(sample) <= 8
