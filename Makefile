@@ -30,7 +30,7 @@ runtimes: $(READY)
 
 colab: $(COLAB)/.ready
 	$(COLAB)/bin/python -m pytest -n 2 --dist worksteal tests/installs/test_colab.py tests/layers \
-		$(wildcard tests/test_*keras*.py) tests/test_convert.py tests/test_text.py tests/examples/test_start.py
+		$(wildcard tests/test_*keras*.py) tests/test_convert.py tests/test_text.py tests/examples/cli/test_start.py
 
 installs: $(READY)
 	$(PYTEST) tests/installs/test_installs.py

@@ -28,10 +28,10 @@ def enlarge(paths: list[Path], times: int, out: Path) -> int:
 
 def prepare(path: Path) -> tuple[float, float]:
     """All from the file to the first batch: seconds, and the rise of peak memory in MB."""
-    from ka_examples import translator
     from ka_examples.data import translation
-    from ka_examples.settings import for_corpus
-    from ka_examples.speed import Speed
+    from ka_examples.training import translator
+    from ka_examples.training.settings import for_corpus
+    from ka_examples.training.speed import Speed
 
     importlib.import_module("tensorflow_text")
     before, began = resident_mb("VmRSS"), time.perf_counter()

@@ -114,7 +114,7 @@ def turn(side: str) -> tuple[float, np.ndarray]:
 
 def seconds_to_derive() -> float:
     import keras_attention as ka
-    from ka_examples import settings, speed, translator
+    from ka_examples.training import settings, speed, translator
 
     pairs = [("x" * 65, "x" * 70)] * 29_000
     like_multi30k = settings.for_corpus(pairs, "transformer", 30, speed.Speed(1e11))

@@ -8,7 +8,7 @@ from typing import Any
 if __name__ == "bottleneck":  # as pandas asks, in a notebook that was opened in this folder
     raise ImportError("examples/bottleneck.py is a script, and not the package of that name.")
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
@@ -21,7 +21,7 @@ from ka_examples.experiments import length
 from ka_examples.experiments.command import Experiment
 from ka_examples.models import probes, recurrent
 from ka_examples.models.decoding import Decoder
-from ka_examples.training import Budget, train
+from ka_examples.training.loop import Budget, train
 
 LONGEST = 50  # in training
 LENGTHS = [4, 6, 8, 10, 12, 15, 20, 30, 40, 50, 52, 55, 60, 70]

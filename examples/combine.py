@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import numpy as np
 

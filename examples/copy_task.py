@@ -5,21 +5,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ka_examples import flags
+from ka_examples.cli import flags
+from ka_examples.cli.runs import Run
 from ka_examples.data.batching import MATRIX, Batcher, pad
 from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, copied_right, draw, labels
-from ka_examples.files import replacing, save_figure
+from ka_examples.data.files import replacing, save_figure
 from ka_examples.models import recurrent
 from ka_examples.models.decoding import Decoder, draw_alignment
 from ka_examples.models.mechanisms import MECHANISMS
-from ka_examples.runs import Run
-from ka_examples.training import Budget, train
+from ka_examples.training.loop import Budget, train
 
 UNITS = 64
 LONG_TESTS = 100

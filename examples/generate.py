@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 
 import keras_attention as ka
-from ka_examples import flags
-from ka_examples.files import reading
+from ka_examples.cli import flags
+from ka_examples.data.files import reading
 from ka_examples.models import gpt2
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np

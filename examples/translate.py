@@ -9,19 +9,21 @@ import argparse
 import sys
 import time
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from ka_examples import alignment, answering, devices, planning, serving, translator
-from ka_examples.bleu import score_bleu
+from ka_examples.cli import planning
+from ka_examples.cli.translate_flags import parse_arguments
 from ka_examples.data import translation
+from ka_examples.data.files import replacing
 from ka_examples.data.lines import CorpusError, stream_lines
-from ka_examples.files import replacing
-from ka_examples.training import train
-from ka_examples.translate_flags import parse_arguments
+from ka_examples.serving import alignment, answering, saved_model
+from ka_examples.serving.bleu import score_bleu
+from ka_examples.training import devices, translator
+from ka_examples.training.loop import train
 
 
 def train_translator(args: argparse.Namespace) -> None:
@@ -56,17 +58,17 @@ def train_translator(args: argparse.Namespace) -> None:
         model.set_weights(weights)
 
     # Saving
-    beam_size = args.beam_size or serving.BEAM_SIZE
+    beam_size = args.beam_size or saved_model.BEAM_SIZE
     with replacing(run.out / "model.keras") as path:
         model.save(path)
     with replacing(run.out / "saved_model") as path:
-        serving.export(path, model, tokenizer, beam_size)
+        saved_model.export(path, model, tokenizer, beam_size)
     if args.model != "fixed":
         readable = min(test_ids, key=lambda ids: abs(len(ids) - 13))
         alignment.draw(run.out / "alignment.png", model, tokenizer, readable, beam_size)
 
     # Scores, through the reloaded SavedModel
-    served = serving.Translator(run.out)
+    served = saved_model.Translator(run.out)
     questions, references = (list(side) for side in zip(*test, strict=True))
     began = time.monotonic()
     answers = served(questions)
@@ -85,7 +87,7 @@ def train_translator(args: argparse.Namespace) -> None:
     run.finish({"model": args.model, **scores, **metrics})
 
     sample = questions[:32]
-    direct = serving.decoder_of(model, tokenizer, beam_size)(tokenizer(sample))
+    direct = saved_model.decoder_of(model, tokenizer, beam_size)(tokenizer(sample))
     if [x.decode() for x in tokenizer.detokenize(direct.ids).numpy()] != served(sample):
         sys.exit("The reloaded SavedModel gives other translations than the Keras model.")
     print("The reloaded SavedModel gives the same translations as the Keras model.")
@@ -99,9 +101,9 @@ def translate(args: argparse.Namespace) -> None:
         return
     typed = not args.sentences and sys.stdin.isatty()
     lines = args.sentences or stream_lines("Standard input", sys.stdin.buffer, args.encoding)
-    batch_size = 1 if typed else serving.LINES_PER_CALL
+    batch_size = 1 if typed else saved_model.LINES_PER_CALL
     answering.translate_lines(
-        serving.load(args.load, args.beam_size), lines, batch_size, args.encoding
+        saved_model.load(args.load, args.beam_size), lines, batch_size, args.encoding
     )
 
 

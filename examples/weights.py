@@ -3,19 +3,20 @@
 import dataclasses
 from typing import Any
 
-from ka_examples import process  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import process  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 
-from ka_examples import alignment, translator
 from ka_examples.data import grammar, translation
 from ka_examples.data.grammar import Aligned
 from ka_examples.experiments import words
 from ka_examples.experiments.command import Experiment
-from ka_examples.serving import decoder_of
-from ka_examples.settings import for_grammar
-from ka_examples.training import train
+from ka_examples.serving import alignment
+from ka_examples.serving.saved_model import decoder_of
+from ka_examples.training import translator
+from ka_examples.training.loop import train
+from ka_examples.training.settings import for_grammar
 
 Read = list[tuple[Aligned, words.Reading]]
 SHOWN = "the man does not like the red car"

@@ -1,12 +1,26 @@
 """All that the example scripts share. A script imports this package before any other."""
 
+import contextlib
 import io
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
-from ka_examples.process import hushed
+
+@contextlib.contextmanager
+def hushed() -> Iterator[None]:
+    """For importing TensorFlow and for making a tokenizer, which both log at any log level."""
+    terminal = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)
+
 
 # Python looks for modules in a script's folder first, where each script would hide the package of
 # its name: pandas, which Keras imports, tries `import bottleneck`. This package is found already.

@@ -5,14 +5,15 @@ import sys
 from dataclasses import replace
 from unittest import mock
 
-from ka_examples import planning, translator  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.cli import planning  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.training import translator  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
 
 import keras_attention as ka
-from ka_examples.settings import for_grammar
-from ka_examples.training import train
+from ka_examples.training.loop import train
+from ka_examples.training.settings import for_grammar
 from tests.helpers import randomize
 from tests.released import models, runs, signatures
 

@@ -4,7 +4,7 @@ import argparse
 
 import tensorflow as tf
 
-from ka_examples import planning
+from ka_examples.cli import planning
 from ka_examples.data.translation import Splits
 from ka_examples.models.decoding import Decoder
 

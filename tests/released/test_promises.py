@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from ka_examples import training, translator
+from ka_examples.training import loop, translator
 from tests.helpers import assert_close
 from tests.released import models, runs, signatures
 
@@ -45,10 +45,10 @@ def test_an_unfinished_run(release, name, tmp_path):
     out = shutil.copytree(release / f"translate-{name}", tmp_path / "run")
     run, settings, tokenizer = runs.begin(name, out)
     model = translator.build(name, tokenizer.vocabulary_size, settings, scale=True)
-    stepper = training.stepper_for(model, settings.budget)
-    state = training.restore(stepper, run.checkpoint)
+    runner = loop.runner_for(model, settings.budget)
+    state = loop.restore(runner, run.checkpoint)
     run.release()
-    assert {state.progress.steps, *(int(x.iterations) for x in stepper.optimizers)} == {3}
+    assert {state.progress.steps, *(int(x.iterations) for x in runner.optimizers)} == {3}
     model.set_weights(state.best_weights)
     for version in (model, keras.saving.load_model(out / "model.keras")):
         assert_close(runs.scores(version, tokenizer), models.expected(release)[f"translate-{name}"])

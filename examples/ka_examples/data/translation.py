@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ka_examples import hushed
 from ka_examples.data import grammar
 from ka_examples.data.corpus import Pair, read_corpus
 from ka_examples.data.lines import CorpusError
-from ka_examples.process import hushed
 from keras_attention import text
 
 MAX_TRAINING_TOKENS = 256

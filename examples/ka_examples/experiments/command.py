@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ka_examples import flags, process
+from ka_examples.cli import flags, process
+from ka_examples.cli.runs import Run
 from ka_examples.experiments import figures
-from ka_examples.runs import Run
 
 
 class Experiment:

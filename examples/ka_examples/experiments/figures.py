@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ka_examples.files import save_figure
+from ka_examples.data.files import save_figure
 
 Runs = list[dict[str, Any]]
 

@@ -15,7 +15,7 @@ from ka_examples.data.batching import MATRIX, Batcher, Ids, pad
 from ka_examples.data.copying import END_ID, START_ID, copied_right, draw
 from ka_examples.models import recurrent
 from ka_examples.models.mechanisms import MECHANISMS, location
-from ka_examples.training import Budget, train
+from ka_examples.training.loop import Budget, train
 
 LONGEST = 20  # letters, in training
 LENGTHS = [20, 40, 100, 200, 500, 1000]

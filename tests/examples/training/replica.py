@@ -7,7 +7,7 @@ import dataclasses
 import os
 import sys
 
-from ka_examples import devices  # isort: skip  (first: it readies the process for Keras)
+from ka_examples.training import devices  # isort: skip  (first: it readies the process for Keras)
 
 import keras
 import numpy as np
@@ -20,9 +20,9 @@ if "TF_CONFIG" not in os.environ:
 
 import keras_attention as ka
 import tests.conftest  # noqa: F401  (makes tracing faster)
-from ka_examples import planning
-from ka_examples.settings import for_corpus
-from ka_examples.stepper import Stepper
+from ka_examples.cli import planning
+from ka_examples.training.settings import for_corpus
+from ka_examples.training.train_step import TrainStepRunner
 from tests.examples.tiny import BATCH, tiny_model
 from tests.helpers import assert_close, script
 
@@ -32,7 +32,7 @@ assert strategy.num_replicas_in_sync == 2
 # The update is the one that Keras's own loss, clipping and optimizer make on one device.
 with strategy.scope():
     model = tiny_model()
-stepper, alone = Stepper(model, weight_decay=0.1, smoothing=0.0), tiny_model()
+runner, alone = TrainStepRunner(model, weight_decay=0.1, smoothing=0.0), tiny_model()
 optimizer = keras.optimizers.Adam(0.01, 0.9, 0.98, 1e-9, global_clipnorm=1.0, weight_decay=0.1)
 optimizer.exclude_from_weight_decay(var_names=["bias"])
 for _ in range(3):
@@ -42,11 +42,11 @@ for _ in range(3):
     gradients = list(map(tf.convert_to_tensor, tape.gradient(expected, alone.trainable_weights)))
     assert tf.linalg.global_norm(gradients) > 1  # so that clipping matters
     optimizer.apply(gradients, alone.trainable_weights)
-    loss, votes = stepper.step(BATCH, 0.01, [float(devices.is_chief())])
+    loss, votes = runner.step(BATCH, 0.01, [float(devices.is_chief())])
     assert_close(loss, expected)
     assert votes == [0.5 if "TF_CONFIG" in os.environ else 1]
 assert_close(
-    *([v.numpy() for v in x] for x in (stepper.variables, alone.weights + optimizer.variables))
+    *([v.numpy() for v in x] for x in (runner.variables, alone.weights + optimizer.variables))
 )
 
 # Dropout differs between replicas, also inside a function that XLA compiles.

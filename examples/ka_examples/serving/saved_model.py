@@ -8,10 +8,10 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from ka_examples import hushed
+from ka_examples.data.files import reading, replacing
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.files import reading, replacing
 from ka_examples.models.decoding import Decoder
-from ka_examples.process import hushed
 from keras_attention import text
 
 BEAM_SIZE = 4

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ka_examples import muon
 from ka_examples.data.batching import MATRIX
+from ka_examples.training import muon
 
 
 def token_loss(labels: tf.Tensor, logits: tf.Tensor, smoothing: float) -> tf.Tensor:
@@ -47,7 +47,7 @@ def supports_xla(model: keras.Model) -> bool:
     return bool(holder.jit_compile)
 
 
-class Stepper:
+class TrainStepRunner:
     """Trains a model of (source, target) on the devices of the strategy that it was built under.
 
     This is a loop of our own, because `fit` fails under `MultiWorkerMirroredStrategy`.

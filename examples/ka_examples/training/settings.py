@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ka_examples.data.corpus import Pair
-from ka_examples.speed import Speed
-from ka_examples.training import Budget
+from ka_examples.training.loop import Budget
+from ka_examples.training.speed import Speed
 
 # Training on one word, at a width of 128, takes as long as so many operations of bare products.
 OPERATIONS_PER_WORD = 4e7

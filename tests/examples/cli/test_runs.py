@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from ka_examples.files import replacing
-from ka_examples.runs import Run
+from ka_examples.cli.runs import Run
+from ka_examples.data.files import replacing
 
 COMMAND = {"script": "translate", "seed": 0}
 

@@ -12,10 +12,8 @@ import sys
 import keras
 import pytest
 
-from ka_examples import alignment, serving
-from ka_examples.bleu import score_bleu
-from ka_examples.checkpoint import Checkpoint
-from keras_attention.text import Tokenizer
+from ka_examples.serving import saved_model
+from ka_examples.training.checkpoint import Checkpoint
 from tests.examples.tiny import PAIRS, corpus_flags
 from tests.helpers import ROOT, run_python, script
 
@@ -143,36 +141,13 @@ print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
     ],
 )
 def test_standard_input_is_read_as_files_are(data, flags, answers, monkeypatch, capsys):
-    monkeypatch.setattr(serving, "load", lambda *_: lambda lines: [x.upper() for x in lines])
+    monkeypatch.setattr(saved_model, "load", lambda *_: lambda lines: [x.upper() for x in lines])
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
     with pytest.raises(SystemExit, match=r"^1$") if None in answers else contextlib.nullcontext():
         main(monkeypatch, "--load=run", *flags)
     said = capsys.readouterr()
     assert said.out.splitlines() == [x or "" for x in answers]
     assert bool(re.search("line 2: .*--encoding", said.err)) == (None in answers)
-
-
-@pytest.mark.parametrize(
-    ("sentence", "tokenizer"),
-    [
-        ("猫在垫子上睡觉。", "zh"),
-        ("我在 Google 工作了三年。", "zh"),
-        ("猫はマットの上で寝ています。", "char"),
-        ("แมวนอนหลับอยู่บนเสื่อ", "char"),
-        ("Le chat dort sur le tapis de 北京.", "13a"),
-        ("le chat dort", "13a"),
-    ],
-)
-def test_a_perfect_translation_scores_100(sentence, tokenizer):
-    score, signature = score_bleu([sentence], [sentence])
-    assert score == pytest.approx(100)
-    assert f"tok:{tokenizer}|" in signature
-    assert score_bleu([sentence[:-2]], [sentence])[0] < 99
-
-
-def test_characters_outside_the_vocabulary_are_labelled_as_text():
-    tokenizer = Tokenizer.learn(["cat"], 300)
-    assert alignment.labels(tokenizer, tokenizer("cat $é")) == ["cat", "▁", "$", "…", "é"]
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from ka_examples import devices
-from ka_examples.checkpoint import Checkpoint, Progress
-from ka_examples.files import reading, replacing
-from ka_examples.stepper import Stepper
+from ka_examples.data.files import reading, replacing
+from ka_examples.training import devices
+from ka_examples.training.checkpoint import Checkpoint, Progress
+from ka_examples.training.train_step import TrainStepRunner
 
 VALIDATIONS = 10
 SECONDS_BETWEEN_CHECKPOINTS = 30
@@ -59,8 +59,8 @@ def train(
     With a `checkpoint`, it goes on from that file if it exists, and keeps it up to date. Of
     several workers, only the chief gives one.
     """
-    stepper = stepper_for(model, budget)
-    state = restore(stepper, checkpoint)
+    runner = runner_for(model, budget)
+    state = restore(runner, checkpoint)
     now, losses = state.progress, []
     began, saved_at = time.monotonic() - now.seconds, now.seconds
     stream = batches.skip(now.steps).as_numpy_iterator()
@@ -73,7 +73,7 @@ def train(
         while now.fraction < 1:
             # Workers pool their clocks and signals, so that all take the same steps.
             votes = (time.monotonic() - began, now.validation_seconds, len(signals))
-            loss, votes = stepper.step(next(stream), budget.rate(now), votes)
+            loss, votes = runner.step(next(stream), budget.rate(now), votes)
             now.seconds, now.validation_seconds, stopping = votes
             now.steps += 1
             now.fraction = max(now.fraction, budget.fraction_used(now))
@@ -82,7 +82,7 @@ def train(
 
             report = ""
             if int(now.fraction * VALIDATIONS) > now.validations:
-                validation_loss = validate(stepper, validation, state)
+                validation_loss = validate(runner, validation, state)
                 report = (
                     f"{now.fraction:4.0%}  step {now.steps:6d}  {now.seconds:5.0f} s  training "
                     f"loss {np.mean(losses):.3f}  validation loss {validation_loss:.3f}"
@@ -91,7 +91,7 @@ def train(
             now.seconds = time.monotonic() - began
             due = report or stopping or now.seconds > saved_at + SECONDS_BETWEEN_CHECKPOINTS
             if checkpoint and due:
-                save(stepper, state, checkpoint)
+                save(runner, state, checkpoint)
                 saved_at = now.seconds
             if report:
                 bar.write(report)
@@ -112,45 +112,47 @@ def train(
     }
 
 
-def stepper_for(model: keras.Model, budget: Budget) -> Stepper:
-    return Stepper(model, budget.weight_decay, budget.label_smoothing, budget.optimizer, budget.xla)
+def runner_for(model: keras.Model, budget: Budget) -> TrainStepRunner:
+    return TrainStepRunner(
+        model, budget.weight_decay, budget.label_smoothing, budget.optimizer, budget.xla
+    )
 
 
-def validate(stepper: Stepper, validation: tf.data.Dataset, state: Checkpoint) -> float:
+def validate(runner: TrainStepRunner, validation: tf.data.Dataset, state: Checkpoint) -> float:
     now, began = state.progress, time.monotonic()
-    loss = stepper.mean_loss(validation)
+    loss = runner.mean_loss(validation)
     if loss < now.best_loss:
-        now.best_loss, state.best_weights = loss, stepper.model.get_weights()
+        now.best_loss, state.best_weights = loss, runner.model.get_weights()
     now.validations = int(now.fraction * VALIDATIONS)
     now.validation_seconds = time.monotonic() - began
     return loss
 
 
-def save(stepper: Stepper, state: Checkpoint, path: Path) -> None:
-    state.variables = [variable.numpy() for variable in stepper.variables]
+def save(runner: TrainStepRunner, state: Checkpoint, path: Path) -> None:
+    state.variables = [variable.numpy() for variable in runner.variables]
     with replacing(path) as partial:
         partial.write_bytes(state.to_bytes())
 
 
-def restore(stepper: Stepper, path: Path | None) -> Checkpoint:
+def restore(runner: TrainStepRunner, path: Path | None) -> Checkpoint:
     data = None
     if path and path.exists():
         with reading(path):
             data = path.read_bytes()
-    data = devices.from_chief(stepper.strategy, data)
+    data = devices.from_chief(runner.strategy, data)
     if data is None:
         return Checkpoint()
     try:
         state = Checkpoint.from_bytes(data)
-        if [x.shape for x in state.variables] != [x.shape for x in stepper.variables]:
+        if [x.shape for x in state.variables] != [x.shape for x in runner.variables]:
             raise ValueError("it is of another model")
         validated = state.progress.best_loss < np.inf
-        if len(state.best_weights) != validated * len(stepper.model.weights):
+        if len(state.best_weights) != validated * len(runner.model.weights):
             raise ValueError("it is cut off or damaged")
     except ValueError as error:
         name = path or "the chief's checkpoint"
         sys.exit(f"Cannot go on from {name}: {error}. To start again, choose another --out.")
-    for variable, value in zip(stepper.variables, state.variables, strict=True):
+    for variable, value in zip(runner.variables, state.variables, strict=True):
         variable.assign(value)
     now = state.progress
     print(f"Going on from step {now.steps}, after {now.seconds:.0f} s of training.", flush=True)

@@ -8,14 +8,14 @@ import sys
 import keras
 import pytest
 
-from ka_examples import devices
+from ka_examples.training import devices
 from tests.examples.tiny import corpus_flags
 from tests.helpers import ROOT
 
 
 def run_processes(tmp_path, models, configs):
     """Each in an empty folder of its own. Returns the names that each wrote."""
-    command = [sys.executable, ROOT / "tests/examples/replica.py", ",".join(models)]
+    command = [sys.executable, ROOT / "tests/examples/training/replica.py", ",".join(models)]
     command += [*corpus_flags(tmp_path), "--distribute", "--minutes=0.01", "--beam-size=1"]
     path = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples")))}
     folders, processes = [tmp_path / str(i) for i in range(len(configs))], []

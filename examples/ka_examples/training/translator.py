@@ -7,7 +7,7 @@ from ka_examples.data import translation
 from ka_examples.data.batching import Batcher
 from ka_examples.models import recurrent, transformer
 from ka_examples.models.mechanisms import MECHANISMS
-from ka_examples.settings import Settings
+from ka_examples.training.settings import Settings
 from keras_attention import text
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 
 from ka_examples.data.corpus import tidy
+from ka_examples.data.files import reading, save_figure
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.files import reading, save_figure
 from ka_examples.models.decoding import attention_layers, draw_alignment
-from ka_examples.serving import BEAM_SIZE, decoder_of, load_parts
+from ka_examples.serving.saved_model import BEAM_SIZE, decoder_of, load_parts
 
 
 def labels(tokenizer: Any, ids: Any) -> list[str]:

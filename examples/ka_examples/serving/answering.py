@@ -10,7 +10,7 @@ import tensorflow as tf
 from ka_examples.data.corpus import tidy
 from ka_examples.data.lines import UNREADABLE, misencoded
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.serving import Translator
+from ka_examples.serving.saved_model import Translator
 
 
 def translate_lines(

@@ -1,13 +1,12 @@
 """Settings and checks that belong to a script's process, and never to a library."""
 
-import contextlib
 import ctypes
 import importlib.util
 import os
 import platform
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 
 def run(main: Callable[[], None]) -> None:
@@ -32,19 +31,6 @@ def keep_freed_memory() -> None:
 def halve_threads() -> None:
     """For a step that runs as two halves. It counts only before TensorFlow's first operation."""
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
-
-
-@contextlib.contextmanager
-def hushed() -> Iterator[None]:
-    """For importing TensorFlow and for making a tokenizer, which both log at any log level."""
-    terminal = os.dup(2)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(terminal, 2)
-        os.close(terminal)
 
 
 def require(*modules: str, extra: str = "examples") -> None:

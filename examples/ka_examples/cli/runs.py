@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ka_examples import process
-from ka_examples.files import write_json
+from ka_examples.cli import process
+from ka_examples.data.files import write_json
 
 FORMAT = 1
 RESULTS = ("checkpoint.npz", "metrics.json", "model.keras", "saved_model")

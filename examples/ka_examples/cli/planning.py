@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ka_examples import devices, serving, speed
+from ka_examples import hushed
+from ka_examples.cli.runs import Run
 from ka_examples.data import translation
-from ka_examples.files import reading, replacing
-from ka_examples.process import hushed
-from ka_examples.runs import Run
-from ka_examples.settings import GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
+from ka_examples.data.files import reading, replacing
+from ka_examples.serving import saved_model
+from ka_examples.training import devices, speed
+from ka_examples.training.settings import GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
 from keras_attention import text
 
 
@@ -27,7 +28,7 @@ def begin(
     else:
         settings = for_grammar(minutes, args.batch_tokens)
     given = {name: vars(args)[name] for name in ("model", "no_scale", "seed", "batch_tokens")}
-    given.update(minutes=minutes, beam_size=args.beam_size or serving.BEAM_SIZE)
+    given.update(minutes=minutes, beam_size=args.beam_size or saved_model.BEAM_SIZE)
     command = {"script": "translate", **given, "corpus": splits.fingerprint()}
 
     run, plan, vocabulary = None, None, None

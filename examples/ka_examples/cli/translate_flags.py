@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ka_examples import flags
-from ka_examples.settings import BATCH_TOKENS
+from ka_examples.cli import flags
+from ka_examples.training.settings import BATCH_TOKENS
 
 
 def add_form_arguments(parser: argparse.ArgumentParser) -> None:

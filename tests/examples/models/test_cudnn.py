@@ -9,7 +9,7 @@ import keras_attention as ka
 from ka_examples.data.batching import MATRIX
 from ka_examples.models import recurrent
 from ka_examples.models.decoding import Decoder
-from ka_examples.stepper import Stepper, supports_xla, token_loss
+from ka_examples.training.train_step import TrainStepRunner, supports_xla, token_loss
 from tests.examples.tiny import BATCH, tiny_model
 from tests.helpers import assert_close
 
@@ -49,15 +49,15 @@ def test_only_a_model_with_a_gru_does_without_xla_and_only_on_a_gpu(request):
 
 def test_training_gives_cudnn_whole_batches_with_no_empty_row(cudnn_masks):
     model = build(ka.BahdanauAttention(3))
-    stepper = Stepper(model, weight_decay=0.0, smoothing=0.0)
+    runner = TrainStepRunner(model, weight_decay=0.0, smoothing=0.0)
     # Several replicas add a row of padding like this one, to make their shares equal.
     filled = tf.nest.map_structure(lambda x: np.pad(x, ((0, 1), (0, 0))), BATCH)
     inputs, labels = BATCH
     expected = token_loss(labels, model(inputs), 0.0) / np.count_nonzero(labels)
     cudnn_masks.clear()
-    assert_close(stepper.step(filled, 0.01, [])[0], expected)
+    assert_close(runner.step(filled, 0.01, [])[0], expected)
     assert [x.sum(axis=1).tolist() for x in cudnn_masks] == [[3, 1, 4, 2, 4, 4]] * 2  # two ways
-    assert stepper.step(filled, 0.01, [])[0] < expected
+    assert runner.step(filled, 0.01, [])[0] < expected
 
 
 def test_a_search_that_is_traced_on_a_gpu_runs_on_a_cpu(gpu):

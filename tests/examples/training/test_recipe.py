@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 
-from ka_examples import muon, speed
-from ka_examples.settings import for_corpus
-from ka_examples.stepper import optimizers_for
+from ka_examples.training import muon, speed
+from ka_examples.training.settings import for_corpus
+from ka_examples.training.train_step import optimizers_for
 from tests.examples.tiny import tiny_model
 from tests.helpers import assert_close, normal
 

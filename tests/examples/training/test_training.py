@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ka_examples import training
-from ka_examples.checkpoint import Checkpoint, Progress
-from ka_examples.stepper import Stepper, token_loss
-from ka_examples.training import Budget, train
+from ka_examples.training import loop
+from ka_examples.training.checkpoint import Checkpoint, Progress
+from ka_examples.training.loop import Budget, train
+from ka_examples.training.train_step import TrainStepRunner, token_loss
 from tests.examples.tiny import BATCH, tiny_model
 from tests.helpers import assert_close, normal
 
@@ -26,11 +26,11 @@ def test_the_loss_is_keras_s_over_real_tokens():
 
 
 def test_a_step_by_halves_is_the_step_of_the_whole_batch():
-    steppers = [Stepper(tiny_model(), 0.1, 0.1, xla=xla) for xla in (True, False)]
+    runners = [TrainStepRunner(tiny_model(), 0.1, 0.1, xla=xla) for xla in (True, False)]
     for rows in (5, 1):  # of one row, a half is empty
         batch = tf.nest.map_structure(lambda x: x[:rows], BATCH)  # noqa: B023
-        assert_close(*(stepper.step(batch, 0.01, [])[0] for stepper in steppers))
-    assert_close(*(stepper.model.get_weights() for stepper in steppers), 1e-4)
+        assert_close(*(runner.step(batch, 0.01, [])[0] for runner in runners))
+    assert_close(*(runner.model.get_weights() for runner in runners), 1e-4)
 
 
 def interrupt_step(monkeypatch, number):
@@ -39,8 +39,8 @@ def interrupt_step(monkeypatch, number):
             signal.raise_signal(signal.SIGINT)
         return real(self, *arguments)
 
-    real = Stepper.step
-    monkeypatch.setattr(Stepper, "step", step)
+    real = TrainStepRunner.step
+    monkeypatch.setattr(TrainStepRunner, "step", step)
 
 
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "muon", "xla": False}], ids=["Adam", "Muon"])
@@ -66,8 +66,8 @@ def test_the_time_is_shared_across_a_stop_and_the_best_weights_are_kept(tmp_path
         model.set_weights(good if len(rates) == 2 else [w * np.nan for w in good])
         return 0.0, (votes[0] + 15, 0, len(rates) == 2)
 
-    monkeypatch.setattr(Stepper, "step", step)
-    monkeypatch.setattr(training.time, "monotonic", lambda: 15.0 * len(rates))
+    monkeypatch.setattr(TrainStepRunner, "step", step)
+    monkeypatch.setattr(loop.time, "monotonic", lambda: 15.0 * len(rates))
     arguments = (BATCHES, VALIDATION, Budget(10**6, 1, 1.0, warmup_steps=2), tmp_path / "c.npz")
     with pytest.raises(SystemExit):
         train(model, *arguments)
@@ -94,16 +94,16 @@ def test_a_bad_checkpoint_is_refused_and_left_alone(data, message, tmp_path):
 
 def test_no_damaged_byte_loads_as_other_contents(tmp_path):
     model, path = keras.Sequential([keras.Input((40,)), keras.layers.Dense(30)]), tmp_path / "c.npz"
-    stepper = Stepper(model, 0.0, 0.0)
+    runner = TrainStepRunner(model, 0.0, 0.0)
     state = Checkpoint(Progress(best_loss=1.0), best_weights=model.get_weights())
-    training.save(stepper, state, path)
+    loop.save(runner, state, path)
     whole, refused = path.read_bytes(), 0
     # The arrays' own headers, and zip's directory at the end. Checksums cover the rest.
     headers = [i for m in re.finditer(b"'shape'", whole) for i in range(m.end(), m.end() + 10)]
     for i, bit in itertools.product([*headers, *range(len(whole) - 250, len(whole))], (1, 2, 64)):
         path.write_bytes(whole[:i] + bytes([whole[i] ^ bit]) + whole[i + 1 :])
         try:
-            assert_close(training.restore(stepper, path).best_weights, state.best_weights, 0)
+            assert_close(loop.restore(runner, path).best_weights, state.best_weights, 0)
         except SystemExit as stop:
             refused += "c.npz" in str(stop)
     assert refused > 500
@@ -111,7 +111,7 @@ def test_no_damaged_byte_loads_as_other_contents(tmp_path):
 
 @pytest.mark.parametrize("on_terminal", [True, False])
 def test_only_a_terminal_gets_a_progress_bar(on_terminal, monkeypatch, capsys):
-    monkeypatch.setattr(Stepper, "step", lambda self, batch, rate, votes: (0.0, votes))
+    monkeypatch.setattr(TrainStepRunner, "step", lambda self, batch, rate, votes: (0.0, votes))
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_terminal)
     train(tiny_model(), BATCHES, VALIDATION, Budget(2, np.inf, 0.01, warmup_steps=1))
     said = capsys.readouterr()

@@ -1,0 +1,1 @@
+"""What is done with a trained translator: exporting, translating, scoring and drawing."""
