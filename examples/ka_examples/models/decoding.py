@@ -44,12 +44,24 @@ def limits(source: Any) -> Any:
     return ops.where(lengths > 0, 2 * lengths + 10, 1)
 
 
+class CountingCell(keras.layers.Layer):
+    """Gives 1 at the first position, 2 at the second, and so on."""
+
+    state_size = 1
+
+    def call(self, token: Any, states: list[Any]) -> tuple[Any, list[Any]]:
+        return states[0] + 1, [states[0] + 1]
+
+
 def with_limits(model: keras.Model, end_id: int) -> keras.Model:
     """The model, but certain of the end token once a row has reached its limit."""
     source, target = model.inputs
-    has_room = ops.cumsum(ops.ones_like(target), axis=1) < limits(source)
+    # `Generator` steps an RNN by its state. It would recompute an `ops.cumsum` for every token.
+    counter = keras.layers.RNN(CountingCell(), return_sequences=True)
+    counts = counter(ops.expand_dims(ops.cast(target, "float32"), -1))
+    has_room = counts < ops.expand_dims(ops.cast(limits(source), "float32"), -1)
     only_end = np.where(np.arange(model.output.shape[-1]) == end_id, 0, -np.inf).astype("float32")
-    logits = ops.where(ops.expand_dims(has_room, -1), model((source, target)), only_end)
+    logits = ops.where(has_room, model((source, target)), only_end)
     return keras.Model((source, target), logits)
 
 
