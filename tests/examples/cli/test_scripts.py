@@ -57,7 +57,7 @@ def stopped_by_ctrl_c(*command):
 
 @pytest.mark.processes
 def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
-    flags = ["--model=stepwise", "--length=5", "--test-length=30", "--steps=400", "--out", tmp_path]
+    flags = ["--model=stepwise", "--length=5", "--test-length=30", "--steps=160", "--out", tmp_path]
     stopped = stopped_by_ctrl_c(ROOT / "examples/copy_task.py", *flags)
     main(monkeypatch, *flags, name="copy_task")
     said = capsys.readouterr().out
@@ -65,7 +65,7 @@ def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
     assert "gives the same copies" in said
     assert {path.name for path in tmp_path.iterdir()} == SAVED
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert metrics["steps"] == 400
+    assert metrics["steps"] == 160
     assert min(metrics["exact_match"], metrics["exact_match_at_test_length"]) > 0.9
 
 
