@@ -1,4 +1,4 @@
-"""What `make colab` checks in its own environment, beside the layers' tests."""
+"""What `make colab` checks in its own environment, beside the tests that `colab_tests.py` names."""
 
 import re
 from importlib.metadata import version
@@ -67,7 +67,7 @@ def test_generation_from_keras_hub_s_decoder_is_cached():
     memory = keras_hub.layers.TransformerEncoder(16, 2)(embed(source))
     x = keras_hub.layers.TransformerDecoder(16, 2)(embed(target), memory)
     model, inputs = decoding.sharp(decoding.finish([source, target], x)), [IDS[:2], IDS[:2, :4]]
-    generator = ka.Generator(model, None, suppress_ids=[0])
+    generator = ka.Generator(model, None, pad_id=0, suppress_ids=[0])
     expected = decoding.by_definition(
         model, inputs, 1, 6, change=lambda x, _: np.where(np.arange(len(x)), x, -np.inf)
     )
@@ -77,3 +77,38 @@ def test_generation_from_keras_hub_s_decoder_is_cached():
     assert "failed" not in lines[0]
     with pytest.raises(ValueError, match="has 12 positions"):
         generator(inputs, 10)
+
+
+@pytest.fixture
+def phi3():
+    """Its rotary frequencies all change once the input has more than 24 tokens."""
+    backbone = keras_hub.models.Phi3Backbone(
+        vocabulary_size=decoding.VOCABULARY,
+        num_layers=1,
+        hidden_dim=8,
+        intermediate_dim=16,
+        num_query_heads=2,
+        num_key_value_heads=1,
+        max_sequence_length=96,
+        pretraining_sequence_length=24,
+        rope_scaling_type="su",
+        rope_scaling_short_factor=[1.0, 1.0],
+        rope_scaling_long_factor=[4.0, 4.0],
+    )
+    tokens = decoding.ids()
+    x = backbone({"token_ids": tokens, "padding_mask": keras.ops.ones_like(tokens)})
+    return decoding.sharp(keras.Model(tokens, backbone.token_embedding(x, reverse=True)))
+
+
+def test_phi3_within_its_pretraining_length_needs_no_fallback(phi3):
+    prompts, generator = decoding.PROMPTS[:1], ka.Generator(phi3, None, pad_id=-1)
+    decoding.assert_same(generator(prompts, 20), decoding.by_definition(phi3, prompts, None, 20))
+    print(decoding.summary(generator))
+
+
+@pytest.mark.fallback
+def test_phi3_past_its_pretraining_length_gives_the_right_text_and_warns(phi3):
+    prompts, generator = decoding.PROMPTS[:1], ka.Generator(phi3, None, pad_id=-1)
+    with pytest.warns(UserWarning, match="changes its earlier outputs .* over 24 tokens"):
+        result = generator(prompts, 24)
+    decoding.assert_same(result, decoding.by_definition(phi3, prompts, None, 24))
