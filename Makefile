@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 COLAB := .venv-colab
-PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+ON_TWO_CORES := -m pytest -n 2 --dist worksteal
+PYTEST := $(BIN)/python $(ON_TWO_CORES)
+MARKERS := not (further or processes)
 
 .PHONY: demo test sweeps processes browser docs runtimes colab lint bench device parity installs record
 
@@ -10,7 +12,7 @@ demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
 
 test: $(READY)
-	$(PYTEST) -m "not (further or processes)"
+	$(PYTEST) -m "$(MARKERS)"
 
 sweeps: $(READY)
 	$(PYTEST) -m further
@@ -29,8 +31,8 @@ runtimes: $(READY)
 	$(PYTEST) tests/runtimes/test_*.py
 
 colab: $(COLAB)/.ready
-	$(COLAB)/bin/python -m pytest -n 2 --dist worksteal tests/installs/test_colab.py tests/layers \
-		$(wildcard tests/test_*keras*.py) tests/test_convert.py tests/test_text.py tests/examples/cli/test_start.py
+	tests=$$($(COLAB)/bin/python tests/installs/colab_tests.py) && \
+		$(COLAB)/bin/python $(ON_TWO_CORES) -m "not further" $$tests
 
 installs: $(READY)
 	$(PYTEST) tests/installs/test_installs.py
@@ -68,8 +70,11 @@ $(READY): pyproject.toml
 	touch $@
 
 # Colab's packages come first, and ours after them, as a user's would. pyenv reads PYENV_VERSION.
-$(COLAB)/.ready: pyproject.toml tests/installs/colab.txt
+$(COLAB)/.packages: tests/installs/colab.txt
 	test -x $(COLAB)/bin/python || PYENV_VERSION=3.13 python3.13 -m venv $(COLAB) || $(PYTHON) -m venv $(COLAB)
 	$(COLAB)/bin/python -m pip install --quiet -r tests/installs/colab.txt
+	touch $@
+
+$(COLAB)/.ready: pyproject.toml $(COLAB)/.packages
 	$(COLAB)/bin/python -m pip install --quiet -e ".[examples]" pytest pytest-xdist
 	touch $@

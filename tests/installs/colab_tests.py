@@ -1,0 +1,49 @@
+"""Prints the tests that `make colab` runs: those that depend on Keras's or TensorFlow's version.
+
+They are listed by name, so they may move between folders. A name that is gone is an error.
+"""
+
+import sys
+from pathlib import Path
+
+FILES = [
+    "test_colab.py",
+    "test_convert.py",
+    "test_convert_copies.py",
+    "test_inspection_of_keras.py",
+    "test_keras_parity.py",
+    "test_keras_private.py",
+    "test_projections.py",
+    "test_start.py",
+    "test_text.py",
+]
+FUNCTIONS = [
+    # Saving and loading
+    "test_config_round_trip",
+    "test_a_layer_s_files",
+    "test_layers_inside_a_user_s_own_layer_load_in_a_new_process",
+    "test_a_score_s_own_sublayers_are_built_saved_and_loaded",
+    "test_a_shared_attention_loads_as_one_layer",
+    "test_twins_of_one_name_load_as_two_and_a_thawed_part_stays_thawed",
+    # Masks that Keras propagates
+    "test_a_call_leaves_masks_on_its_inputs_and_nothing_on_the_layer",
+    "test_a_named_mask_replaces_the_propagated_one",
+    "test_a_named_query_mask_reaches_the_next_layer_of_a_functional_model",
+    "test_the_recipe_that_keeps_a_mask_past_a_gru_in_a_sequential_model",
+    "test_attend_equals_a_full_call_and_reads_propagated_masks",
+    # Generation, which reads the insides of Keras's layers
+    "test_it_gives_the_whole_model_s_text_and_caches_what_it_can",
+    "test_a_reloaded_model_with_lora_and_then_quantized",
+    "test_a_dict_has_the_inputs_names_or_the_model_s_own_keys",
+    "test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it",
+    "test_cudnn_never_gets_a_mask_that_it_refuses",
+    "test_the_export_takes_any_batch_and_lengths_without_this_package",
+]
+
+sources = {path: path.read_text("utf-8") for path in sorted(Path("tests").rglob("test_*.py"))}
+for name in FILES + FUNCTIONS:
+    found = [path for path in sources if path.name == name]
+    found += [f"{path}::{name}" for path, source in sources.items() if f"\ndef {name}(" in source]
+    if not found:
+        sys.exit(f"{__file__} lists {name}, but no test has that name.")
+    print(*found)
