@@ -2,27 +2,27 @@
 
 # Importing `text` registers its layer for loading. It imports tensorflow_text only when used.
 from keras_attention import inspection, plotting, text
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.cache import KeyValueCache
+from keras_attention._base.memory import PreparedMemory
+from keras_attention._base.position_bias import ALiBi, PositionBias, RelativeBias
 from keras_attention._convert.convert import convert
-from keras_attention._decoding.beam import beam_search
-from keras_attention._decoding.common import SearchResult
-from keras_attention._decoding.generator import Generator
-from keras_attention._decoding.greedy import greedy_search, sample_search
+from keras_attention._generation.generator import Generator
 from keras_attention._layers.bahdanau import BahdanauAttention
-from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.cache import KeyValueCache
-from keras_attention._layers.coverage import CoverageAttention
 from keras_attention._layers.dot_product import ScaledDotProductAttention
 from keras_attention._layers.hashed_dropout import HashedDropout
-from keras_attention._layers.location import LocationSensitiveAttention
 from keras_attention._layers.luong import LuongAttention
-from keras_attention._layers.memory import PreparedMemory
-from keras_attention._layers.monotonic import MonotonicAttention
-from keras_attention._layers.multi_head import MultiHeadAttention
+from keras_attention._layers.multi_head.layer import MultiHeadAttention
 from keras_attention._layers.pooling import AttentionPooling
-from keras_attention._layers.position_bias import ALiBi, PositionBias, RelativeBias
-from keras_attention._layers.rnn import AttentionRNN
+from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
+from keras_attention._layers.recurrent.coverage import CoverageAttention
+from keras_attention._layers.recurrent.location import LocationSensitiveAttention
+from keras_attention._layers.recurrent.monotonic import MonotonicAttention
+from keras_attention._layers.recurrent.stateful_attention import AttentionStep, StatefulAttention
 from keras_attention._layers.rotary import Rotary
-from keras_attention._layers.stateful import AttentionStep, StatefulAttention
+from keras_attention._search.beam import beam_search
+from keras_attention._search.common import SearchResult
+from keras_attention._search.greedy import greedy_search, sample_search
 
 __version__ = "0.2.0"
 

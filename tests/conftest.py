@@ -19,7 +19,7 @@ from tensorflow.python.util import tf_stack
 
 from keras_attention import SearchResult
 from keras_attention._core import attention, costs, scores
-from keras_attention._decoding.passes import Attempt, Passes
+from keras_attention._generation.passes import Attempt, Passes
 from tests.sampling import covering
 
 # Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.

@@ -14,7 +14,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from keras_attention._core.tensorflow_ops import tf  # other backends' checks run without it
+from keras_attention._backend.modes import tf  # other backends' checks run without it
 from tests.reference import directional_derivatives
 
 ROOT = Path(__file__).parent.parent

@@ -23,7 +23,7 @@ SCRIPTS = {
 NEEDED_BY_SCRIPTS = ("tensorflow_text", "sentencepiece", "matplotlib", "filelock", "sacrebleu")
 NAMES_THE_DEVICE = """
 import keras
-from keras_attention._core.devices import device_of
+from keras_attention._backend.devices import device_of
 print(device_of(keras.ops.zeros(1)))
 """
 

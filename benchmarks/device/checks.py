@@ -22,7 +22,7 @@ from benchmarks.cases import TABLE, Case
 from benchmarks.device import exact
 from benchmarks.device.report import Row, header
 from benchmarks.measure import processor, seconds_of
-from keras_attention._core.devices import device_of, device_rounding
+from keras_attention._backend.devices import device_of, device_rounding
 
 BACKEND = keras.backend.backend()
 LENGTH, WINDOW = 301, 40  # more than one tile, and odd, which some fused kernels refuse

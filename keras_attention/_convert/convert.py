@@ -8,21 +8,21 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_attention._convert.copying import Copier
-from keras_attention._convert.references import is_backend_variable, links_to
-from keras_attention._core import checks
-from keras_attention._core.attention import IMPLEMENTATIONS
-from keras_attention._layers.keras_private import (
+from keras_attention._arguments import checks
+from keras_attention._backend.keras_private import (
     all_layers,
     copy_remat_mode,
     projections,
     replace_sublayer,
     set_quantization_config,
 )
-from keras_attention._layers.keras_tap import MULTI_HEAD
-from keras_attention._layers.layer import check_model, register
-from keras_attention._layers.multi_head import MultiHeadAttention
-from keras_attention._layers.projection import own_policy, quantization_config
+from keras_attention._base.layer import check_model, register
+from keras_attention._convert.copying import Copier
+from keras_attention._convert.references import is_backend_variable, links_to
+from keras_attention._core.attention import IMPLEMENTATIONS
+from keras_attention._hooks.keras_tap import MULTI_HEAD
+from keras_attention._layers.multi_head.layer import MultiHeadAttention
+from keras_attention._layers.multi_head.projection import own_policy, quantization_config
 
 
 def convert(model: Any, implementation: str = "auto") -> Any:

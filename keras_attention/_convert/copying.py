@@ -16,6 +16,13 @@ from typing import Any
 
 import keras
 
+from keras_attention._backend.keras_private import (
+    copy_layer,
+    copy_operation,
+    retrack,
+    tf_function_options,
+)
+from keras_attention._backend.modes import tf
 from keras_attention._convert.references import (
     WEAK,
     holds_state,
@@ -23,13 +30,6 @@ from keras_attention._convert.references import (
     is_tf_function,
     package_of,
     weak_target,
-)
-from keras_attention._core.tensorflow_ops import tf
-from keras_attention._layers.keras_private import (
-    copy_layer,
-    copy_operation,
-    retrack,
-    tf_function_options,
 )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from keras_attention._core.tensorflow_ops import tf
+from keras_attention._backend.modes import tf
 
 LIBRARIES = {"keras", "keras_attention", "keras_hub", "tensorflow", "jax", "torch", "numpy"}
 LIBRARIES |= sys.stdlib_module_names

@@ -1,1 +1,1 @@
-"""Pure functions on tensors: masks, weights, positions and the tiled kernel."""
+"""The mathematics: attention, its scores and modifiers, positions, and the kernels."""

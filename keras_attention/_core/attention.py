@@ -11,15 +11,15 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_attention._backend.modes import on_tensorflow
+from keras_attention._backend.portable import select, softmax
+from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 from keras_attention._core.costs import FEW_KEYS, is_too_large, wants_gradients
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.heads import grouped_matmul
 from keras_attention._core.kernels.blocked import fused_or_blocked_mix
-from keras_attention._core.portable import select, softmax
 from keras_attention._core.problem import Modifier, Problem, Score, modify
 from keras_attention._core.recomputation import recomputed
-from keras_attention._core.tensorflow_ops import on_tensorflow
-from keras_attention._core.tensors import Tensor, constant, dtype_of, widen
 
 if on_tensorflow():
     from keras_attention._core.kernels.tiled.gradient import tiled_mix

@@ -4,10 +4,10 @@ import math
 
 from keras import ops
 
-from keras_attention._core.devices import on_accelerator
+from keras_attention._backend.devices import on_accelerator
+from keras_attention._backend.modes import is_taped, on_jax, on_tensorflow, on_torch
+from keras_attention._backend.tensors import Tensor, dtype_of, shape_of
 from keras_attention._core.problem import Problem
-from keras_attention._core.tensorflow_ops import is_taped, on_jax, on_tensorflow, on_torch
-from keras_attention._core.tensors import Tensor, dtype_of, shape_of
 
 # The most bytes of scores that are computed at once. Beyond these, a CPU's tiles are about as
 # quick (`python -m benchmarks.crossover`). An accelerator's are not, so memory alone decides.

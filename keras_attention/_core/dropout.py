@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from keras import ops
 
-from keras_attention._core.devices import is_at_least, wrapping
+from keras_attention._backend.devices import is_at_least, wrapping
+from keras_attention._backend.tensors import Tensor, dtype_of
 from keras_attention._core.problem import BY_PAIR, Part, tensor
-from keras_attention._core.tensors import Tensor, dtype_of
 
 
 def scramble(x: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from keras import ops
 
-from keras_attention._core.tensorflow_ops import is_eager, tf
-from keras_attention._core.tensors import Tensor
+from keras_attention._backend.modes import is_eager, tf
+from keras_attention._backend.tensors import Tensor
 
 
 def regroup(x: Tensor, heads: int) -> Tensor:

@@ -2,8 +2,8 @@
 
 from keras import ops
 
-from keras_attention._core.portable import per_query, select
-from keras_attention._core.tensors import Tensor, constant, dtype_of
+from keras_attention._backend.portable import per_query, select
+from keras_attention._backend.tensors import Tensor, constant, dtype_of
 
 
 def all_of(*masks: Tensor | None) -> Tensor | None:

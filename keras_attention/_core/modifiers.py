@@ -5,13 +5,13 @@ from typing import Any
 
 from keras import ops
 
-from keras_attention._core.devices import comparable
+from keras_attention._backend.devices import comparable
+from keras_attention._backend.portable import is_minus_infinity
+from keras_attention._backend.tensors import Tensor, dtype_of
 from keras_attention._core.masks import all_of
-from keras_attention._core.portable import is_minus_infinity
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._core.problem import BY_PAIR, WHOLE, Modifier, Survey, tensor
 from keras_attention._core.substitution import substituted
-from keras_attention._core.tensors import Tensor, dtype_of
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from keras_attention._core.tensors import Tensor, constant, dtype_of, widen
+from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 
 LAST_POSITION = 2**31 - 1  # they are int32
 

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol, Self
 
+from keras_attention._backend.tensors import Tensor, is_floating
 from keras_attention._core.masks import all_of
-from keras_attention._core.tensors import Tensor, is_floating
 
 BATCH, QUERIES, KEYS = range(3)
 

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import keras
 
+from keras_attention._backend.modes import is_taped, on_tensorflow, tf
+from keras_attention._backend.tensors import Tensor
 from keras_attention._core.problem import Part
-from keras_attention._core.tensorflow_ops import is_taped, on_tensorflow, tf
-from keras_attention._core.tensors import Tensor
 
 Given = TypeVar("Given", bound=Part)
 

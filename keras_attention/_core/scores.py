@@ -7,13 +7,13 @@ from typing import Any
 
 from keras import ops
 
-from keras_attention._core.checks import refuse_shape
+from keras_attention._arguments.checks import refuse_shape
+from keras_attention._backend.modes import is_for_xla, is_traced, on_tensorflow
+from keras_attention._backend.portable import project
+from keras_attention._backend.tensors import Tensor, dtype_of, same_shape, widen
 from keras_attention._core.heads import dot_products, grouped_matmul, regroup, turn
-from keras_attention._core.portable import project
 from keras_attention._core.problem import WHOLE, Score, tensor
 from keras_attention._core.substitution import substituted
-from keras_attention._core.tensorflow_ops import is_for_xla, is_traced, on_tensorflow
-from keras_attention._core.tensors import Tensor, dtype_of, same_shape, widen
 
 MOST_HIDDEN_ELEMENTS = 2**24
 

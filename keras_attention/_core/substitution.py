@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_attention._core.tensors import Tensor
+from keras_attention._backend.tensors import Tensor
 
 
 class Live(tuple[Tensor, ...]):

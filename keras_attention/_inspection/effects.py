@@ -7,13 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import dtype_of, to_floats
+from keras_attention._arguments import checks
+from keras_attention._backend.keras_private import projections
+from keras_attention._backend.tensors import dtype_of, to_floats
+from keras_attention._hooks.patching import intercepting
+from keras_attention._hooks.tap import Call
 from keras_attention._inspection.listening import Choice, Listening
-from keras_attention._layers.keras_private import projections
-from keras_attention._layers.rnn import AttentionRNN
-from keras_attention._layers.scopes import intercepting
-from keras_attention._layers.tap import Call
+from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 
 def head_effects(

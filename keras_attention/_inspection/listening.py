@@ -7,16 +7,16 @@ from typing import Any, NoReturn, TypeAlias
 
 import keras
 
-from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import is_traced
-from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.keras_private import sublayers
-from keras_attention._layers.keras_tap import KERAS_LAYERS, tapping_keras
-from keras_attention._layers.layer import check_model, required_arguments
+from keras_attention._arguments import checks
+from keras_attention._backend.keras_private import sublayers
+from keras_attention._backend.modes import is_traced
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.layer import check_model, required_arguments
+from keras_attention._hooks.keras_tap import KERAS_LAYERS, tapping_keras
+from keras_attention._hooks.patching import functions_as_python
+from keras_attention._hooks.tap import Call, tapping
 from keras_attention._layers.pooling import AttentionPooling
-from keras_attention._layers.rnn import AttentionRNN
-from keras_attention._layers.scopes import functions_as_python
-from keras_attention._layers.tap import Call, tapping
+from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
 

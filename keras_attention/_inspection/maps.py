@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 
-from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import is_ragged
-from keras_attention._core.tensors import wide_dtype, widen
+from keras_attention._arguments import checks
+from keras_attention._arguments.inputs import shape_of
+from keras_attention._backend.modes import is_ragged
+from keras_attention._backend.tensors import wide_dtype, widen
+from keras_attention._hooks.keras_tap import KerasCall
+from keras_attention._hooks.tap import Call
 from keras_attention._inspection.listening import Choice, Listening
-from keras_attention._layers.inputs import shape_of
-from keras_attention._layers.keras_tap import KerasCall
-from keras_attention._layers.rnn import AttentionRNN
-from keras_attention._layers.tap import Call
+from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 MAX_BYTES = 2**30
 # By id, the maps that have more rows than their inputs had examples, as attention in windows does.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import to_floats
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import to_floats
 from keras_attention._inspection.maps import IN_PARTS
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import to_floats
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import to_floats
 from keras_attention._inspection.listening import Choice
 from keras_attention._inspection.maps import MAX_BYTES, attention_maps
 

@@ -1,1 +1,1 @@
-"""The layers: weights and configuration around the core."""
+"""One file for each public layer."""

@@ -4,15 +4,15 @@ from typing import Any
 
 from keras import ops
 
-from keras_attention._core import checks
+from keras_attention._arguments import checks
+from keras_attention._backend.portable import project
+from keras_attention._backend.tensors import Shape, Tensor, widen
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.layer import WeightOptions, register
+from keras_attention._base.memory import MemoryLayout, PreparedMemory
 from keras_attention._core.attention import attention
 from keras_attention._core.heads import one_head
-from keras_attention._core.portable import project
 from keras_attention._core.scores import Additive
-from keras_attention._core.tensors import Shape, Tensor, widen
-from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.layer import WeightOptions, register
-from keras_attention._layers.memory import MemoryLayout, PreparedMemory
 
 
 @register

@@ -4,16 +4,16 @@ from typing import Any
 
 from keras import ops
 
+from keras_attention._arguments.checks import refuse_shape
+from keras_attention._arguments.inputs import shape_of
+from keras_attention._arguments.request import Request, Source
+from keras_attention._backend.tensors import Shape, Tensor, widen
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.layer import register
+from keras_attention._base.memory import MemoryLayout, PreparedMemory
 from keras_attention._core.attention import attention
-from keras_attention._core.checks import refuse_shape
 from keras_attention._core.heads import one_head
 from keras_attention._core.scores import DotProduct
-from keras_attention._core.tensors import Shape, Tensor, widen
-from keras_attention._layers.base import AttentionBase
-from keras_attention._layers.inputs import shape_of
-from keras_attention._layers.layer import register
-from keras_attention._layers.memory import MemoryLayout, PreparedMemory
-from keras_attention._layers.request import Request, Source
 
 
 @register

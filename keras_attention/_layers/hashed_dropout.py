@@ -4,9 +4,9 @@ from typing import Any
 
 from keras import ops
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import Shape, Tensor
-from keras_attention._layers.layer import Layer, register
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import Shape, Tensor
+from keras_attention._base.layer import Layer, register
 
 
 @register

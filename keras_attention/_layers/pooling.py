@@ -6,17 +6,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention._core import checks
+from keras_attention._arguments import checks
+from keras_attention._arguments import inputs as arguments
+from keras_attention._arguments.axes import as_sequence
+from keras_attention._backend.portable import project
+from keras_attention._backend.tensors import Shape, Tensor, widen
+from keras_attention._base.layer import Layer, WeightOptions, register
 from keras_attention._core.attention import attention
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.modifiers import Mask
-from keras_attention._core.portable import project
 from keras_attention._core.scores import Additive
-from keras_attention._core.tensors import Shape, Tensor, widen
-from keras_attention._layers import inputs as arguments
-from keras_attention._layers.axes import as_sequence
-from keras_attention._layers.layer import Layer, WeightOptions, register
-from keras_attention._layers.tap import tappable
+from keras_attention._hooks.tap import tappable
 
 
 @register

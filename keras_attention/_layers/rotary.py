@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_attention._core import checks
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import Tensor
+from keras_attention._base.layer import register
 from keras_attention._core.positions import rotate
-from keras_attention._core.tensors import Tensor
-from keras_attention._layers.layer import register
 
 DEFAULT_BASE = 10000.0
 TRAINED_LENGTH = "original_max_position_embeddings"

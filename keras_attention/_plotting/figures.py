@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention._extras import import_extra
+from keras_attention._backend.extras import import_extra
 
 
 def new_axes(inches: tuple[float, float], rows: int = 1, columns: int = 1, count: int = 1) -> Any:

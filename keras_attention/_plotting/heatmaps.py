@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import to_floats
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import to_floats
 from keras_attention._plotting.figures import largest, new_axes
 from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
 

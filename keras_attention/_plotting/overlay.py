@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import to_floats, to_numpy
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import to_floats, to_numpy
 from keras_attention._plotting.figures import largest, new_axes
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import to_floats
-from keras_attention._files import write_file
+from keras_attention._arguments import checks
+from keras_attention._backend.files import write_file
+from keras_attention._backend.tensors import to_floats
 from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
 
 MOST_WEIGHTS = 8_000_000  # about 11 MB

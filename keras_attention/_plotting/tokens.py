@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensors import to_numpy
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import to_numpy
 
 Tokens = Sequence[str | bytes]
 PADDING_LABEL = re.compile(r"|[<\[]pad[>\]]", re.IGNORECASE)

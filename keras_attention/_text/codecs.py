@@ -4,10 +4,10 @@ from typing import Any
 
 import keras
 
-from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import tf
-from keras_attention._core.tensors import Tensor
-from keras_attention._decoding.common import among
+from keras_attention._arguments import checks
+from keras_attention._backend.modes import tf
+from keras_attention._backend.tensors import Tensor
+from keras_attention._search.common import among
 from keras_attention._text.tokenizer import Tokenizer
 
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import tf
-from keras_attention._core.tensors import Tensor
-from keras_attention._decoding.exporting import exporting
-from keras_attention._files import save_served
+from keras_attention._arguments import checks
+from keras_attention._backend.files import save_served
+from keras_attention._backend.modes import tf
+from keras_attention._backend.tensors import Tensor
+from keras_attention._search.exporting import exporting
 from keras_attention._text.codecs import Codec, codec_of
 
 USUAL_BEAMS = 4  # what `tokens_per_batch` is meant for

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import on_tensorflow, tf
-from keras_attention._core.tensors import Shape, Tensor, sizes_differ
-from keras_attention._files import write_file
-from keras_attention._layers.keras_private import take_inputs_unconverted
-from keras_attention._layers.layer import register
+from keras_attention._arguments import checks
+from keras_attention._backend.files import write_file
+from keras_attention._backend.keras_private import take_inputs_unconverted
+from keras_attention._backend.modes import on_tensorflow, tf
+from keras_attention._backend.tensors import Shape, Tensor, sizes_differ
+from keras_attention._base.layer import register
 from keras_attention._text import vocabulary
 from keras_attention._text.vocabulary import END_ID, ESCAPES, PAD_ID, START_ID
 

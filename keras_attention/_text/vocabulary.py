@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention._core import checks
-from keras_attention._core.tensorflow_ops import tf
-from keras_attention._extras import import_extra
+from keras_attention._arguments import checks
+from keras_attention._backend.extras import import_extra
+from keras_attention._backend.modes import tf
 
 PAD_ID, UNKNOWN_ID, START_ID, END_ID = range(4)
 RESERVED = 4 + 256  # those, and one piece for each byte

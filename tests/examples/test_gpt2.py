@@ -5,7 +5,7 @@ import pytest
 
 import keras_attention as ka
 from ka_examples.models import gpt2
-from tests.decoding.models import assert_same, by_definition
+from tests.generation.models import assert_same, by_definition
 from tests.helpers import assert_close, normal, randomize
 
 CONFIG = {

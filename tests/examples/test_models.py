@@ -8,7 +8,7 @@ import tensorflow as tf
 import keras_attention as ka
 from ka_examples.models import recurrent, transformer
 from ka_examples.models.decoding import Decoder
-from tests.decoding.models import assert_same, by_definition
+from tests.generation.models import assert_same, by_definition
 from tests.helpers import assert_close, randomize
 
 SMALL = {"width": 8, "depth": 2, "heads": 2, "dropout": 0.1, "scale": True}

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from tests.decoding import models as decoding
+from tests.generation import models as decoding
 from tests.helpers import ROOT, assert_close, normal, randomize, run_python
 from tests.stock import IDS
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_attention as ka
-from keras_attention._layers import rnn as rnn_module
+from keras_attention._layers.recurrent import attention_rnn as rnn_module
 from tests import reference
 from tests.helpers import (
     BATCH,

@@ -7,9 +7,9 @@ import transformers as hf
 
 import keras_attention as ka
 from ka_examples.models import gpt2
-from keras_attention._decoding.common import Goal
-from keras_attention._decoding.rules import TextRules
-from keras_attention._decoding.sampling import Sampling
+from keras_attention._search.common import Goal
+from keras_attention._search.rules import TextRules
+from keras_attention._search.sampling import Sampling
 from tests.helpers import assert_close, normal
 
 LOGITS = 3 * normal(40, 12)

@@ -9,7 +9,7 @@ from keras import ops
 
 import keras_attention as ka
 from tests import reference, stock
-from tests.decoding import models as decoding
+from tests.generation import models as decoding
 from tests.helpers import STATEFUL_LAYERS, WIDTH, NoisyCell, built, normal, padding, sequences
 from tests.released import models
 

@@ -12,7 +12,7 @@ from keras import layers
 
 import keras_attention as ka
 from tests import reference
-from tests.decoding import models
+from tests.generation import models
 from tests.helpers import built, sequences
 
 is_nnx = sys.argv[1] == "jax"

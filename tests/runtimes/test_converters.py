@@ -10,7 +10,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_attention as ka
-from tests.decoding import models as decoding
+from tests.generation import models as decoding
 from tests.helpers import (
     QUERY_KEY_LAYERS,
     ROOT,

@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from keras import ops
 
+from keras_attention._backend.modes import on_jax
+from keras_attention._backend.tensors import Tensor
 from keras_attention._core.costs import tile_of
 from keras_attention._core.kernels.fused import fused_mix
 from keras_attention._core.problem import BATCH, KEYS, QUERIES, Layout, Plain, Problem
 from keras_attention._core.recomputation import recomputed
-from keras_attention._core.tensorflow_ops import on_jax
-from keras_attention._core.tensors import Tensor
 
 Mix = Callable[[Problem], Tensor]
 BANDS = 4  # of a causal triangle, each of which leaves out the keys after its last query

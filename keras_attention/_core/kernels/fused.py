@@ -10,11 +10,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention._core.devices import device_of
+from keras_attention._backend.devices import device_of
+from keras_attention._backend.modes import on_jax, on_torch
+from keras_attention._backend.tensors import Tensor, constant, dtype_of
 from keras_attention._core.masks import all_of
 from keras_attention._core.problem import Plain, Problem
-from keras_attention._core.tensorflow_ops import on_jax, on_torch
-from keras_attention._core.tensors import Tensor, constant, dtype_of
 
 
 def fused_mix(problem: Problem, plain: Plain, is_large: bool) -> Tensor | None:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from keras import ops
 
+from keras_attention._backend.tensors import Tensor, is_floating, widen
 from keras_attention._core.heads import grouped_matmul, regroup, turn
 from keras_attention._core.kernels.tiled.grid import Index, zero_totals
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
 from keras_attention._core.problem import BY_KEY, BY_QUERY, Problem, modify
-from keras_attention._core.tensors import Tensor, is_floating, widen
 
 
 class Row(NamedTuple):

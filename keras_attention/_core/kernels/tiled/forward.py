@@ -5,12 +5,12 @@ import math
 import tensorflow as tf
 from keras import ops
 
+from keras_attention._backend.portable import Rows
+from keras_attention._backend.tensors import Nest, Tensor, constant, dtype_of, wide_dtype, widen
 from keras_attention._core.heads import grouped_matmul
 from keras_attention._core.kernels.tiled.grid import Index
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
-from keras_attention._core.portable import Rows
 from keras_attention._core.problem import BY_QUERY, Problem, modify
-from keras_attention._core.tensors import Nest, Tensor, constant, dtype_of, wide_dtype, widen
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

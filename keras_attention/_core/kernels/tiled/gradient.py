@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_attention._backend.modes import is_taped, is_traced
+from keras_attention._backend.tensors import Tensor, widen
 from keras_attention._core.costs import tile_of
 from keras_attention._core.kernels.tiled.backward import backward, whole_backward
 from keras_attention._core.kernels.tiled.forward import forward
 from keras_attention._core.problem import BY_QUERY, Layout, Plain, Problem
 from keras_attention._core.recomputation import pull_back
-from keras_attention._core.tensorflow_ops import is_taped, is_traced
-from keras_attention._core.tensors import Tensor, widen
 
 NO_SECOND_DERIVATIVE = (
     "Tiled attention has no second derivative in a SavedModel. Export the layer with "

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import tensorflow as tf
 from keras import ops
 
+from keras_attention._backend.portable import known, with_shape
+from keras_attention._backend.tensors import Tensor, smaller, wide_dtype
 from keras_attention._core.masks import all_of
-from keras_attention._core.portable import known, with_shape
 from keras_attention._core.problem import BY_PAIR, KEYS, Layout
-from keras_attention._core.tensors import Tensor, smaller, wide_dtype
 
 Index = tuple[Tensor, Tensor, Tensor]
 

@@ -1,0 +1,150 @@
+"""Inputs of any rank, folded to sequences and back.
+
+The attention axes become one length, row by row, and all the others join the batch.
+"""
+
+import math
+from collections.abc import Sequence
+from contextvars import ContextVar
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_attention._arguments import inputs
+from keras_attention._arguments.checks import refuse, refuse_shape
+from keras_attention._arguments.request import Request, Source
+from keras_attention._arguments.segments import is_pair
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.tensors import Shape, Tensor, as_tensor, same_shape, sizes_differ
+
+Axes = tuple[int, ...]
+EXAMPLES: ContextVar[Tensor] = ContextVar("the batch size before folding", default=None)
+
+
+def is_grid(shape: Shape) -> bool:
+    return len(shape) > 3
+
+
+def as_sequence(shape: Shape) -> Shape:
+    return (shape[0], None, shape[-1]) if is_grid(shape) else shape
+
+
+def check_axes(axes: Any) -> Axes | None:
+    if axes is None:
+        return None
+    given = list(axes) if isinstance(axes, Sequence) else [axes]
+    if not given or not all(isinstance(x, Integral) and not isinstance(x, bool) for x in given):
+        refuse("attention_axes", "be an integer, several of them, or None", axes)
+    return tuple(map(int, given))
+
+
+def split_axes(axes: Axes | None, rank: int) -> tuple[Axes, Axes]:
+    """The axes that stay apart, the batch among them, and those that attention runs along."""
+    between = range(1, rank - 1)
+    along = tuple(between if axes is None else (x + rank if x < 0 else x for x in axes))
+    if len({*along} & {*between}) != len(along):
+        rule = f"name different axes between the batch and the width, of inputs of rank {rank}"
+        refuse("attention_axes", rule, axes)
+    return (0, *(x for x in between if x not in along)), along
+
+
+def check_grids(axes: Axes | None, query: Shape, value: Shape, key: Shape) -> None:
+    if max(len(query), len(value)) > 3 and len(query) != len(value):
+        rule = f"have the rank of `value`, {value}; flatten a grid with `keras.layers.Reshape`"
+        refuse_shape("query", rule, query)
+    inputs.check_sequence("value", as_sequence(value))
+    inputs.check_keys_match(value, key)
+    apart, along = split_axes(axes, len(value))
+    if any(sizes_differ(query[axis], value[axis]) for axis in apart[1:]):
+        rule = f"match `value`, {value}, on every axis but the `attention_axes`, {along}"
+        refuse_shape("query", rule, query)
+
+
+def grid_weights_shape(axes: Axes | None, heads: int, query: Shape, value: Shape) -> Shape:
+    """As in Keras: the axes that stay apart, the heads, the queries' axes and the keys'."""
+    apart, along = split_axes(axes, len(query))
+    leading = (inputs.output_batch(query, value), *(query[axis] for axis in apart[1:]))
+    return (*leading, heads, *(shape[axis] for shape in (query, value) for axis in along))
+
+
+def project_by_example(dense: Any, x: Tensor) -> Tensor:
+    """Keras divides an activity loss by the batch size, which folding has multiplied."""
+    examples = EXAMPLES.get()
+    if dense.activity_regularizer is None or examples is None:
+        return dense(x)
+    y = dense(ops.reshape(x, (examples, -1, *x.shape[2:])))
+    return ops.reshape(y, (*ops.shape(x)[:2], *y.shape[2:]))
+
+
+class Folding:
+    def __init__(self, axes: Axes | None, heads: int, query: Tensor, value: Tensor) -> None:
+        self.apart, self.along = split_axes(axes, len(query.shape))
+        self.shape = grid_weights_shape(axes, heads, ops.shape(query), ops.shape(value))
+        first, count = len(self.apart), len(self.along)
+        # The sizes that become the batch, the heads, the queries and the keys.
+        self.groups: list[Any] = [
+            self.shape[:first],
+            (heads,),
+            self.shape[first + 1 : -count],
+            self.shape[-count:],
+        ]
+
+    def fold(self, request: Request, source: Source) -> tuple[Request, Source]:
+        ids, offset = request.segment_ids, request.query_offset
+        if offset is not None and inputs.shape_of(offset):
+            rows = ops.broadcast_to(offset, self.shape[:1])
+            offset = ops.repeat(rows, math.prod(self.groups[0][1:]))
+        request = request._replace(
+            query=self.sequence(request.query),
+            query_mask=self.sequence(request.query_mask),
+            attention_mask=self.pairwise("attention_mask", request.attention_mask),
+            attention_bias=self.pairwise("attention_bias", request.attention_bias),
+            segment_ids=tuple(map(self.sequence, ids)) if is_pair(ids) else self.sequence(ids),
+            query_offset=offset,
+        )
+        if source.key is source.value:
+            source = source._replace(key=None)
+        return request, Source(*map(self.sequence, source))
+
+    def sequence(self, x: Any) -> Tensor | None:
+        if x is None:
+            return None
+        x, order = inputs.for_each_example(as_tensor(x), self.shape[0]), (*self.apart, *self.along)
+        if len(x.shape) < len(order):
+            refuse_shape("segment_ids", "have one id for each position of the grid", x.shape)
+        sizes = ops.shape(x)
+        x = ops.transpose(x, (*order, *range(len(order), len(sizes))))
+        batch, length = (math.prod(sizes[a] for a in axes) for axes in (self.apart, self.along))
+        return ops.reshape(x, (batch, length, *sizes[len(order) :]))
+
+    def pairwise(self, name: str, x: Any) -> Tensor | None:
+        """As in Keras, a mask may lack the heads axis, and then those just before it."""
+        if x is None:
+            return None
+        x = as_tensor(x)
+        given, full = tuple(x.shape), tuple(n if isinstance(n, int) else None for n in self.shape)
+        pairs = 2 * len(self.along)
+        while name == "attention_mask" and pairs < len(x.shape) < len(full):
+            x = ops.expand_dims(x, -pairs - 1)
+        if not same_shape(tuple(None if n == 1 else n for n in x.shape), full):
+            refuse_shape(name, f"have the weights' shape, {full}, where any axis may be 1", given)
+        sizes, groups = iter(x.shape), []
+        for group in self.groups:  # one that is 1 throughout stays so, and costs no memory
+            own = [next(sizes) for _ in group]
+            groups.append(own if all(n == 1 for n in own) else group)
+        x = ops.broadcast_to(x, [n for group in groups for n in group])
+        return ops.reshape(x, [math.prod(group) for group in groups])
+
+    def unfold(self, result: Any) -> Any:
+        output, *weights = result if isinstance(result, tuple) else (result,)
+        order, mask = (*self.apart, *self.along), get_keras_mask(output)
+
+        def as_grid(x: Tensor) -> Tensor:
+            x = ops.reshape(x, (*self.groups[0], *self.groups[2], *x.shape[2:]))
+            return ops.transpose(x, (*np.argsort(order).tolist(), *range(len(order), len(x.shape))))
+
+        output = as_grid(output)
+        set_keras_mask(output, None if mask is None else as_grid(mask))
+        return (output, ops.reshape(weights[0], self.shape)) if weights else output

@@ -1,0 +1,51 @@
+"""The `segment_ids` argument: one tensor for both sides, or a pair."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._arguments.inputs import shape_of
+from keras_attention._backend.modes import is_ragged
+from keras_attention._backend.portable import per_key, per_query
+from keras_attention._backend.tensors import Shape, Tensor, as_tensor, dtype_of, sizes_differ
+from keras_attention._core.modifiers import Segments
+
+NAME = "segment_ids"
+
+
+def is_pair(ids: Any) -> bool:
+    return isinstance(ids, list | tuple) and len(ids) == 2 and len(shape_of(ids[1])) > 1
+
+
+def sides(ids: Any) -> list[Tensor]:
+    """The queries' ids and the keys', both dense. A one-step query's may lack their length axis."""
+    found = []
+    for side in ids if is_pair(ids) else (ids, ids):
+        side = side.to_tensor() if is_ragged(side) and ops.is_tensor(side) else as_tensor(side)
+        if "int" not in dtype_of(side):
+            checks.refuse(NAME, "be integers", dtype_of(side))
+        found.append(ops.expand_dims(side, 1) if is_pair(ids) and len(side.shape) == 1 else side)
+    return found
+
+
+def check_segments(ids: Any, batch: int | None, queries: int | None, keys: int | None) -> None:
+    for side, length in zip(sides(ids), (queries, keys), strict=True):
+        shape: Shape = tuple(side.shape)
+        if (
+            len(shape) != 2
+            or sizes_differ(shape[1], length)
+            or (shape[0] != 1 and sizes_differ(shape[0], batch))
+        ):
+            rule = f"be (batch, length), or a pair of the shapes {(batch, queries)} and"
+            checks.refuse_shape(NAME, f"{rule} {(batch, keys)} for queries and keys", shape)
+
+
+def read_segments(ids: Any, queries: Tensor, keys: Tensor) -> Segments:
+    of_queries, of_keys = (
+        # A length that is wrong at run time fails here, where one of 1 would broadcast.
+        ops.reshape(side, (ops.shape(side)[0], length))
+        for side, length in zip(sides(ids), (queries, keys), strict=True)
+    )
+    dtype = "int64" if any("64" in dtype_of(x) for x in (of_queries, of_keys)) else "int32"
+    return Segments(per_query(ops.cast(of_queries, dtype)), per_key(ops.cast(of_keys, dtype)))

@@ -1,0 +1,67 @@
+"""Where a call runs, and integer operations that stay on a GPU.
+
+TensorFlow keeps int32 for shapes: its arithmetic and comparisons run on the host, and a large
+tensor would cross there and back.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from keras import ops
+
+from keras_attention._backend.modes import on_jax, on_tensorflow, on_torch, tf
+from keras_attention._backend.tensors import Tensor, to_numpy
+
+ERRORS_IN_A_MODEL = 30  # times the error of one product
+
+
+def device_of(x: Tensor) -> str:
+    """The kind of device that is to compute with x, as the backend names it: "cpu", "gpu"…."""
+    if on_tensorflow():
+        kinds = [device.device_type.lower() for device in tf.config.list_logical_devices()]
+        return next((kind for kind in kinds if kind != "cpu"), "cpu")
+    if on_jax():
+        import jax
+
+        return str(jax.default_backend())
+    return str(x.device.type) if on_torch() else "cpu"
+
+
+def on_accelerator(x: Tensor) -> bool:
+    return device_of(x) != "cpu"
+
+
+def device_rounding() -> float:
+    """How far two ways to compute one thing in float32 may differ here, relative to its size.
+
+    By default an NVIDIA GPU rounds the factors of a product to TF32, and a TPU to bfloat16. Users
+    can change that at any time, so it is measured.
+    """
+    a, b = np.random.default_rng(0).standard_normal((2, 128, 128), "float32")
+    exact = a.astype("float64") @ b
+    found = to_numpy(ops.matmul(ops.convert_to_tensor(a), ops.convert_to_tensor(b)))
+    return float(ERRORS_IN_A_MODEL * np.abs(found - exact).max() / np.abs(exact).max())
+
+
+def comparable(x: Tensor) -> Tensor:
+    """A row or a column of integers, which is about to be compared with all the others."""
+    return ops.cast(x, "int64") if on_tensorflow() and on_accelerator(x) else x
+
+
+def wrapping(operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """A sum or a product of int32, whose bits are the same if taken as unsigned."""
+    if not on_tensorflow():
+        with np.errstate(over="ignore"):  # on the NumPy backend
+            return operation(x, y)
+    return tf.bitcast(operation(unsigned(x), unsigned(y)), tf.int32)
+
+
+def is_at_least(x: Tensor, least: int) -> Tensor:
+    """For int32."""
+    if not on_tensorflow():
+        return x >= least
+    return unsigned(x) + 2**31 >= least + 2**31
+
+
+def unsigned(x: Tensor) -> Tensor:
+    return tf.constant(x, tf.uint32) if isinstance(x, int) else tf.bitcast(x, tf.uint32)

@@ -1,0 +1,67 @@
+"""Writes beside the destination first, so that a full disk leaves what was there."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_attention._backend.modes import tf
+
+
+def write_file(path: str | os.PathLike[str], content: bytes) -> None:
+    scratch = Path(path).with_name(f".{uuid.uuid4().hex}")
+    try:
+        scratch.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+@contextlib.contextmanager
+def staged(folder: str) -> Iterator[str]:
+    """Gives a scratch folder, whose files then move to the same places in `folder`.
+
+    It goes through TensorFlow, as a SavedModel may be written to a `gs://` address.
+    """
+    files, scratch = tf.io.gfile, os.path.join(folder, f".{uuid.uuid4().hex}")
+    try:
+        files.makedirs(scratch)
+        yield scratch
+        for parent, _, names in list(files.walk(scratch)):
+            files.makedirs(home := folder + parent.removeprefix(scratch))
+            for name in names:
+                files.rename(os.path.join(parent, name), os.path.join(home, name), overwrite=True)
+    except (OSError, tf.errors.OpError) as error:
+        cause = getattr(error, "strerror", None) or getattr(error, "message", str(error))
+        raise OSError(getattr(error, "errno", None), cause.rpartition("; ")[2], folder) from error
+    finally:
+        with contextlib.suppress(tf.errors.OpError):
+            files.rmtree(scratch)
+
+
+def save_served(
+    path: str | os.PathLike[str],
+    serve: Callable[..., Any],
+    signature: list[Any],
+    layers: list[Any],
+    seed_generators: list[Any],
+) -> None:
+    """A SavedModel whose `serve`, and `serving_default`, compute with these layers."""
+    root = tf.Module()
+    # It holds only the variables, vocabularies and lookup tables that its root can reach.
+    root.weights = [v.value for layer in layers for v in layer.variables]
+    root.seeds = [x.state.value for x in seed_generators if x is not None]
+    parts = [x for layer in layers for x in tf.train.TrackableView(layer).descendants()]
+    root.resources = [
+        x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)
+    ]
+    root.serve = tf.function(serve, input_signature=signature, autograph=False)
+    root.serve.get_concrete_function()
+    with staged(os.fspath(path)) as scratch:
+        tf.saved_model.save(root, scratch, signatures={"serving_default": root.serve})

@@ -1,0 +1,217 @@
+"""All use of Keras's private names. `tests/backend/test_keras_private.py` fails if one moves."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.models.functional import Functional
+from keras.src.saving import serialization_lib
+from keras.src.saving.keras_saveable import KerasSaveable
+
+from keras_attention._backend.modes import on_jax, on_tensorflow, tf
+
+__all__ = ["get_keras_mask", "in_stateless_scope", "set_keras_mask"]
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers that `layer` holds itself, not those further down."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def weights_read_once(layer: Any) -> Any:
+    """For a graph's loop, whose gradient would keep a copy of every weight for every step."""
+    # A scope would put off making the weights of a part that is not built.
+    if not on_tensorflow() or not all(part.built for part in all_layers(layer)):
+        return contextlib.nullcontext()
+    return WritingThrough([(x, tf.convert_to_tensor(x)) for x in layer.trainable_variables])
+
+
+class WritingThrough(keras.StatelessScope):
+    """Other variables are read, and all are assigned, as they are outside it."""
+
+    def get_current_value(self, variable: Any) -> Any:
+        value, outer = super().get_current_value(variable), self.original_scope
+        return outer.get_current_value(variable) if value is None and outer else value
+
+    def add_update(self, update: Any) -> None:
+        self.__exit__()
+        update[0].assign(update[1])
+        self.__enter__()
+
+
+def take_inputs_unconverted(layer: Any) -> None:
+    """As Keras's text layers do: strings are no tensors of other backends."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
+def serialize_part(layer: Any) -> Any:
+    """A sublayer's config, by which it loads as one layer however many others hold it."""
+    # While saving, Keras marks a config as shared from the second time that it sees the layer.
+    # It also marks the first, but by then the holder's config has a copy of that one.
+    keras.saving.serialize_keras_object(layer)
+    return keras.saving.serialize_keras_object(layer)
+
+
+def deserialize_part(config: dict[str, Any]) -> Any:
+    """The inverse of `serialize_part`. In files of 0.1.0 the first holder has no mark."""
+    content = re.sub(r', "shared_object_id": \d+', "", json.dumps(config, default=str))
+    if "shared_object_id" in config and (first := serialization_lib.get_shared_object(content)):
+        return first
+    layer = keras.saving.deserialize_keras_object(config)
+    if "shared_object_id" not in config:
+        serialization_lib.record_object_after_deserialization(layer, content)
+    return layer
+
+
+class SavedPart(KerasSaveable):
+    """As an attribute of a layer, it has a group of its own in weight files. It is no layer."""
+
+    def _obj_type(self) -> str:
+        return "Layer"
+
+
+def set_quantization_config(dense: Any, config: Any) -> None:
+    """On a layer that is int8 or int4 already, where it only decides how inputs are rounded."""
+    dense.quantization_config, dense.inputs_quantizer = config, config.activation_quantizer
+
+
+# Keras's attention layers.
+
+# Of the multi-head layers: from projections to the mix, and from scores to weights. Of `Attention`.
+WEIGHING_METHODS = ("_compute_attention", "_masked_softmax", "_apply_scores")
+
+
+class KerasNames:
+    """The private names of the projections, by which code that is written for Keras reads them."""
+
+    _query_dense = property(lambda self: self.query_dense)
+    _key_dense = property(lambda self: self.key_dense)
+    _value_dense = property(lambda self: self.value_dense)
+    _output_dense = property(lambda self: self.output_dense)
+
+
+def set_gate(layer: Any, gate: Any) -> None:
+    layer._gate_dense = gate  # its name in weight files
+
+
+def projections(layer: Any) -> dict[str, Any]:
+    """Those that one of Keras's multi-head layers, or ours, has so far."""
+    roles = ("query", "key", "gate", "value", "output")
+    found = {role: getattr(layer, f"_{role}_dense", None) for role in roles}
+    return {role: dense for role, dense in found.items() if dense is not None}
+
+
+def window_of(layer: Any) -> int | None:
+    return getattr(layer, "_sliding_window", None) or getattr(layer, "sliding_window", None)
+
+
+def view(layer: Any, **changes: Any) -> Any:
+    """The layer, with its own weights, but with some other attributes."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), **changes)
+    return twin
+
+
+def unfused(layer: Any) -> Any:
+    """A view that computes weights, as a layer with dropout does. It drops none."""
+    return view(layer, _dropout=1.0, dropout=1.0)
+
+
+CHECK_OF_INPUTS = (keras.layers.Layer, "_assert_input_compatibility")
+
+# Copying a layer without its config, which many a user's layer lacks.
+
+Copy = Callable[[Any], Any]
+# Bound to one object, or left by `compile` and `fit`.
+NOT_COPIED = {
+    *("build", "quantize", "_tracker", "_tracked", "_torch_params", "_compile_config"),
+    *("optimizer", "history", "train_function", "test_function", "predict_function"),
+    *("_compiled_trainable_state", "_eval_epoch_iterator"),
+}
+
+
+def copy_remat_mode(twin: Any, layer: Any) -> None:
+    """What `keras.RematScope` left on `layer` when it was made."""
+    twin._remat_mode = layer._remat_mode
+
+
+def tf_function_options(function: Any) -> dict[str, Any]:
+    """The arguments that `tf.function` was given."""
+    private = ("autograph", "jit_compile", "reduce_retracing", "experimental_autograph_options")
+    options = {name: getattr(function, f"_{name}") for name in private}
+    return {**options, "input_signature": function.input_signature}
+
+
+def retrack(owner: Any) -> None:
+    """After the lists in which a layer or a metric tracks its parts have been rewritten."""
+    for name, (_, store) in owner._tracker.config.items():
+        owner._tracker.stored_ids[name] = set(map(id, store))
+
+
+def replace_sublayer(layer: Any, old: Any, new: Any) -> None:
+    """In a built `layer`. The weights of `new` take the place of those of `old` in its order."""
+    members = dict.fromkeys(new if x is old else x for x in layer._layers)
+    layer._tracker.unlock()
+    for name, value in attributes(layer).items():
+        if value is old:
+            setattr(layer, name, new)
+    layer._layers[:] = members
+    retrack(layer)
+    layer._post_build()
+    layer._lock_state()
+
+
+def attributes(layer: Any) -> dict[str, Any]:
+    return {**vars(layer), **vars(layer).get("_modules", {})}  # PyTorch keeps sublayers apart
+
+
+def copy_operation(twin: Any, operation: Any) -> None:
+    """Makes a `twin` from `__new__` the same operation, outside any graph."""
+    own = {name: x for name, x in vars(operation).items() if not name.startswith("_self_")}
+    vars(twin).update(own, _inbound_nodes=[], _outbound_nodes=[])
+
+
+def copy_layer(twin: Any, layer: Any, copy: Copy) -> None:
+    """Gives a `twin` from `__new__` fresh book-keeping, and a `copy` of all else in `layer`."""
+    if isinstance(layer, Functional):
+        inputs = keras.tree.map_structure(lambda x: copy(x._keras_history[0]).output, layer.input)
+        outputs = layer._run_through_graph(
+            inputs, copy, lambda operation, *args, **kw: operation(*copy(args), **copy(kw))
+        )
+        Functional.__init__(twin, inputs, outputs, name=layer.name)
+    else:
+        base = keras.Model if isinstance(layer, keras.Model) else keras.layers.Layer
+        base.__init__(twin, name=layer.name)
+
+    of_any_layer, stores = vars(keras.layers.Layer(name="any")), layer._tracker.config
+    fresh = NOT_COPIED | {
+        name
+        for name in vars(twin)
+        if name not in of_any_layer
+        or name.startswith("_self_")  # TensorFlow's
+        or (of_any_layer[name] in ([], {}, set()) and name != "_layers")
+    }
+    twin._tracker.unlock()
+    for name, value in attributes(layer).items():
+        is_store = any(value is store for _, store in stores.values())
+        if name not in fresh and not is_store:
+            setattr(twin, name, copy(value))
+    for name, (_, store) in stores.items():  # which hold the order of the weights
+        twin._tracker.config[name][1][:] = copy(store)
+    retrack(twin)
+    if on_jax() and hasattr(layer, "make_generate_function"):
+        twin.generate_function = None  # `jax.jit` cannot be copied, and keras-hub makes it anew
+    if layer.built:
+        twin._post_build()
+    if layer._tracker.locked:
+        twin._lock_state()

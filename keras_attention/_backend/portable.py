@@ -1,0 +1,116 @@
+"""Simple operations, spelled so that LiteRT, ONNX and XLA can all take them."""
+
+import math
+import string
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_attention._backend.modes import is_eager, on_tensorflow, tf
+from keras_attention._backend.tensors import Shape, Tensor, constant, dtype_of
+
+
+def select(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
+    """`ops.where`, for sides that may hold NaN or infinity.
+
+    tf2onnx rewrites a selection as products, which spread NaN, unless it tests for infinity.
+    """
+    return ops.where(ops.isinf(ops.where(mask, math.inf, 0.0)), x, other)
+
+
+def is_minus_infinity(x: Tensor) -> Tensor:
+    # Not by comparing with -inf, which LiteRT's converter turns into the lowest finite number.
+    return ops.less(x, constant(float(np.finfo(dtype_of(x)).min), x))
+
+
+def is_possible(log_probs: Tensor) -> Tensor:
+    """Above -inf, also where the converter has made that finite."""
+    return log_probs > -1e30
+
+
+def minus_infinity(like: Tensor, counter: Tensor) -> Tensor:
+    """LiteRT's converter makes the constant finite. A product with a loop's counter overflows."""
+    return constant(-math.inf, like) * ops.cast(2 + counter, dtype_of(like))
+
+
+def softmax(logits: Tensor) -> Tensor:
+    # `ops.softmax` warns about an axis of size 1, and a single key is no mistake here.
+    if logits.shape[-1] in (0, 1):
+        return ops.exp(logits - logits)
+    return ops.softmax(logits, axis=-1)
+
+
+def argmax(x: Tensor) -> Tensor:
+    """Of the last axis, in int32. Keras's tells -0 from 0 by bit operations that LiteRT lacks."""
+    return ops.cast((tf.argmax if on_tensorflow() else ops.argmax)(x, axis=-1), "int32")
+
+
+def per_key(x: Tensor) -> Tensor:
+    """(batch, keys) to (batch, 1, 1, keys). Not by indexing, which LiteRT lacks for booleans."""
+    return ops.expand_dims(ops.expand_dims(x, 1), 1)
+
+
+def per_query(x: Tensor) -> Tensor:
+    """(batch, queries) to (batch, 1, queries, 1)."""
+    return ops.expand_dims(ops.expand_dims(x, 1), 3)
+
+
+def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1) -> Tensor:
+    """The last `axes` of x against the first of `kernel`, in x's dtype, by one 2-D product.
+
+    In a graph an einsum is slower, and XLA cannot compile a tensordot's gradient inside a loop.
+    """
+    if is_eager(x):  # where each reshape takes longer
+        given, made = "abcdefgh"[:axes], "ijklmnopqrstuvwxyz"[: len(kernel.shape) - axes]
+        # Not "...", which broadcasts the kernel: with oneDNN, TensorFlow 2.19 gets that wrong.
+        kept = string.ascii_uppercase[: len(x.shape) - axes]
+        y = tf.einsum(f"{kept}{given},{given}{made}->{kept}{made}", x, tf.cast(kernel, x.dtype))
+        return y if bias is None else y + tf.cast(bias, x.dtype)
+    width, dtype = math.prod(kernel.shape[:axes]), dtype_of(x)
+    leading = ops.shape(x)[:-axes]
+    matrix = ops.cast(kernel, dtype)
+    matrix = matrix if len(matrix.shape) == axes + 1 == 2 else ops.reshape(matrix, (width, -1))
+    y = ops.matmul(ops.reshape(x, (math.prod(leading), width)), matrix)
+    if bias is not None:
+        y = ops.add(y, ops.reshape(ops.cast(bias, dtype), (-1,)))
+    return ops.reshape(y, (*leading, *kernel.shape[axes:]))
+
+
+def with_shape(x: Tensor, shape: Any) -> Tensor:
+    """Restores a static shape that inference lost. `ensure_shape` adds an op that LiteRT lacks."""
+    x.set_shape(shape)
+    return x
+
+
+def known(shape: tuple[Tensor, ...]) -> Shape:
+    return tuple(n if isinstance(n, int) else None for n in shape)
+
+
+class Rows(NamedTuple):
+    """Storage that a loop fills, one row a step.
+
+    Not a `TensorArray`, which takes no shape at run time: LiteRT needs one. ONNX needs that
+    nothing reads a row inside the loop.
+    """
+
+    count: Tensor
+    shape: tuple[Tensor, ...]  # of one row
+    dtype: Any
+
+    def reserve(self) -> Tensor:
+        return tf.raw_ops.TensorListReserve(num_elements=self.count, **self._layout())
+
+    @staticmethod
+    def write(handle: Tensor, index: Tensor, row: Tensor) -> Tensor:
+        return tf.raw_ops.TensorListSetItem(input_handle=handle, index=index, item=row)
+
+    def stack(self, handle: Tensor) -> Tensor:
+        count = self.count if isinstance(self.count, int) else -1
+        stacked = tf.raw_ops.TensorListStack(
+            input_handle=handle, num_elements=count, **self._layout()
+        )
+        return with_shape(stacked, known((self.count, *self.shape)))
+
+    def _layout(self) -> dict[str, Any]:
+        return {"element_shape": tf.stack(self.shape), "element_dtype": self.dtype}

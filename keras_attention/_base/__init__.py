@@ -1,0 +1,1 @@
+"""`AttentionBase`, and what it gives every layer: the prepared memory, the cache, biases."""

@@ -1,0 +1,139 @@
+"""The key-value cache: a value that goes in and comes out, and is never changed in place."""
+
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from keras_attention._arguments.segments import check_segments, is_pair, sides
+from keras_attention._backend.modes import require
+from keras_attention._backend.tensors import Tensor, as_tensor, dtype_of
+from keras_attention._base.memory import PreparedMemory
+from keras_attention._core.heads import turn
+from keras_attention._core.masks import all_of
+from keras_attention._core.positions import LAST_POSITION, positions
+
+
+class KeyValueCache(NamedTuple):
+    """What `MultiHeadAttention.init_cache` and `step` return.
+
+    Examples:
+        >>> layer, x = ka.MultiHeadAttention(2, 4), np.ones((1, 3, 8))
+        >>> layer.build(x.shape, x.shape)
+        >>> _, cache = layer.step(x, layer.init_cache(1, 4), mask=np.array([[0, 1, 1]]))
+        >>> cache.index.numpy().tolist(), cache.mask.numpy().tolist()
+        ([3], [[False, True, True, False]])
+    """
+
+    key: Tensor  # (batch, key/value heads, max_length, key_dim)
+    value: Tensor  # (batch, key/value heads, max_length, value_dim)
+    mask: Tensor  # (batch, max_length): True where a slot holds a token that is not padding
+    index: Tensor  # (batch,): the next position. Position p is kept in slot p % max_length
+
+
+class CacheView:
+    """The cache `after` some new positions, and the `memory` that their queries read.
+
+    That is the same cache, unless it rolls and there are several: a later position could then
+    overwrite a key that an earlier one needs, so they read the old cache and then their own keys.
+    """
+
+    def __init__(self, cache: KeyValueCache, new: PreparedMemory, window: int | None) -> None:
+        (batch, _, steps, _), self.length = ops.shape(new.key), ops.shape(cache.mask)[1]
+        if new.mask is None:
+            new = new._replace(mask=ops.ones((batch, steps), "bool"))
+        self.fits = cache.index <= self.length - steps
+        message = "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
+        if window is not None:
+            self.fits = ops.logical_or(self.fits, self.length >= min(window, LAST_POSITION))
+            message += f" One of {window:,}, the sliding window, never fills."
+        index = require(ops.all(self.fits), message, then=cache.index)
+        # Under XLA nothing raises, and an index that has overflowed is negative.
+        self.fits = all_of(self.fits, index >= 0, index <= LAST_POSITION - steps)
+        message = f"A cache counts up to {LAST_POSITION:,} positions. Start a new one."
+        self.at = require(ops.all(self.fits), message, then=positions(steps, index))
+        self.after = write(cache, new, self.at % self.length)
+        self.is_joined = window is not None and new.key.shape[2] != 1
+        if self.is_joined:
+            parts = zip(cache, new, (2, 2, 1), strict=False)
+            self.memory = PreparedMemory(*(ops.concatenate([a, b], axis) for a, b, axis in parts))
+            self.positions = ops.concatenate([slot_positions(cache), turn(self.at)], axis=3)
+        else:
+            self.memory = PreparedMemory(*self.after[:3])
+            self.positions = None if window is None else slot_positions(self.after)
+
+    def by_key(self, bias: Any) -> Tensor | None:
+        """A bias for each slot as one for each key of `memory`."""
+        if bias is None or not self.is_joined:
+            return bias
+        bias = as_tensor(bias)
+        return pick(bias, self.positions[:, 0, 0] % ops.shape(bias)[-1])
+
+    def by_slot(self, weights: Tensor) -> Tensor:
+        """No two keys within one query's window have the same slot."""
+        if not self.is_joined:
+            return weights
+        goes_to = ops.equal(self.at % self.length, turn(positions(self.length)))
+        old, new = weights[..., : self.length], weights[..., self.length :]
+        return old + ops.matmul(new, ops.cast(goes_to, dtype_of(weights)))
+
+    def segments(self, ids: Any) -> tuple[Tensor, Tensor] | None:
+        """The ids of the new positions and of `memory`, from those of the whole sequence."""
+        if ids is None:
+            return None
+        batch, _, steps, _ = self.at.shape
+        check_segments(ids, batch, steps if is_pair(ids) else None, None)
+        of_queries, whole = sides(ids)
+        given = ops.shape(whole)[1]
+        self.fits = ops.logical_and(self.fits, self.after.index <= given)
+        message = "`segment_ids` must have an id for every position so far, the cached ones too."
+        whole = require(ops.all(self.fits), message, then=whole)
+        keys_at = slot_positions(self.after) if self.positions is None else self.positions
+        if not is_pair(ids):
+            of_queries = pick(whole, ops.minimum(self.at[:, 0, :, 0], given - 1))
+        return of_queries, pick(whole, ops.minimum(keys_at[:, 0, 0], given - 1))
+
+
+def slot_positions(cache: KeyValueCache) -> Tensor:
+    """(batch, 1, 1, slots): the position that each slot holds, or is the first to get."""
+    length = ops.shape(cache.mask)[1]
+    slots, last = turn(positions(length)), ops.reshape(cache.index - 1, (-1, 1, 1, 1))
+    return ops.maximum(slots, last - (last - slots) % length)
+
+
+def pick(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
+    """Each example's own `indices`, (batch, n), along an axis. x may be one example for all."""
+    x = ops.moveaxis(x, axis, 1)
+    batch, length, *rest = ops.shape(x)
+    starts = ops.arange(ops.shape(indices)[0], dtype="int32") % batch * length
+    rows = ops.reshape(x, (batch * length, *rest))
+    return ops.moveaxis(ops.take(rows, ops.expand_dims(starts, 1) + indices, axis=0), 1, axis)
+
+
+def write(cache: KeyValueCache, new: PreparedMemory, slots: Tensor) -> KeyValueCache:
+    index, length = cache.index + ops.shape(slots)[2], ops.shape(cache.mask)[1]
+    key, value, mask = new
+    if key.shape[2] != 1:  # of more positions than there are slots, the last stay
+        key, value, slots = (x[:, :, -length:] for x in (key, value, slots))
+        mask = mask[:, -length:]
+    batch, heads, steps, _ = ops.shape(key)
+
+    # (batch, heads, steps, 3). A scatter has a gradient and needs no XLA, unlike `slice_update`.
+    rows = ops.reshape(ops.arange(batch, dtype="int32"), (-1, 1, 1, 1))
+    head_ids = ops.reshape(ops.arange(heads, dtype="int32"), (1, -1, 1, 1))
+    where = ops.concatenate(
+        [ops.broadcast_to(x, (batch, heads, steps, 1)) for x in (rows, head_ids, slots)], axis=-1
+    )
+    real, added = (ops.cast(x, "float32") for x in (cache.mask, mask))  # a GPU scatters no bools
+    return KeyValueCache(
+        key=scatter(cache.key, where, key),
+        value=scatter(cache.value, where, value),
+        mask=scatter(real, where[:, 0, :, ::2], added) > 0,
+        index=index,
+    )
+
+
+def scatter(x: Tensor, where: Tensor, updates: Tensor) -> Tensor:
+    """With the indices as one list, since backends disagree about any further axes."""
+    depth = where.shape[-1]
+    updates = ops.reshape(updates, (-1, *x.shape[depth:]))
+    return ops.scatter_update(x, ops.reshape(where, (-1, depth)), updates)

@@ -1,0 +1,1 @@
+"""`Generator`, which searches over a step that is derived from the model."""

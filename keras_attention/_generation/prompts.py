@@ -1,0 +1,76 @@
+"""Prompts that are padded on either side, moved to the left edge."""
+
+import warnings
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attention._backend.modes import is_abstract, require
+from keras_attention._backend.tensors import Tensor, to_numpy
+from keras_attention._base.cache import pick
+from keras_attention._core.positions import LAST_POSITION
+from keras_attention._search.exporting import EXPORT
+
+
+def places(length: Tensor) -> Tensor:
+    return ops.expand_dims(ops.arange(length, dtype="int32"), 0)
+
+
+class Prompts(NamedTuple):
+    tokens: Tensor  # (batch, width). What follows a prompt is some valid id
+    lengths: Tensor  # (batch,)
+    usable: Tensor  # (batch,): False where a check failed that did not raise
+
+    @classmethod
+    def read(cls, given: Tensor, pad_id: int | None, vocabulary: int, filler: int) -> "Prompts":
+        if given.shape[1] == 0:
+            given = ops.pad(given, ((0, 0), (0, 1)))
+            pad_id, hint = 0, ""
+        else:
+            hint = f" If {pad_id} is a real token, give another `pad_id`, or None."
+        width = ops.shape(given)[1]
+        at = places(width)
+        real = ops.equal(given, given) if pad_id is None else ops.not_equal(given, pad_id)
+        first = ops.min(ops.where(real, at, width), axis=1, initial=LAST_POSITION)
+        lengths = ops.max(ops.where(real, at + 1, 0), axis=1, initial=0) - first
+        moved = pick(given, ops.minimum(ops.expand_dims(first, 1) + at, width - 1))
+        tokens = ops.where(at < ops.expand_dims(lengths, 1), moved, filler)
+        prompts = cls(ops.clip(tokens, 0, vocabulary - 1), ops.maximum(lengths, 1), lengths > 0)
+        message = f"A prompt is empty. Each needs a token, such as the start token.{hint}"
+        if not ((export := EXPORT.get()) and export.takes_strings):
+            prompts = prompts.requiring(lengths > 0, message)
+        known = ops.all(ops.equal(tokens, prompts.tokens), axis=1)
+        message = f"A prompt has an id outside the model's vocabulary, 0 to {vocabulary - 1:,}."
+        return prompts.requiring(known, message)
+
+    def requiring(self, holds: Tensor, message: str) -> "Prompts":
+        lengths = require(ops.all(holds), message, then=self.lengths)
+        return Prompts(self.tokens, lengths, ops.logical_and(self.usable, holds))
+
+    def requiring_ids(self, ids: Tensor, name: str, vocabulary: int) -> "Prompts":
+        """For another input, such as a source. Keras counts a negative id from the table's end."""
+        known = ops.logical_and(ids >= -vocabulary, ids < vocabulary)
+        message = f"The input {name!r} has an id outside its vocabulary, 0 to {vocabulary - 1:,}."
+        return self.requiring(ops.all(known, axis=tuple(range(1, len(ids.shape)))), message)
+
+    def resized(self, width: Tensor, filler: int) -> Tensor:
+        return self.followed_by(self.tokens, ops.zeros_like(self.lengths), width, filler)
+
+    def followed_by(self, new: Tensor, counts: Tensor, width: Tensor, filler: int) -> Tensor:
+        """(batch, width): each prompt, then `counts` tokens of `new`, then `filler`."""
+        at, lengths = places(width), ops.expand_dims(self.lengths, 1)
+        own = pick(self.tokens, ops.minimum(at, lengths - 1))
+        added = pick(new, ops.clip(at - lengths, 0, ops.shape(new)[1] - 1))
+        added = ops.where(at < lengths + ops.expand_dims(counts, 1), added, filler)
+        return ops.where(at < lengths, own, added)
+
+
+def warn_of_dropped_zeros(given: Tensor) -> None:
+    """In a graph the prompts are not known yet, so any that has room for padding may lose some."""
+    if given.shape[1] != 1 and (is_abstract(given) or not to_numpy(given)[:, [0, -1]].all()):
+        warnings.warn(
+            "Zeros at either end of a prompt are dropped as padding, but this model does not mask "
+            "id 0, so it may be a real token. Give `Generator` `pad_id=0` if 0 pads, and otherwise "
+            "the id that does, or `pad_id=None`.",
+            stacklevel=4,
+        )

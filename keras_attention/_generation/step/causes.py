@@ -1,0 +1,79 @@
+"""Finds the layer that keeps a model from generating, and says what it does."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from keras_attention._backend.keras_private import all_layers
+from keras_attention._generation.step.model import Model
+from keras_attention._generation.step.proof import paired
+from keras_attention._generation.step.roles import Flat, close, values
+from keras_attention._generation.step.sites import Record, Site
+
+
+def name_of(layer: Any) -> str:
+    return repr(getattr(layer, "path", None) or layer.name)
+
+
+def refuse_stateful(model: Model) -> None:
+    for layer in all_layers(model.layer):
+        if getattr(layer, "stateful", False) is True:
+            raise ValueError(
+                f"{name_of(layer)} has `stateful=True`, so its result depends on earlier calls. "
+                "`Generator` carries the state itself: build the model with `stateful=False`, and "
+                "copy the weights with `set_weights`."
+            )
+
+
+def refuse_unstable(
+    model: Model, root: Site, others: list[Any], tokens: np.ndarray, tolerance: float
+) -> NoReturn:
+    """For a model whose outputs at the first positions were not the same in all trials."""
+    first, again, in_a_batch = (model.record(others, x) for x in (tokens[:1], tokens[:1], tokens))
+    if site := first_difference(root, first, again, tolerance):
+        raise ValueError(
+            f"{name_of(site.layer)} gives other results each time, also with `training=False`: it "
+            "draws random numbers, or keeps a state between calls. Turn that off for generating."
+        )
+    if site := first_difference(root, first, in_a_batch, tolerance):
+        raise ValueError(
+            f"{name_of(site.layer)} mixes the examples of a batch, as `BatchNormalization` does "
+            "when it is called with `training=True`. Each text must depend on its own row alone."
+        )
+
+    def culprit(site: Site) -> Site | None:
+        result = next(filter(None, site.made), None)
+        if result is None or result.causal or not all(x.causal for x in site.given if x):
+            return None
+        return next(filter(None, map(culprit, site.children.values())), site)
+
+    raise ValueError(
+        f"{name_of((culprit(root) or root).layer)} reads later positions, or their number, so the "
+        "model has learned from tokens that do not exist yet while generating. Give attention "
+        '`use_causal_mask=True` and convolutions `padding="causal"`. If the tokens are another '
+        "input, name it with `target`."
+    )
+
+
+def first_difference(root: Site, small: Record, large: Record, tolerance: float) -> Site | None:
+    """The innermost call that makes different results from the same arguments in two passes.
+
+    `large` may have more rows and positions than `small`. Those are not compared.
+    """
+    ours, theirs = dict(paired(root, small)), dict(paired(root, large))
+
+    def same(small: Flat, large: Flat) -> bool:
+        for a, b in zip(small, large, strict=False):
+            if a is not None and b is not None:
+                a, b = values(a), values(b)
+                if a.ndim == b.ndim and not close(a, b[tuple(map(slice, a.shape))], tolerance):
+                    return False
+        return True
+
+    def search(site: Site) -> Site | None:
+        a, b = ours.get(site), theirs.get(site)
+        if a is None or b is None or same(a.made, b.made) or not same(a.given, b.given):
+            return None
+        return next(filter(None, map(search, site.children.values())), site)
+
+    return search(root)

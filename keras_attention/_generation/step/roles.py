@@ -1,0 +1,121 @@
+"""What the axes of a tensor inside a model mean, and whether the tokens reach it."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.modes import is_ragged
+from keras_attention._backend.tensors import Nest, Tensor, is_floating, to_floats, to_numpy
+from keras_attention._base.cache import pick
+
+Flat = list[Tensor | None]  # for each leaf of a nest: its tensor and its mask, or None
+ROUNDING = 1e-6  # between two runs on inputs of one shape
+
+
+def flatten(nest: Nest) -> Flat:
+    flat: Flat = []
+    for x in tree.flatten(nest):
+        is_tensor = ops.is_tensor(x) and not isinstance(x, keras.Variable)
+        flat += (x, get_keras_mask(x)) if is_tensor else (None, None)
+    return flat
+
+
+def refill(nest: Nest, flat: Flat) -> Nest:
+    """`nest`, with the tensors and masks of `flat`."""
+    leaves = []
+    for leaf, x, mask in zip(tree.flatten(nest), flat[::2], flat[1::2], strict=True):
+        if x is not None:
+            set_keras_mask(x, mask)
+        leaves.append(leaf if x is None else x)
+    return tree.pack_sequence_as(nest, leaves)
+
+
+def values(x: Tensor) -> np.ndarray:
+    x = x.to_tensor() if is_ragged(x) else x
+    return to_floats(x) if is_floating(x) else to_numpy(x)
+
+
+def close(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    """Relative to the largest number. `found` may broadcast to `expected`."""
+    sizes = zip(reversed(found.shape), reversed(expected.shape), strict=False)
+    if found.ndim > expected.ndim or any(size not in (1, other) for size, other in sizes):
+        return False
+    if expected.dtype.kind != "f":
+        return bool(np.all(found == expected))
+    size = np.abs(expected[np.abs(expected) < 1e4]).max(initial=0)  # not of a mask's -1e9
+    return np.allclose(found, expected, rtol=tolerance, atol=tolerance * size, equal_nan=True)
+
+
+class Lengths(NamedTuple):
+    """Of the three trials: two long rows; the start of the first; that start, ending otherwise."""
+
+    long: int
+    short: int
+    alike: int  # how many tokens the last two share
+
+
+class Role(NamedTuple):
+    batched: bool
+    time: tuple[int, ...]  # the axes that run along the tokens
+    varies: bool  # with the tokens
+    causal: bool  # no later token, and no length, changes its earlier positions
+
+    @classmethod
+    def of(cls, trials: list[Any], lengths: Lengths, tolerance: float, reached: bool) -> Any:
+        """`reached` says that it was computed from the tokens, even if no trial shows it."""
+        if any(x is None for x in trials):
+            return None
+        long, short, other = map(values, trials)
+        if long.ndim != short.ndim or short.shape != other.shape:
+            return cls(False, (), varies=True, causal=False)
+        sizes = list(zip(long.shape, short.shape, strict=True))
+        batched = sizes[:1] == [(2, 1)]
+        varies = reached or not close(other, short, ROUNDING)
+        varies |= batched and not close(long[1], long[0], tolerance)
+        time = tuple(i for i in range(batched, long.ndim) if sizes[i] == lengths[:2])
+        if lengths.long == lengths.short:  # then only the usual layout can be told from chance
+            time = (1,) if 1 in time and batched and varies else ()
+        if any(a != b for i, (a, b) in enumerate(sizes) if i >= batched and i not in time):
+            return cls(batched, (), varies=True, causal=False)
+
+        def start(x: np.ndarray, length: int) -> np.ndarray:
+            x = x[:1] if batched else x
+            return x[tuple(slice(length if i in time else None) for i in range(x.ndim))]
+
+        causal = close(start(other, lengths.alike), start(short, lengths.alike), ROUNDING)
+        return cls(
+            batched, time, varies, causal and close(start(long, lengths.short), short, tolerance)
+        )
+
+    def _lacks_rows(self, x: Tensor) -> bool:
+        return bool(self.time) and not self.batched and (0 in self.time or x.shape[0] != 1)
+
+    def at(self, x: Tensor, position: Tensor) -> Tensor:
+        """Each row's own position. A table with no batch axis gains one."""
+        x = ops.expand_dims(x, 0) if (shift := self._lacks_rows(x)) else x
+        for axis in self.time:
+            x = pick(x, ops.expand_dims(position, 1), axis + shift)
+        return x
+
+    def values_at(self, x: np.ndarray, position: np.ndarray) -> np.ndarray:
+        """`at` in NumPy, which makes a trial a good deal quicker."""
+        x = x[None] if (shift := self._lacks_rows(x)) else x
+        for axis in self.time:
+            x = np.take_along_axis(x, position.reshape(-1, *[1] * (x.ndim - 1)), axis + shift)
+        return x
+
+
+def at(roles: list[Any], flat: Flat, position: Tensor) -> Flat:
+    pairs = zip(roles, flat, strict=True)
+    return [x if role is None or x is None else role.at(x, position) for role, x in pairs]
+
+
+def put(buffer: Tensor, new: Tensor, axis: int, position: Tensor) -> Tensor:
+    """`buffer`, with `new` at each row's own position along an axis."""
+    shape = [-1 if i == axis else 1 for i in range(len(buffer.shape))]
+    places = ops.reshape(ops.arange(ops.shape(buffer)[axis], dtype="int32"), shape)
+    here = ops.equal(places, ops.reshape(position, (-1, *(1 for _ in shape[1:]))))
+    return ops.where(here, ops.cast(new, buffer.dtype), buffer)

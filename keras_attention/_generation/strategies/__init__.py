@@ -1,0 +1,1 @@
+"""The ways in which one call of a layer can be computed a position at a time."""

@@ -1,0 +1,71 @@
+"""Settings and stand-ins that hold for one thread and for one block."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any
+
+from keras_attention._backend.modes import on_tensorflow, tf
+
+Method = tuple[type, str]
+
+STAND_INS: ContextVar[Mapping[Method, Any]] = ContextVar("stand-ins", default=MappingProxyType({}))
+USERS: Counter[Method] = Counter()
+LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def intercepting(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Turns a call of `owner`'s method into `stand_in(method, self, *args, **kwargs)`.
+
+    Other threads' calls pass through, and the last block to end puts the method back.
+    """
+    key = owner, name
+    with LOCK:
+        if not USERS[key]:
+            setattr(owner, name, switch(key, vars(owner)[name]))
+        USERS[key] += 1
+    try:
+        with holding(STAND_INS, {**STAND_INS.get(), key: stand_in}):
+            yield
+    finally:
+        with LOCK:
+            USERS[key] -= 1
+            if not USERS[key]:
+                setattr(owner, name, vars(owner)[name].__wrapped__)
+
+
+def switch(key: Method, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        stand_in = STAND_INS.get().get(key)
+        return stand_in(method, *args, **kwargs) if stand_in else method(*args, **kwargs)
+
+    return either
+
+
+def functions_as_python() -> contextlib.AbstractContextManager[None]:
+    """As `tf.config.run_functions_eagerly` would have it, were that not for all threads."""
+
+    def run(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # TensorFlow's own functions, as in `vectorized_map`, can count on being traced.
+        if str(getattr(function.python_function, "__module__", "")).startswith("tensorflow."):
+            return call(function, *args, **kwargs)
+        return function.python_function(*args, **kwargs)
+
+    if not on_tensorflow():
+        return contextlib.nullcontext()
+    return intercepting(type(tf.function(len)), "__call__", run)

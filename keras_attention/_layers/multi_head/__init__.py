@@ -1,0 +1,1 @@
+"""`MultiHeadAttention`, its projections, and its likeness to Keras's layer."""

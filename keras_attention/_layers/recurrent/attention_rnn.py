@@ -1,0 +1,360 @@
+"""A recurrent decoder with attention inside its recurrence."""
+
+import functools
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from keras_attention._arguments import checks
+from keras_attention._arguments import inputs as arguments
+from keras_attention._backend.keras_private import deserialize_part, serialize_part, set_keras_mask
+from keras_attention._backend.modes import is_ragged, to_ragged
+from keras_attention._backend.tensors import Nest, Shape, Tensor, dtype_of, wide_dtype
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.layer import Layer, register
+from keras_attention._base.memory import PreparedMemory
+from keras_attention._core.masks import all_of, clear_padding, keep_rows
+from keras_attention._hooks.tap import tappable, untapped
+from keras_attention._layers.recurrent import cells
+from keras_attention._layers.recurrent.loop import by_step, recur
+
+
+@register
+class AttentionRNN(Layer):
+    """The decoder of Bahdanau, Cho and Bengio (2014).
+
+    At each step the top cell's previous state h queries the memory, the cell reads
+    `[input, context]`, and the output is `[cell output, context]`. A padded step keeps the states
+    and outputs zeros.
+
+    Args:
+        cell: Any Keras RNN cell, or a list of cells to stack.
+        attention: Any query-key layer.
+        input_feeding: Use the order of Luong et al. (2015): the cell reads
+            `[input, previous context]`, its new output is the query, and the context is one more
+            state, after the cell's.
+        return_state: Whether the last states follow the output.
+        seed: Taken as by every layer here. `cell` and `attention` draw from their own seeds.
+
+    Examples:
+        >>> rnn = ka.AttentionRNN(keras.layers.GRUCell(16), ka.BahdanauAttention(16))
+        >>> targets, memory = np.ones((2, 5, 3)), np.ones((2, 7, 8))
+        >>> output, weights = rnn(targets, memory, return_attention_scores=True)
+        >>> tuple(output.shape), tuple(weights.shape)
+        ((2, 5, 24), (2, 5, 7))
+    """
+
+    _input_width: Any
+    _context_width: Any
+
+    def __init__(
+        self,
+        cell: Any,
+        attention: AttentionBase,
+        *,
+        input_feeding: bool = False,
+        return_state: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        for member in cell if isinstance(cell, list | tuple) and cell else [cell]:
+            if isinstance(member, keras.layers.RNN) or not hasattr(member, "state_size"):
+                checks.refuse("cell", "be an RNN cell, such as `keras.layers.GRUCell(64)`", cell)
+        if not isinstance(attention, AttentionBase):
+            rule = "be a query-key layer of this package, such as `BahdanauAttention(64)`"
+            checks.refuse("attention", rule, attention)
+        if isinstance(cell, list | tuple):
+            cell = keras.layers.StackedRNNCells(list(cell), dtype=self.dtype_policy)
+        self.cell = cell
+        self.attention = attention
+        self.input_feeding = checks.flag("input_feeding", input_feeding)
+        self.return_state = checks.flag("return_state", return_state)
+        self._set_seed(seed, draws=False)
+        self._freeze_parts()
+
+    def build(self, inputs_shape: Any, memory_shape: Any, key_shape: Any = None) -> None:
+        self._check_shapes(inputs_shape, memory_shape)
+        width = (cells.output_size if self.input_feeding else cells.top_state_size)(self.cell)
+        shapes = [(inputs_shape[0], width), tuple(memory_shape)]
+        context_shape = self.attention.compute_output_shape(*shapes)
+        if len(context_shape) != 2:
+            rule = "give one vector for each query, so its `output_shape` can have one axis only"
+            checks.refuse_shape("attention", rule, context_shape)
+        self._input_width, self._memory_width = inputs_shape[-1], memory_shape[-1]
+        self._query_width, self._context_width = width, context_shape[-1]
+        if not self.attention.built:
+            self.attention.build(*shapes, *([] if key_shape is None else [tuple(key_shape)]))
+        if not self.cell.built:
+            self.cell.build((inputs_shape[0], self._input_width + self._context_width))
+        if regularizer := self.attention.activity_regularizer:
+            # Keras applies one in `__call__` alone, and the steps do not go through that.
+            self._activity = keras.layers.Identity(
+                activity_regularizer=regularizer, dtype=self.attention.dtype_policy
+            )
+
+    def get_initial_state(
+        self, batch_size: Tensor, prepared: PreparedMemory | None = None
+    ) -> list[Nest]:
+        """The cell's states; with input feeding, a context of zeros; then the attention's state.
+
+        An attention that has a state needs `prepared`, which is `rnn.attention.prepare(memory)`.
+        """
+        arguments.check_concrete("get_initial_state", batch_size, prepared)
+        states = cells.initial_states(self.cell, batch_size)
+        if self.input_feeding:
+            self._require_built("get_initial_state")
+            states.append(ops.zeros((batch_size, self._context_width)))
+        states = tree.map_structure(lambda x: ops.convert_to_tensor(x, self.compute_dtype), states)
+        if not self._attention_has_state:
+            return states
+        return [*states, *self.attention.get_initial_state(PreparedMemory.read(prepared))]
+
+    @tappable
+    def call(
+        self,
+        inputs: Tensor,
+        memory: Tensor,
+        initial_state: Nest = None,
+        inputs_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        key: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+    ) -> Any:
+        """Decodes (batch, steps, width) `inputs`, reading a (batch, keys, width) `memory`.
+
+        `initial_state` has the layout of `get_initial_state`, and may end after the cell's states.
+        `key`, `attention_mask` and `attention_bias` are the attention's, with a query for each
+        step. The result is the output, then the last states if `return_state`, then the weights
+        if `return_attention_scores`.
+        """
+        self._check_call(locals())
+        x, mask = arguments.read_sequence(inputs, inputs_mask, self.compute_dtype)
+        masks = (arguments.read_mask(mask) for mask in (memory_mask, key_mask) if mask is not None)
+        prepared = self.attention.prepare(memory, key, mask=all_of(*masks))
+        batch, steps, _ = ops.shape(x)
+        states = self._read_states("initial_state", initial_state, batch, prepared)
+
+        shape = (batch, cells.output_size(self.cell) + self._context_width)
+        weights_shape = self.attention.compute_weights_shape(shape, ops.shape(prepared.mask))
+        score_dtype = wide_dtype(self.attention.compute_dtype)
+        specs = [(shape, self.compute_dtype), (weights_shape, score_dtype)]
+        sequences = {
+            "x": clear_padding(x, mask),
+            "query_mask": mask,
+            "attention_mask": by_step(attention_mask, "bool", steps),
+            "attention_bias": by_step(attention_bias, score_dtype, steps),
+        }
+        step = functools.partial(
+            self._step,
+            prepared=prepared,
+            training=training,
+            return_attention_scores=return_attention_scores,
+        )
+        generator = self.attention.seed_generator if training else None
+        with cells.fresh_dropout_masks(self.cell, training, x):
+            if training:
+                # Makes the cell draw its masks now: inside a graph's loop they could not be kept.
+                blank = ops.zeros((batch, self._input_width + self._context_width))
+                cells.advance(self.cell, blank, states[: len(cells.widths(self.cell))], training)
+            states, (output, *weights) = recur(
+                self, step, states, sequences, specs[: 1 + return_attention_scores], generator
+            )
+
+        if hasattr(self, "_activity"):
+            self._activity(output[..., -self._context_width :])
+        if is_ragged(inputs):
+            output = to_ragged(output, like=inputs)
+        else:
+            set_keras_mask(output, mask)
+        return self._result(output, states, [ops.moveaxis(w, 1, -2) for w in weights])
+
+    @tappable
+    def step(
+        self,
+        x: Tensor,
+        states: Nest,
+        prepared: PreparedMemory,
+        *,
+        query_offset: Tensor | None = None,
+        training: bool | None = None,
+        return_attention_scores: bool = False,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+    ) -> tuple[Any, ...]:
+        """One step on a (batch, width) input: returns `(output, states)`, then weights if asked.
+
+        `prepared` is `rnn.attention.prepare(memory, mask=memory_mask)`. `query_offset` is this
+        step's number, which attention that uses positions needs.
+        """
+        self._require_built("step", x, states, prepared)
+        shape, mask = arguments.shape_of(x), arguments.mask_of(x, None)
+        if len(shape) != 2:
+            checks.refuse_shape("x", "be one step, of shape (batch, width)", shape)
+        arguments.check_width("x", shape, self._input_width)
+        self._check_states("states", states, shape[0])
+        x = clear_padding(ops.convert_to_tensor(x, self.compute_dtype), mask)
+        with cells.fresh_dropout_masks(self.cell, training, x):
+            states, (output, *weights) = self._step(
+                self._read_states("states", states, ops.shape(x)[0], prepared),
+                x,
+                prepared,
+                query_mask=mask,
+                query_offset=query_offset,
+                training=training,
+                return_attention_scores=return_attention_scores,
+                attention_mask=attention_mask,
+                attention_bias=attention_bias,
+            )
+        set_keras_mask(output, mask)
+        return output, states, *weights
+
+    def _step(
+        self, states: list[Nest], x: Tensor, prepared: PreparedMemory, **options: Any
+    ) -> tuple[list[Nest], list[Tensor]]:
+        """The new states; the output and, if asked for, the weights."""
+        training, mask = options["training"], options.get("query_mask")
+        count = len(cells.widths(self.cell))
+        own, looked = states[:count], tuple(states[count + self.input_feeding :])
+
+        def read(query: Tensor) -> Any:
+            with untapped(self.attention):
+                return self.attention.attend_step(query, prepared, looked, **options)
+
+        def join(*parts: Tensor) -> Tensor:
+            return ops.concatenate([ops.cast(part, self.compute_dtype) for part in parts], axis=-1)
+
+        if self.input_feeding:
+            output, new = cells.advance(self.cell, join(x, states[count]), own, training)
+            context, weights, looked = read(output)
+            new = [*new, context]
+        else:
+            context, weights, looked = read(cells.top_state(self.cell, own))
+            output, new = cells.advance(self.cell, join(x, context), own, training)
+        outputs = [clear_padding(join(output, context), mask), weights]
+        new = tree.map_structure(functools.partial(keep_rows, mask), [*new, *looked], states)
+        return new, outputs[: 1 + options["return_attention_scores"]]
+
+    @property
+    def _attention_has_state(self) -> bool:
+        return type(self.attention).get_initial_state is not AttentionBase.get_initial_state
+
+    def _state_widths(self) -> list[Nest]:
+        """Of the states before the attention's."""
+        return cells.widths(self.cell) + [self._context_width] * self.input_feeding
+
+    def _read_states(self, name: str, given: Nest, batch: Tensor, prepared: PreparedMemory) -> Any:
+        """`given` in the layout of `get_initial_state`, which also supplies what is left out."""
+        layout = self.get_initial_state(batch, prepared)
+        flat, defaults = [] if given is None else tree.flatten(given), tree.flatten(layout)
+        arguments.check_states(name, flat, [tuple(x.shape) for x in defaults[: len(flat)]])
+        # Copies, since a mask that Keras left on a state would be taken for the query's.
+        flat = [
+            ops.copy(ops.convert_to_tensor(x, dtype_of(like)))
+            for x, like in zip(flat, defaults, strict=False)
+        ]
+        return tree.pack_sequence_as(layout, flat + defaults[len(flat) :])
+
+    def _result(self, output: Tensor, states: list[Nest], weights: list[Tensor]) -> Any:
+        extras = (*(states if self.return_state else ()), *weights)
+        return (output, *extras) if extras else output
+
+    def _check_shapes(self, inputs_shape: Shape, memory_shape: Shape) -> None:
+        arguments.check_sequence("inputs", inputs_shape)
+        arguments.check_sequence("memory", memory_shape)
+        arguments.check_batch("inputs", inputs_shape, "memory", memory_shape)
+
+    def _check_states(self, name: str, states: Nest, batch: int | None) -> None:
+        given = tree.flatten(states)
+        expected = [(batch, width) for width in tree.flatten(self._state_widths())]
+        if self.input_feeding and len(given) == len(expected) - 1:
+            expected.pop()  # an encoder has no context to hand over
+        arguments.check_states(
+            name, given[: len(expected) if self._attention_has_state else None], expected
+        )
+
+    def _check_call(self, given: dict[str, Any]) -> Any:
+        """Checks the arguments of `call`, and returns the weights' spec."""
+        inputs, memory = given["inputs"], given["memory"]
+        inputs_shape, memory_shape = tuple(inputs.shape), tuple(memory.shape)
+        self._check_shapes(inputs_shape, memory_shape)
+        arguments.check_width("inputs", inputs_shape, self._input_width)
+        arguments.check_width("memory", memory_shape, self._memory_width)
+        arguments.check_padding_mask("inputs_mask", given.get("inputs_mask"), inputs_shape)
+        arguments.check_padding_mask("memory_mask", given.get("memory_mask"), memory_shape)
+        if inputs_shape[1] == 0:
+            checks.refuse_shape("inputs", "have at least one step", inputs_shape)
+        if given.get("initial_state") is not None:
+            self._check_states("initial_state", given["initial_state"], inputs_shape[0])
+        names = ("key", "key_mask", "attention_mask", "attention_bias")
+        _, weights = AttentionBase.compute_output_spec(
+            self.attention,
+            query=keras.KerasTensor((*inputs_shape[:2], self._query_width)),
+            value=memory,
+            return_attention_scores=True,
+            **{name: given.get(name) for name in names},
+        )
+        return weights
+
+    def compute_output_spec(
+        self,
+        inputs: Tensor,
+        memory: Tensor,
+        initial_state: Nest = None,
+        inputs_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        key: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+    ) -> Any:
+        weights = self._check_call(locals())
+        batch, steps, _ = inputs.shape
+        shape = (batch, steps, cells.output_size(self.cell) + self._context_width)
+        output = keras.KerasTensor(shape, self.compute_dtype, ragged=is_ragged(inputs))
+        set_keras_mask(output, inputs_mask)
+        states = tree.map_structure(
+            lambda width: keras.KerasTensor((batch, width), self.compute_dtype),
+            self._state_widths(),
+        )
+        if self._attention_has_state:
+            states += FirstState(self.attention).compute_output_spec(memory, key)
+        return self._result(output, states, [weights] if return_attention_scores else [])
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "cell": serialize_part(self.cell),
+            "attention": serialize_part(self.attention),
+            "input_feeding": self.input_feeding,
+            "return_state": self.return_state,
+            "seed": self.seed,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "AttentionRNN":
+        parts = {name: deserialize_part(config[name]) for name in ("cell", "attention")}
+        thawed = [part for part in parts.values() if part.trainable]
+        rnn = cls(**{**config, **parts})
+        # Both are trainable in a frozen layer that 0.1.0 saved. One alone was thawed on purpose.
+        if len(thawed) == 1 and not rnn.trainable:
+            thawed[0].trainable = True
+        return rnn
+
+
+class FirstState(keras.Operation):
+    """Lets Keras work out the shapes of an attention's state."""
+
+    def __init__(self, attention: AttentionBase) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def call(self, memory: Tensor, key: Tensor | None) -> list[Tensor]:
+        return list(self.attention.get_initial_state(self.attention.prepare(memory, key)))

@@ -1,0 +1,60 @@
+"""Coverage attention."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import Shape, Tensor
+from keras_attention._base.layer import register
+from keras_attention._layers.recurrent.stateful_attention import (
+    AttentionStep,
+    State,
+    StatefulAttention,
+)
+
+
+@register
+class CoverageAttention(StatefulAttention):
+    """Attention that knows what it has read already (See, Liu and Manning, 2017, section 2.3).
+
+        weights = softmax(vᵀ tanh(query·W + key·U + b + total·w))
+        loss = Σ min(weights, total)
+
+    `total`, its state, is the sum of all earlier steps' weights. w (units,) follows the weights of
+    `BahdanauAttention`, whose other arguments it takes.
+
+    Args:
+        units: The width of the tanh.
+        loss_weight: The factor of the loss, which is averaged over the steps that are not padding.
+
+    Examples:
+        >>> layer = ka.CoverageAttention(16, loss_weight=1.0)
+        >>> _ = layer(np.ones((1, 2, 3)), np.ones((1, 7, 8)))  # the second step repeats the first
+        >>> round(float(layer.losses[0]), 2)
+        0.5
+    """
+
+    def __init__(self, units: int, *, loss_weight: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(units, **kwargs)
+        self.loss_weight = checks.not_negative("loss_weight", loss_weight)
+
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        super().build(query_shape, value_shape, key_shape)
+        self.coverage_vector = self.add_kernel("coverage_vector", (self.units,))
+
+    def first_state(self, mask: Tensor) -> State:
+        return (ops.zeros_like(mask),)
+
+    def state_terms(self, state: State) -> Tensor:
+        return ops.multiply(ops.expand_dims(state[0], -1), self.coverage_vector)
+
+    def weigh(self, step: AttentionStep) -> tuple[Any, ...]:
+        weights, (total,) = step.softmax(), step.state
+        if not self.loss_weight:
+            return weights, (total + weights,)
+        repeated = ops.sum(ops.minimum(weights, total), axis=1)
+        return weights, (total + weights,), self.loss_weight * repeated
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "loss_weight": self.loss_weight}

@@ -1,0 +1,110 @@
+"""Monotonic attention."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import Shape, Tensor
+from keras_attention._base.layer import register
+from keras_attention._layers.recurrent.stateful_attention import (
+    AttentionStep,
+    State,
+    StatefulAttention,
+)
+
+CERTAIN = 1e4  # a logit whose sigmoid is exactly 1
+BLOCK = 16
+
+
+@register
+class MonotonicAttention(StatefulAttention):
+    """Attention that never looks back (Raffel et al., 2017; He, Deng and He, 2019).
+
+        stop[j] = sigmoid(vᵀ tanh(query·W + key[j]·U + b) + r)
+        reach[j] = last[j] + reach[j - 1] · (1 - stop[j - 1])
+        weights[j] = reach[j] · stop[j]
+
+    From where it last stood, it walks on until it stops. The weights, which are its state, are the
+    chance of stopping at each key. It passes hidden keys, and a walk past the last key reads
+    nothing from then on. The scalar r follows the weights of `BahdanauAttention`, whose other
+    arguments it takes.
+
+    Args:
+        units: The width of the tanh.
+        stepwise: If true, it either stays, by `stop`, or moves on by exactly one key.
+        noise: The deviation of the Gaussian noise that training adds inside the sigmoid, which
+            drives `stop` towards 0 or 1.
+        hard: Whether, outside training, it stops at the first key where `stop` is above ½.
+
+    Examples:
+        >>> layer = ka.MonotonicAttention(4, hard=False, kernel_initializer="zeros")
+        >>> _, weights = layer(np.ones((1, 3)), np.ones((1, 3, 8)), return_attention_scores=True)
+        >>> np.round(weights, 3).tolist()
+        [[0.5, 0.25, 0.125]]
+    """
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        stepwise: bool = False,
+        noise: float = 1.0,
+        hard: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, **kwargs)
+        self.stepwise, self.hard = checks.flag("stepwise", stepwise), checks.flag("hard", hard)
+        self.noise = checks.not_negative("noise", noise)
+
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        super().build(query_shape, value_shape, key_shape)
+        self.offset = self.add_weight(shape=(), initializer="zeros", name="offset")
+
+    def weigh(self, step: AttentionStep) -> tuple[Tensor, State]:
+        (last,), logits = step.state, ops.add(step.scores, self.offset)
+        if step.training:
+            logits += self.noise * step.noise
+        elif self.hard:
+            logits = CERTAIN * (2 * ops.sign(logits) - 1)
+        if self.stepwise:
+            is_key = ops.cast(step.mask, last.dtype)
+            moved = walk(one_later(last * ops.sigmoid(-logits)), -CERTAIN * is_key)
+            weights = last * ops.sigmoid(logits) + moved * is_key
+        else:
+            weights = walk(last, -ops.softplus(logits)) * ops.sigmoid(logits)
+        return weights, (weights,)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"stepwise": self.stepwise, "noise": self.noise, "hard": self.hard}
+        return {**super().get_config(), **own}
+
+
+def walk(start: Tensor, log_pass: Tensor) -> Tensor:
+    """reach[j] = start[j] + reach[j - 1] · exp(log_pass[j - 1]), for (batch, keys) tensors.
+
+    The usual closed form divides by a running product, which soon underflows. This one only
+    multiplies and adds: within blocks of keys, and then from block to block.
+    """
+    keys = ops.shape(start)[1]
+    blocks = keys // BLOCK + 1
+    start, log_enter = (
+        ops.reshape(ops.pad(x, ((0, 0), (0, blocks * BLOCK - keys))), (-1, blocks, BLOCK))
+        for x in (start, one_later(log_pass))
+    )
+    within = carry(start, log_enter)
+    from_before = one_later(carry(within[..., -1], ops.sum(log_enter, axis=-1)))
+    reach = within + ops.expand_dims(from_before, -1) * ops.exp(ops.cumsum(log_enter, axis=-1))
+    return ops.reshape(reach, (-1, blocks * BLOCK))[:, :keys]
+
+
+def carry(start: Tensor, log_enter: Tensor) -> Tensor:
+    """result[j] = Σ over k ≤ j of start[k] · exp(log_enter[k + 1] + … + log_enter[j])."""
+    j = ops.arange(ops.shape(start)[-1])
+    k, zero = ops.expand_dims(j, 1), ops.zeros((), start.dtype)
+    logs = ops.cumsum(ops.where(j > k, ops.expand_dims(log_enter, -2), zero), axis=-1)
+    return ops.sum(ops.where(j >= k, ops.expand_dims(start, -1) * ops.exp(logs), zero), axis=-2)
+
+
+def one_later(x: Tensor) -> Tensor:
+    return ops.pad(x, ((0, 0), (1, 0)))[:, :-1]

@@ -1,0 +1,191 @@
+"""Beam search."""
+
+import math
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._backend.portable import is_possible
+from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._search.common import (
+    Goal,
+    Rules,
+    SearchResult,
+    Step,
+    advance,
+    blank_failures,
+    log_probabilities,
+    loop,
+    map_tensors,
+    read_start,
+    write,
+)
+from keras_attention._search.exporting import announce
+
+
+class Beams(NamedTuple):
+    position: Tensor
+    last_ids: Tensor  # (batch · beams,)
+    state: Nest  # (batch · beams, ...)
+    ids: Tensor  # (batch, beams, max_new_tokens): the hypotheses that go on
+    log_probs: Tensor  # (batch, beams): -inf for a beam that holds none
+    finished: SearchResult
+    broken: Tensor  # (batch,): a hypothesis met NaN
+
+
+def beam_search(
+    step: Step,
+    state: Nest,
+    start_ids: Tensor,
+    end_id: Any,
+    max_new_tokens: int,
+    *,
+    constants: Nest = None,
+    beam_size: int = 4,
+    length_penalty: float = 0.6,
+) -> SearchResult:
+    """Keeps the `beam_size` likeliest continuations at each step, and returns the best that end.
+
+    Those of the kept continuations that end are set aside, and the others go on. The search stops
+    when none that goes on can displace one that has ended. A beam of 1 is greedy search.
+
+    Args:
+        step: `step(ids, state, constants) -> (logits, state)`, where `ids` is (batch · beams,).
+        state: A nest of batch-first tensors, repeated for each beam and reordered at each step.
+        start_ids: The first input of each row, (batch,).
+        end_id: The token that ends a hypothesis, several of them, or None.
+        max_new_tokens: The most tokens that a hypothesis gets. One that is cut off here competes
+            with those that ended.
+        constants: A nest of batch-first tensors, repeated for each beam and never reordered.
+        beam_size: How many hypotheses each row keeps and returns.
+        length_penalty: A score is the sum of log-probabilities, divided by
+            ((5 + length) / 6) ** length_penalty (Wu et al., 2016).
+
+    Returns:
+        `(ids, lengths, scores)` as from `greedy_search`, with a beam axis after batch, best first.
+        If there are fewer hypotheses than beams, the rest have length 0 and score -inf.
+
+    Examples:
+        >>> def count_down(ids, state, constants):
+        ...     return 9 * keras.ops.one_hot(ids - 1, 5), state
+        >>> result = ka.beam_search(count_down, None, [3], end_id=0, max_new_tokens=4, beam_size=2)
+        >>> result.ids.numpy()[0, 0].tolist(), tuple(result.scores.shape)
+        ([2, 1, 0, 0], (1, 2))
+    """
+    goal, width = Goal.read(end_id, max_new_tokens), Width.read(beam_size, length_penalty)
+    return follow_beams(step, state, start_ids, goal, constants, width)[0]
+
+
+class Width(NamedTuple):
+    beams: int
+    length_penalty: float
+
+    @classmethod
+    def read(cls, beam_size: Any, length_penalty: Any) -> "Width":
+        if not checks.is_number(length_penalty):
+            checks.refuse("length_penalty", "be a finite number", length_penalty)
+        return cls(checks.integer("beam_size", beam_size), length_penalty)
+
+    def divisor(self, length: Tensor) -> Tensor:
+        return ((5 + ops.cast(length, "float32")) / 6) ** self.length_penalty
+
+
+def follow_beams(
+    step: Step,
+    state: Nest,
+    start_ids: Tensor,
+    goal: Goal,
+    constants: Nest,
+    width: Width,
+    rules: Rules | None = None,
+) -> tuple[SearchResult, Tensor]:
+    """The result, and whether the search came to its end within the budget."""
+    state, start_ids = read_start(state, start_ids)
+    batch, beams = ops.shape(start_ids)[0], width.beams
+    announce(goal.ends, beams)
+
+    def for_each_beam(nest: Nest) -> Nest:
+        rows = ops.arange(batch * beams, dtype="int32") // beams
+        return map_tensors(lambda x: ops.take(x, rows, axis=0), nest)
+
+    def extend(now: Beams) -> Beams:
+        logits, state = advance(step, now.last_ids, now.state, beam_constants, goal)
+        choices, broken = log_probabilities(logits)
+        choices = choices if rules is None else rules(choices, state, now.position)
+        # An empty beam's state means nothing, and may give NaN.
+        broken = ops.logical_and(ops.reshape(broken, (batch, beams)), ops.isfinite(now.log_probs))
+        log_probs, parents, tokens = best_continuations(now.log_probs, choices)
+        ids = write(select(now.ids, parents), now.position, tokens)
+        length = now.position + 1
+        ends = ops.logical_or(goal.is_end(tokens), length >= goal.limit)
+        scores = ops.where(ends, log_probs / width.divisor(length), -math.inf)
+        finished = best_of(now.finished, SearchResult(ids, ops.zeros_like(tokens) + length, scores))
+        log_probs = ops.where(ends, -math.inf, log_probs)
+        # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
+        kindest_length = goal.limit if width.length_penalty > 0 else length + 1
+        hope = ops.max(log_probs, axis=1, keepdims=True) / width.divisor(kindest_length)
+        rows = ops.reshape(flat_rows(parents, beams), (-1,))
+        return Beams(
+            position=length,
+            last_ids=ops.reshape(tokens, (-1,)),
+            state=map_tensors(lambda x: ops.take(x, rows, axis=0), state),
+            ids=ids,
+            # A row that cannot improve is emptied, so that what others still need cannot break it.
+            log_probs=ops.where(hope > finished.scores[:, -1:], log_probs, -math.inf),
+            finished=finished,
+            broken=ops.logical_or(now.broken, ops.any(broken, axis=1)),
+        )
+
+    beam_constants = for_each_beam(constants)
+    ids = ops.zeros((batch, beams, goal.width), "int32") + goal.filler
+    zeros = ops.zeros((batch, beams), "float32")
+    start = Beams(
+        position=ops.zeros((), "int32"),
+        last_ids=for_each_beam(start_ids),
+        state=for_each_beam(state),
+        ids=ids,
+        log_probs=ops.where(ops.arange(beams) > 0, -math.inf, zeros),  # all start alike: use one
+        finished=SearchResult(ids, ops.cast(zeros, "int32"), zeros - math.inf),
+        broken=ops.zeros((batch,), "bool"),
+    )
+
+    def is_open(now: Beams) -> Tensor:
+        return ops.any(is_possible(now.log_probs))
+
+    last = loop(
+        lambda now: ops.logical_and(now.position < goal.budget, is_open(now)), extend, start
+    )
+    scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
+    return blank_failures(last.finished._replace(scores=scores), goal), ops.logical_not(
+        is_open(last)
+    )
+
+
+def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's best (log-probability, parent beam, token), each (batch, beams)."""
+    batch, beams = ops.shape(log_probs)
+    vocabulary = ops.shape(next_log_probs)[1]
+    totals = ops.reshape(log_probs, (-1, 1)) + next_log_probs
+    best, indices = ops.top_k(ops.reshape(totals, (batch, beams * vocabulary)), beams)
+    indices = ops.cast(indices, "int32")
+    return best, indices // vocabulary, indices % vocabulary
+
+
+def best_of(a: SearchResult, b: SearchResult) -> SearchResult:
+    """The better half of two sets of hypotheses, best first."""
+    ids, lengths, scores = (ops.concatenate(pair, axis=1) for pair in zip(a, b, strict=True))
+    scores, best = ops.top_k(scores, a.scores.shape[1])
+    return SearchResult(select(ids, best), select(lengths, best), scores)
+
+
+def flat_rows(indices: Tensor, beams: int) -> Tensor:
+    """Beam numbers (batch, n) as row numbers of a (batch · beams, ...) tensor."""
+    starts = ops.arange(ops.shape(indices)[0], dtype="int32") * beams
+    return ops.cast(indices, "int32") + ops.expand_dims(starts, 1)
+
+
+def select(x: Tensor, indices: Tensor) -> Tensor:
+    """Picks beams `indices` (batch, n) from each row of x (batch, beams, ...)."""
+    batch, beams, *rest = ops.shape(x)
+    return ops.take(ops.reshape(x, (batch * beams, *rest)), flat_rows(indices, beams), axis=0)

@@ -1,0 +1,140 @@
+"""What `Generator`'s short trial cannot see, and how it finds out all the same."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import keras_attention as ka
+from keras_attention._generation import passes, runner
+from tests.generation import models
+from tests.generation.models import (
+    AGAIN,
+    CACHE,
+    PROMPTS,
+    SOURCE,
+    VOCABULARY,
+    assert_same,
+    by_definition,
+    sharp,
+    summary,
+)
+from tests.helpers import assert_close, in_mode
+
+
+@pytest.mark.fallback
+def test_a_window_beyond_the_trial_never_reaches_the_text_and_is_told_once():
+    model, inputs = sharp(models.far_window()), [SOURCE[:2], PROMPTS[:2]]
+    generator, expected = ka.Generator(model, None, pad_id=0), by_definition(model, inputs, 1, 14)
+    with pytest.warns(UserWarning, match="/own' gives other numbers from a cache") as told:
+        results = [generator(inputs, 14) for _ in range(2)]
+    assert len(told) == 1
+    assert summary(generator)[1]
+    for result in (*results, in_mode("xla", lambda *x: generator(x, 14))(*inputs)):
+        assert_same(result, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz:UserWarning")
+@pytest.mark.parametrize(("dtype", "window"), [("mixed_bfloat16", 12), ("int8", 19)])
+def test_coarse_rounding_does_not_hide_a_window(dtype, window, request):
+    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
+    keras.config.set_dtype_policy("float32" if dtype == "int8" else dtype)
+    model, inputs = sharp(models.far_window(window)), [SOURCE[:1], PROMPTS[:1]]
+    if dtype == "int8":
+        model.get_layer("head").quantize("int8")
+    generator = ka.Generator(model, None, pad_id=0)
+    generator(inputs, 6)
+    assert summary(generator)[0]["own"] == CACHE
+    ids, _, scores = generator(inputs, 17)
+    assert summary(generator)[0]["own"] == AGAIN
+    text = np.concatenate([PROMPTS[:1], ids], axis=1)
+    log_probs = ops.log_softmax(ops.cast(model([SOURCE[:1], text]), "float32")).numpy()
+    assert_close(scores[0], log_probs[0, np.arange(3, 20), text[0, 4:]].sum(), 2e-2)
+
+
+@pytest.mark.fallback
+def test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it():
+    x = models.embed(tokens := models.ids(), mask_zero=True)
+    for name in ("first", "second"):
+        x = layers.MultiHeadAttention(2, 3, name=name)(x, x, use_causal_mask=True)
+    model = sharp(models.finish(tokens, x))
+    head = model.layers[-1]
+    head.bias.assign((model(PROMPTS[:1])[0, -1].numpy().max() + 1) * np.eye(VOCABULARY)[0])
+    head.kernel.assign(head.kernel * (np.arange(VOCABULARY) > 0))
+    expected = by_definition(model, PROMPTS, None, 4)
+    assert any(0 in text[:-1] for text, _ in expected)
+    with pytest.warns(UserWarning, match="'first' gives other numbers.*`suppress_ids`"):
+        assert_same(ka.Generator(model, None)(PROMPTS, 4), expected)
+
+
+class Stretched(layers.Layer):
+    """Positions that all move once the input is long, as with Phi-3's rotary scaling."""
+
+    def call(self, x):
+        length = ops.shape(x)[1]
+        angles = ops.arange(length, dtype="float32") * ops.where(length > 12, 0.5, 1.0)
+        return x + ops.sin(angles)[:, None] * ops.arange(x.shape[-1], dtype="float32")
+
+
+@pytest.mark.fallback
+def test_a_model_that_changes_with_its_length_gives_the_text_of_the_real_length():
+    x = Stretched(name="stretched")(models.embed(tokens := models.ids()))
+    model = sharp(models.finish(tokens, x))
+    generator = ka.Generator(model, None, pad_id=0)
+    assert_same(generator(PROMPTS, 9), by_definition(model, PROMPTS, None, 9))
+    assert not summary(generator)[1]
+    for run in (generator, in_mode("graph", generator)):
+        with pytest.warns(UserWarning, match="'stretched' changes .* over 12 tokens"):
+            assert_same(run(PROMPTS, 11), by_definition(model, PROMPTS, None, 11))
+
+
+def test_a_table_of_positions_ends_even_where_a_lookup_past_it_gives_zeros(monkeypatch):
+    def as_on_a_gpu(layer, ids):
+        return ops.matmul(ops.one_hot(ids, layer.input_dim), layer.embeddings)
+
+    monkeypatch.setattr(layers.Embedding, "call", as_on_a_gpu)
+    with pytest.raises(ValueError, match="has 24 positions"):
+        ka.Generator(models.subclassed(), None, pad_id=0)(PROMPTS, 22)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [("eager", {"temperature": 1.0}), ("eager", {"beam_size": 2}), ("graph", {"beam_size": 2})],
+)
+def test_the_cache_follows_the_text_and_not_max_new_tokens(mode, options, monkeypatch):
+    source, target = models.ids("source"), models.ids("target")
+    state = layers.GlobalAveragePooling1D()(models.embed(source))
+    x = layers.SimpleRNN(8, return_sequences=True)(models.embed(target), initial_state=state)
+    model, inputs = sharp(models.finish([source, target], x)), [SOURCE, PROMPTS]
+    options |= {"end_id": range(2, 11), "pad_id": 0, "min_new_tokens": 7, "seed": 0}
+    monkeypatch.setattr(runner, "FIRST_BUDGET", 1000)
+    expected = ka.Generator(model, **options)(inputs, 1000)
+    assert 7 < expected.lengths.numpy().max() < 20
+
+    def derived(self, job, room, original=passes.Passes.derived):
+        tf.numpy_function(capacities.append, [room.capacity], [])
+        return original(self, job, room)
+
+    capacities, generator = [], ka.Generator(model, **options)
+    monkeypatch.setattr(passes.Passes, "derived", derived)
+    monkeypatch.setattr(runner, "FIRST_BUDGET", 2)
+    assert_close(in_mode(mode, lambda *x: generator(x, 1000))(*inputs), expected)
+    assert capacities[:2] == [5, 11]
+    assert max(capacities) <= 131
+
+
+def test_under_xla_a_text_that_outgrows_its_cache_is_finished_in_a_larger_one(monkeypatch):
+    model, widths = sharp(models.convolutional()), []
+    model.layers[-1].bias.assign(50 * np.eye(VOCABULARY)[9])
+    at_width = runner.Runner._derived_at_width
+    monkeypatch.setattr(
+        runner.Runner,
+        "_derived_at_width",
+        lambda self, job: widths.append(job.prompts.tokens.shape[1]) or at_width(self, job),
+    )
+    monkeypatch.setattr(runner, "FIRST_BUDGET", 2)
+    ids, lengths, _ = ka.Generator(model, 9, pad_id=0, min_new_tokens=40)(PROMPTS, 10**5)
+    assert widths == [32, 128]
+    assert lengths.numpy().tolist() == [41] * 3
+    assert_close(ids == 9, np.tile(np.arange(10**5) >= 40, (3, 1)))
