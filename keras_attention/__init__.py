@@ -2,12 +2,14 @@
 
 # Importing `text` registers its layer for loading. It imports tensorflow_text only when used.
 from keras_attention import inspection, plotting, text
+from keras_attention import ops as ops  # not in `__all__`, where it would hide Keras's
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.cache import KeyValueCache
 from keras_attention._base.memory import PreparedMemory
-from keras_attention._base.position_bias import ALiBi, PositionBias, RelativeBias
+from keras_attention._base.position_bias import PositionBias
 from keras_attention._convert.convert import convert
 from keras_attention._generation.generator import Generator
+from keras_attention._layers.alibi import ALiBi
 from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.dot_product import ScaledDotProductAttention
 from keras_attention._layers.hashed_dropout import HashedDropout
@@ -19,6 +21,7 @@ from keras_attention._layers.recurrent.coverage import CoverageAttention
 from keras_attention._layers.recurrent.location import LocationSensitiveAttention
 from keras_attention._layers.recurrent.monotonic import MonotonicAttention
 from keras_attention._layers.recurrent.stateful_attention import AttentionStep, StatefulAttention
+from keras_attention._layers.relative_bias import RelativeBias
 from keras_attention._layers.rotary import Rotary
 from keras_attention._search.beam import beam_search
 from keras_attention._search.common import SearchResult

@@ -18,7 +18,9 @@ import tensorflow as tf
 from tensorflow.python.util import tf_stack
 
 from keras_attention import SearchResult
-from keras_attention._core import attention, costs, scores
+from keras_attention._base.own_score import OwnScore
+from keras_attention._core import kernels, scores
+from keras_attention._core.kernels import costs
 from keras_attention._generation.passes import Attempt, Passes
 from tests.sampling import covering
 
@@ -57,22 +59,22 @@ def no_fallback(request, monkeypatch):
         return SearchResult(ids - 1, lengths + 1, scores + math.nan)
 
     if not request.node.get_closest_marker("fallback"):
-        monkeypatch.setattr(Passes, "again", nothing)
+        monkeypatch.setattr(Passes, "without_cache", nothing)
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that small inputs span several tiles on every axis. Lists the tiled calls."""
-    calls, tiled_mix = [], attention.tiled_mix
+    calls = []
 
-    def listed(problem, in_tiles, plain):
-        calls.extend([] if in_tiles(problem) is False else [1])
-        return tiled_mix(problem, in_tiles, plain)
+    def listed(kernel):
+        return kernel._replace(run=lambda *args: calls.append(1) or kernel.run(*args))
 
-    monkeypatch.setattr(attention, "tiled_mix", listed)
+    listing = [listed(x) if x.name == "tiled" else x for x in kernels.KERNELS]
+    monkeypatch.setattr(kernels, "KERNELS", listing)
     monkeypatch.setattr(scores.DotProduct, "TILE", (4, 3, 100))
     monkeypatch.setattr(scores.Additive, "TILE", (3, 4, 130))
-    monkeypatch.setattr(scores.OwnScore, "TILE", (3, 4, 130))
+    monkeypatch.setattr(OwnScore, "TILE", (3, 4, 130))
     return calls
 
 

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -23,6 +24,7 @@ from benchmarks.device import exact
 from benchmarks.device.report import Row, header
 from benchmarks.measure import processor, seconds_of
 from keras_attention._backend.devices import device_of, device_rounding
+from keras_attention._core import kernels
 
 BACKEND = keras.backend.backend()
 LENGTH, WINDOW = 301, 40  # more than one tile, and odd, which some fused kernels refuse
@@ -36,6 +38,14 @@ Check = Callable[[], tuple[str, bool | None]]
 
 def to_array(x: Any) -> np.ndarray:
     return np.asarray(ops.convert_to_numpy(ops.cast(x, "float32")), "float64")
+
+
+def noting(kernel: kernels.Kernel, used: set[str]) -> kernels.Kernel:
+    def run(*arguments: Any) -> Any:
+        used.add(kernel.name)
+        return kernel.run(*arguments)
+
+    return kernel._replace(run=run)
 
 
 def kernel(pattern: str, implementation: str, dtype: str) -> tuple[str, bool]:
@@ -64,13 +74,19 @@ def kernel(pattern: str, implementation: str, dtype: str) -> tuple[str, bool]:
     ways = modes.BY_BACKEND[BACKEND](
         case, lambda x: layer(x, x, **given), ops.convert_to_tensor(x), []
     )
+    used: set[str] = set()
+    with mock.patch.object(kernels, "KERNELS", [noting(x, used) for x in kernels.KERNELS]):
+        results = [work() for work in ways.values()]
     errors = [
         np.abs(to_array(found) - wanted).max() / np.abs(wanted).max()
-        for work in ways.values()
-        for found, wanted in zip(work(), expected, strict=True)
+        for result in results
+        for found, wanted in zip(result, expected, strict=True)
     ]
     error, most = np.max(errors), max(ALLOWED[dtype], device_rounding())
-    return f"error {error:.0e} of {most:.0e} allowed ({', '.join(ways)})", bool(error <= most)
+    return (
+        f"error {error:.0e} of {most:.0e} allowed; {''.join(used) or 'plain'} kernel; {', '.join(ways)}",
+        bool(error <= most),
+    )
 
 
 def generation(mixer: str) -> tuple[str, bool]:

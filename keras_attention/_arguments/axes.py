@@ -5,7 +5,6 @@ The attention axes become one length, row by row, and all the others join the ba
 
 import math
 from collections.abc import Sequence
-from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
@@ -14,13 +13,19 @@ from keras import ops
 
 from keras_attention._arguments import inputs
 from keras_attention._arguments.checks import refuse, refuse_shape
-from keras_attention._arguments.request import Request, Source
+from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._arguments.segments import is_pair
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
-from keras_attention._backend.tensors import Shape, Tensor, as_tensor, same_shape, sizes_differ
+from keras_attention._backend.tensors import (
+    Shape,
+    Tensor,
+    as_tensor,
+    same_shape,
+    sizes_differ,
+    static_shape,
+)
 
 Axes = tuple[int, ...]
-EXAMPLES: ContextVar[Tensor] = ContextVar("the batch size before folding", default=None)
 
 
 def is_grid(shape: Shape) -> bool:
@@ -69,15 +74,6 @@ def grid_weights_shape(axes: Axes | None, heads: int, query: Shape, value: Shape
     return (*leading, heads, *(shape[axis] for shape in (query, value) for axis in along))
 
 
-def project_by_example(dense: Any, x: Tensor) -> Tensor:
-    """Keras divides an activity loss by the batch size, which folding has multiplied."""
-    examples = EXAMPLES.get()
-    if dense.activity_regularizer is None or examples is None:
-        return dense(x)
-    y = dense(ops.reshape(x, (examples, -1, *x.shape[2:])))
-    return ops.reshape(y, (*ops.shape(x)[:2], *y.shape[2:]))
-
-
 class Folding:
     def __init__(self, axes: Axes | None, heads: int, query: Tensor, value: Tensor) -> None:
         self.apart, self.along = split_axes(axes, len(query.shape))
@@ -91,22 +87,24 @@ class Folding:
             self.shape[-count:],
         ]
 
-    def fold(self, request: Request, source: Source) -> tuple[Request, Source]:
-        ids, offset = request.segment_ids, request.query_offset
-        if offset is not None and inputs.shape_of(offset):
+    def fold(
+        self, asked: QueryArguments, memory: MemoryArguments
+    ) -> tuple[QueryArguments, MemoryArguments]:
+        ids, offset = asked.segment_ids, asked.query_offset
+        if offset is not None and static_shape(offset):
             rows = ops.broadcast_to(offset, self.shape[:1])
             offset = ops.repeat(rows, math.prod(self.groups[0][1:]))
-        request = request._replace(
-            query=self.sequence(request.query),
-            query_mask=self.sequence(request.query_mask),
-            attention_mask=self.pairwise("attention_mask", request.attention_mask),
-            attention_bias=self.pairwise("attention_bias", request.attention_bias),
+        asked = asked._replace(
+            query=self.sequence(asked.query),
+            query_mask=self.sequence(asked.query_mask),
+            attention_mask=self.pairwise("attention_mask", asked.attention_mask),
+            attention_bias=self.pairwise("attention_bias", asked.attention_bias),
             segment_ids=tuple(map(self.sequence, ids)) if is_pair(ids) else self.sequence(ids),
             query_offset=offset,
         )
-        if source.key is source.value:
-            source = source._replace(key=None)
-        return request, Source(*map(self.sequence, source))
+        if memory.key is memory.value:
+            memory = memory._replace(key=None)
+        return asked, MemoryArguments(*map(self.sequence, memory))
 
     def sequence(self, x: Any) -> Tensor | None:
         if x is None:

@@ -21,6 +21,7 @@ from keras_attention._backend.tensors import (
     is_floating,
     same_shape,
     sizes_differ,
+    static_shape,
 )
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
@@ -65,11 +66,36 @@ def check_memory(value: Shape, key: Shape) -> None:
     check_keys_match(value, key)
 
 
+def read_widths(query: Shape, value: Shape, key: Shape | None) -> tuple[Any, Any, Any]:
+    """From the shapes that `build` is given, once they are checked."""
+    key = value if key is None else key
+    check_sequence("query", query, or_one_step=True)
+    check_memory(value, key)
+    check_query(query, value)
+    return query[-1], value[-1], key[-1]
+
+
 def check_keys_match(value: Shape, key: Shape) -> None:
     check_batch("key", key, "value", value)
     if not same_shape(key[1:-1], value[1:-1]):
         rule = f"have the length of `value`, {value}: all their axes but the last must be equal"
         refuse_shape("key", rule, key)
+
+
+def check_heads(query: Shape, value: Shape, key: Shape) -> None:
+    """For inputs that may be (batch, heads, length, width)."""
+    ranks = {len(shape) for shape in (query, value, key)}
+    if 4 not in ranks:
+        return
+    if ranks != {4}:
+        rule = (
+            f"have a heads axis only if `value`, {value}, and `key`, {key}, have one too; flatten "
+            "a grid to one axis with `keras.layers.Reshape`"
+        )
+        refuse_shape("query", rule, query)
+    if not query[1] or not value[1] or query[1] % value[1] or key[1] != value[1]:
+        rule = f"have a known number of heads that is `key`'s, {key[1]}, and divides `query`'s,"
+        refuse_shape("value", f"{rule} {query[1]}", value)
 
 
 def check_is_mask(name: str, mask: Tensor) -> None:
@@ -118,8 +144,6 @@ def check_padding_mask(name: str, mask: Any, of: Shape) -> None:
 
 def check_pairwise(name: str, x: Any, scores: Shape, has_heads: bool) -> None:
     """Checks `attention_mask` or `attention_bias` against (batch, heads, queries, keys)."""
-    if x is None:
-        return
     x = as_tensor(x)
     shape, is_bias = tuple(x.shape), name == "attention_bias"
     if not is_bias:
@@ -149,14 +173,12 @@ def check_pairwise(name: str, x: Any, scores: Shape, has_heads: bool) -> None:
 
 
 def check_states(name: str, states: Any, expected: list[Any]) -> None:
-    shapes = [shape_of(x) for x in states] if isinstance(states, list | tuple) else None
+    shapes = [static_shape(x) for x in states] if isinstance(states, list | tuple) else None
     if shapes is None or len(shapes) != len(expected) or not all(map(same_shape, shapes, expected)):
         refuse(name, f"hold tensors of the shapes {expected}", shapes or type(states))
 
 
 def check_offset(offset: Any, batch: int | None) -> None:
-    if offset is None:
-        return
     if isinstance(offset, Integral):
         checks.integer("query_offset", offset, minimum=0)
         return
@@ -215,7 +237,3 @@ def read_pairwise(x: Any, dtype: str, scores: tuple[Tensor, ...]) -> Tensor | No
     # An unknown size that meets a 1 must be 1. Left unknown, it would make the result's unknown.
     pairs = zip(ops.shape(x), scores, strict=True)
     return ops.reshape(x, [1 if isinstance(full, int) and full == 1 else n for n, full in pairs])
-
-
-def shape_of(x: Any) -> Shape:
-    return tuple((x if hasattr(x, "shape") else as_tensor(x)).shape)

@@ -5,17 +5,23 @@ from typing import Any
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._arguments.inputs import shape_of
 from keras_attention._backend.modes import is_ragged
 from keras_attention._backend.portable import per_key, per_query
-from keras_attention._backend.tensors import Shape, Tensor, as_tensor, dtype_of, sizes_differ
+from keras_attention._backend.tensors import (
+    Shape,
+    Tensor,
+    as_tensor,
+    dtype_of,
+    sizes_differ,
+    static_shape,
+)
 from keras_attention._core.modifiers import Segments
 
 NAME = "segment_ids"
 
 
 def is_pair(ids: Any) -> bool:
-    return isinstance(ids, list | tuple) and len(ids) == 2 and len(shape_of(ids[1])) > 1
+    return isinstance(ids, list | tuple) and len(ids) == 2 and len(static_shape(ids[1])) > 1
 
 
 def sides(ids: Any) -> list[Tensor]:

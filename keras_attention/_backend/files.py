@@ -61,6 +61,7 @@ def save_served(
     root.resources = [
         x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)
     ]
+    signature = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in signature]
     root.serve = tf.function(serve, input_signature=signature, autograph=False)
     root.serve.get_concrete_function()
     with staged(os.fspath(path)) as scratch:

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import operator
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.models.functional import Functional
 from keras.src.saving import serialization_lib
 from keras.src.saving.keras_saveable import KerasSaveable
@@ -16,6 +17,8 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras_attention._backend.modes import on_jax, on_tensorflow, tf
 
 __all__ = ["get_keras_mask", "in_stateless_scope", "set_keras_mask"]
+
+Kind = TypeVar("Kind", bound=type)
 
 
 def sublayers(layer: Any) -> list[Any]:
@@ -32,7 +35,25 @@ def weights_read_once(layer: Any) -> Any:
     # A scope would put off making the weights of a part that is not built.
     if not on_tensorflow() or not all(part.built for part in all_layers(layer)):
         return contextlib.nullcontext()
-    return WritingThrough([(x, tf.convert_to_tensor(x)) for x in layer.trainable_variables])
+    return WritingThrough(
+        [(x, tf.convert_to_tensor(x)) for x in layer.trainable_variables], collect_losses=True
+    )
+
+
+@contextlib.contextmanager
+def taking_losses(layers: list[Any]) -> Iterator[list[Any]]:
+    """The losses that these layers add inside are taken from them, and put in the list."""
+    scope = get_stateless_scope()
+    stores = [layer._losses for layer in layers] if scope is None else [scope.losses]
+    earlier = {id(x): x for store in stores for x in store}
+    taken: list[Any] = []
+    yield taken
+    for store in stores:
+        if new := [x for x in store if id(x) not in earlier]:
+            store[:] = [x for x in store if id(x) in earlier]
+            taken += new
+    for layer in layers if taken else ():  # or a later loss could be given one of their ids
+        layer._loss_ids.difference_update(map(id, taken))
 
 
 class WritingThrough(keras.StatelessScope):
@@ -91,13 +112,11 @@ def set_quantization_config(dense: Any, config: Any) -> None:
 WEIGHING_METHODS = ("_compute_attention", "_masked_softmax", "_apply_scores")
 
 
-class KerasNames:
-    """The private names of the projections, by which code that is written for Keras reads them."""
-
-    _query_dense = property(lambda self: self.query_dense)
-    _key_dense = property(lambda self: self.key_dense)
-    _value_dense = property(lambda self: self.value_dense)
-    _output_dense = property(lambda self: self.output_dense)
+def with_private_names_of_keras(kind: Kind) -> Kind:
+    """Code that is written for Keras's layer reads its projections by these names."""
+    for name in ("query_dense", "key_dense", "value_dense", "output_dense"):
+        setattr(kind, f"_{name}", property(operator.attrgetter(name)))
+    return kind
 
 
 def set_gate(layer: Any, gate: Any) -> None:

@@ -83,6 +83,27 @@ def is_taped() -> bool:
     return bool(record.could_possibly_record())
 
 
+def random_seed(ignore_global_seed: bool = False) -> Tensor:
+    """A SavedModel keeps the global seed, and would then repeat its draws at every load."""
+    most = 2**31 - 1
+    if not on_tensorflow():
+        return keras.random.randint((), 0, most)
+    if ignore_global_seed:
+        return tf.raw_ops.RandomUniformInt(shape=tf.zeros((0,), tf.int32), minval=0, maxval=most)
+    # Keras's global generator is a variable, which a user's own SavedModel would lack.
+    return tf.random.uniform((), 0, most, tf.int32)
+
+
+def mean_of_replicas(x: Tensor) -> Tensor:
+    """Replicas cannot meet inside a `tf.function` that each of them calls. There it is x itself."""
+    if replica_id() is None:
+        return x
+    try:
+        return tf.distribute.get_replica_context().all_reduce("MEAN", x)
+    except RuntimeError:
+        return x
+
+
 def replica_id() -> Tensor | None:
     """This replica's number, if `tf.distribute` runs several."""
     replica = tf.distribute.get_replica_context() if on_tensorflow() else None

@@ -77,6 +77,27 @@ def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1
     return ops.reshape(y, (*leading, *kernel.shape[axes:]))
 
 
+def matmul_transposed(x: Tensor, y: Tensor) -> Tensor:
+    """Of rank 4. A graph's optimizer spares the transposing, and eagerly this does."""
+    if is_eager(x):
+        return tf.matmul(x, y, transpose_b=True)
+    return ops.matmul(x, ops.transpose(y, (0, 1, 3, 2)))
+
+
+def places(length: Tensor) -> Tensor:
+    """(1, length): 0, 1, 2…."""
+    return ops.expand_dims(ops.arange(length, dtype="int32"), 0)
+
+
+def pick(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
+    """Each example's own `indices`, (batch, n), along an axis. x may be one example for all."""
+    x = ops.moveaxis(x, axis, 1)
+    batch, length, *rest = ops.shape(x)
+    starts = ops.arange(ops.shape(indices)[0], dtype="int32") % batch * length
+    rows = ops.reshape(x, (batch * length, *rest))
+    return ops.moveaxis(ops.take(rows, ops.expand_dims(starts, 1) + indices, axis=0), 1, axis)
+
+
 def with_shape(x: Tensor, shape: Any) -> Tensor:
     """Restores a static shape that inference lost. `ensure_shape` adds an op that LiteRT lacks."""
     x.set_shape(shape)

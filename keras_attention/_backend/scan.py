@@ -72,7 +72,8 @@ def in_jax(step: Step, state: Nest, by_time: list[Tensor], layer: Any) -> tuple[
 
     def body(carry: Nest, inputs: Nest) -> tuple[Nest, list[Tensor]]:
         (t, *slices), (state, values) = inputs, carry
-        with keras.StatelessScope([*fixed, *zip(others, values, strict=True)]) as scope:
+        mapping = [*fixed, *zip(others, values, strict=True)]
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
             state, outputs = step(t, state, slices)
         new = [scope.get_current_value(variable) for variable in others]
         assigned.update(i for i, value in enumerate(values) if new[i] is not value)

@@ -1,5 +1,6 @@
 """Types, dtypes and shapes."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
@@ -60,9 +61,24 @@ def constant(value: float, like: Tensor) -> Tensor:
     return ops.convert_to_tensor(value, dtype_of(like))
 
 
-def shape_of(x: Tensor) -> tuple[Tensor, ...]:
+def dynamic_shape(x: Tensor) -> tuple[Tensor, ...]:
     """`ops.shape`, without the operation that it runs even if every size is known."""
     return tuple(x.shape if all(isinstance(n, int) for n in x.shape) else ops.shape(x))
+
+
+def static_shape(x: Any) -> Shape:
+    """With None for unknown sizes. x may also be an array or a list."""
+    return tuple((x if hasattr(x, "shape") else as_tensor(x)).shape)
+
+
+def infer_shapes(function: Callable[..., Nest], *specs: Any) -> Nest:
+    """What `function` would return for these `KerasTensor`s, as such. Nothing is computed."""
+
+    class Inferred(keras.Operation):
+        def call(self, *tensors: Tensor) -> Nest:
+            return function(*tensors)
+
+    return Inferred().compute_output_spec(*specs)
 
 
 def smaller(a: Tensor, b: Tensor) -> Tensor:

@@ -1,36 +1,46 @@
 """`AttentionBase`: the call, the masks and the step-by-step methods of every query-key layer."""
 
-import inspect
-from typing import Any
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Self
 
 import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
-from keras_attention._arguments.request import Request, Source
-from keras_attention._arguments.segments import read_segments
-from keras_attention._backend.keras_private import set_keras_mask, sublayers
-from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.portable import per_key, per_query
-from keras_attention._backend.tensors import Shape, Tensor, shape_of
-from keras_attention._base.held_biases import HeldBiases
-from keras_attention._base.layer import Layer
-from keras_attention._base.memory import MemoryLayout, PreparedMemory
-from keras_attention._base.probes import check_score_can_be_tiled
-from keras_attention._base.scale import LearnedScale, check_scale
-from keras_attention._core.attention import IMPLEMENTATIONS, attention
-from keras_attention._core.heads import one_head, turn
-from keras_attention._core.masks import all_of, clear_padding
-from keras_attention._core.modifiers import Band, Bias, Mask, SoftCap
+from keras_attention._arguments.request import MemoryArguments, QueryArguments, split_arguments
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.modes import is_ragged, on_torch
+from keras_attention._backend.tensors import (
+    Shape,
+    Tensor,
+    constant,
+    dynamic_shape,
+    static_shape,
+    wide_dtype,
+    widen,
+)
+from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
+from keras_attention._base.layer import Layer, require_built
+from keras_attention._base.mechanism import METHODS, Mechanism, class_with_methods, is_built_in
+from keras_attention._base.memory import PreparedMemory
+from keras_attention._base.own_score import computed_by
+from keras_attention._base.scale import check_scale
+from keras_attention._base.seeds import read_seed_option
+from keras_attention._core.heads import join_heads, split_heads
+from keras_attention._core.kernels import IMPLEMENTATIONS
 from keras_attention._core.positions import positions
-from keras_attention._core.problem import Modifier
-from keras_attention._core.scores import OwnScore
-from keras_attention._core.substitution import Live
+from keras_attention._core.scores import DotProduct
 from keras_attention._hooks.tap import tappable
 
 
 class AttentionBase(Layer):
-    """Attention with a score of your own: write `score`, and get all the rest.
+    """Attention of your own. Write the parts that differ, and get all the rest.
+
+    For a new score, write `score`. For a whole mechanism, pass `num_heads` and write any of
+    `project_query`, `project_memory`, `score_heads` and `project_output`. Masks, dropout, the
+    tiled path, the cache, maps and `Generator` come with this class.
 
     A subclass with weights creates them in `build(query_shape, value_shape, key_shape=None)`,
     which ends by calling the same method of this class.
@@ -45,6 +55,11 @@ class AttentionBase(Layer):
         implementation: `"plain"`, or, if each score depends on its own query and key alone,
             `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
+        num_heads: The number of query heads. Passing it turns the four methods on. With
+            `"inputs"`, the inputs may bring their own: (batch, heads, length, width).
+        heads_axis: With `num_heads=1`, `False` leaves that axis out of the returned weights.
+        uses_positions: Set it if the projections read `positions`. A single step's query is then
+            refused unless it comes with its `query_offset`.
 
     Examples:
         >>> class Nearest(ka.AttentionBase):
@@ -54,7 +69,6 @@ class AttentionBase(Layer):
         (2, 5, 8)
     """
 
-    _heads: int | None = None  # None if the weights have no heads axis
     position_bias: Any = None
 
     def __init__(
@@ -67,6 +81,9 @@ class AttentionBase(Layer):
         position_bias: Any = None,
         implementation: str = "plain",
         seed: int | None = None,
+        num_heads: int | str | None = None,
+        heads_axis: bool = True,
+        uses_positions: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -74,62 +91,90 @@ class AttentionBase(Layer):
         self.dropout = checks.rate("dropout", dropout)
         self.soft_cap = checks.optional_positive("soft_cap", soft_cap)
         self.sliding_window = checks.optional_integer("sliding_window", sliding_window)
-        self._held_biases = biases = HeldBiases(position_bias)
-        if biases.layers:
-            object.__setattr__(self, "position_bias", biases.as_given(biases.layers))
         self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
-        self._set_seed(seed, draws=self.dropout > 0)
-        self._widths: tuple[Any, ...] = (None, None, None)
-        mechanism: Any = next(cls for cls in type(self).__mro__ if "_attend" in vars(cls))
-        self._has_own_score = mechanism is AttentionBase
-        # Decided now, as a subclass may have another use for the public attribute.
-        self._may_tile = implementation != "plain" or not self._has_own_score
-        if not self._has_own_score and type(self).score is not mechanism.score:
+        self.seed, self.seed_generator = read_seed_option(seed, draws=self.dropout > 0)
+        methods = (
+            AttentionBase if num_heads is None else class_with_methods(type(self), AttentionBase)
+        )
+        self._base_mechanism = mechanism = Mechanism(
+            methods, num_heads, heads_axis, uses_positions, position_bias, implementation
+        )
+        if mechanism.expected.heads:
+            self.num_heads = mechanism.heads
+        if (biases := mechanism.biases).layers:
+            object.__setattr__(self, "position_bias", biases.as_given(biases.layers))
+        if num_heads is not None and type(self).score is not AttentionBase.score:
             raise TypeError(
-                f"{type(self).__name__} overrides `score`, which {mechanism.__name__} computes "
-                "from keys that it has projected beforehand. Subclass `AttentionBase` for a score "
-                "of your own."
+                f"{type(self).__name__} overrides `score`, but its scores come from projected "
+                "queries and keys. Override `score_heads` instead. Subclass `AttentionBase`, "
+                "without `num_heads`, for a `score` of the inputs themselves."
             )
+
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        self._base_mechanism.build(self, query_shape, value_shape, key_shape or value_shape)
+
+    # What a subclass writes.
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
         """Scores (batch, queries, width) against (batch, keys, width): (batch, queries, keys).
 
         Both arrive as float32 or wider, with zeros at padded positions. Scaling comes afterwards.
+
+        A layer that has passed `num_heads` does not override this. There it gives the scores of
+        the layer's projections, with a heads axis if its weights have one.
         """
-        raise NotImplementedError(
-            f"{type(self).__name__} must define `score(self, query, key)`, which returns a "
-            "tensor of shape (batch, queries, keys)."
-        )
-
-    # A mechanism is these two halves. Between its projections, tensors have a heads axis.
-
-    def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """What can be computed without a query. `offset` is the first key's position, or None."""
-        return one_head(key), one_head(value)
-
-    def _attend(
-        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
-    ) -> tuple[Any, ...]:
-        """The output and the weights of queries at the positions `at`."""
-        score = OwnScore(Live(self.weights), None, self)
-        mix, weights = attention(one_head(query), memory.key, memory.value, score=score, **rules)
-        return ops.squeeze(mix, 1), weights
-
-    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
-        if self._has_own_score and any(not layer.built for layer in sublayers(self)):
-            # A user's `score` may call layers of its own, which must have weights before loading.
-            self.score(*(ops.ones((1, 1, n), self._score_dtype) for n in (query_width, key_width)))
-        if self._has_own_score and self._may_tile:
-            check_score_can_be_tiled(self, query_width, key_width)
-        self._freeze_parts()
-        self._held_biases.attach(self, self._heads_for(query_shape) or 1)
-        if self.scale == "learned":
-            start = self._layout.key_width**-0.5
-            self.learned_scale = LearnedScale(
-                start, trainable=self.trainable, dtype=self.dtype_policy, name="learned_scale"
+        mechanism = self._base_mechanism
+        if not mechanism.has_projections:
+            raise NotImplementedError(
+                f"{type(self).__name__} must define `score(self, query, key)`, which returns a "
+                "tensor of shape (batch, queries, keys). Or, to write `project_query` and its "
+                "like, it must pass `num_heads` to `AttentionBase.__init__`."
             )
-            self.learned_scale.build()
+        require_built(self, "score", query, key)
+        query, key = (ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key))
+        value = ops.zeros(
+            (*ops.shape(key)[:-1], mechanism.expected.value_width), self.compute_dtype
+        )
+        heads = mechanism.methods.project_query(self, query, positions(ops.shape(query)[-2]))
+        keys, _ = mechanism.methods.project_memory(self, key, value, positions(ops.shape(key)[-2]))
+        scores = mechanism.score(self)(widen(heads), widen(keys))
+        return scores if mechanism.expected.heads_of(query.shape) else ops.squeeze(scores, 1)
+
+    def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        """From (batch, queries, width) to (batch, heads, queries, a head's width).
+
+        `positions` is int32, (batch or 1, 1, queries, 1), as a `Rotary` takes it. By default, the
+        query's features are divided among the heads.
+        """
+        return split_heads(query, self._base_mechanism.heads)
+
+    def project_memory(
+        self, key: Tensor, value: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The keys and the values, each (batch, heads, keys, width), as the cache will hold them.
+
+        They may have fewer heads than the queries, each shared by consecutive query heads. Values
+        of None mean that the keys serve as values. By default, features are divided among heads.
+        """
+        heads = self._base_mechanism.heads
+        return split_heads(key, heads), split_heads(value, heads)
+
+    @computed_by(lambda _: DotProduct())
+    def score_heads(self, query: Tensor, key: Tensor) -> Tensor:
+        """Scores projected queries against projected keys: (batch, heads, queries, keys).
+
+        Both arrive as float32 or wider, with the same number of heads. By default, the dot product.
+        """
+        return DotProduct()(query, key)
+
+    def project_output(self, mix: Tensor, query: Tensor) -> Tensor:
+        """From each head's mix, (batch, heads, queries, width), to (batch, queries, width).
+
+        `query` is what `project_query` was given. By default, the heads are put side by side.
+        """
+        return mix if len(query.shape) == 4 else join_heads(mix)
+
+    # What it gets.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "value" not in kwargs:
@@ -185,7 +230,31 @@ class AttentionBase(Layer):
             The output, of the query's rank, and if asked for the weights: (batch, queries, keys),
             with heads after batch if the layer has any.
         """
-        return self._respond(Request.among(locals()), Source(value, key, value_mask, key_mask))
+        mechanism, methods = self._base_mechanism, self._base_mechanism.methods
+
+        # Read the arguments.
+        asked = QueryArguments(
+            query,
+            query_mask=query_mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            query_offset=query_offset,
+            segment_ids=segment_ids,
+            use_causal_mask=use_causal_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+        memory = MemoryArguments(value, key, value_mask, key_mask)
+        mechanism.expected.check_call(asked, memory, mechanism.is_positional(self))
+        key, value, key_mask = memory.read(self.compute_dtype)
+        attend = mechanism.read(self, asked, key, key_mask)
+
+        # Project, attend, project.
+        queries = methods.project_query(self, attend.query, attend.positions)
+        keys, values = methods.project_memory(self, key, value, positions(dynamic_shape(key)[-2]))
+        mix, weights = attend(queries, keys, values)
+        output = methods.project_output(self, mix, attend.query)
+        return mechanism.result(self, asked, attend, output, weights)
 
     def prepare(
         self,
@@ -199,19 +268,13 @@ class AttentionBase(Layer):
 
         `key_offset` is the first key's position, for a part that is to join a longer memory.
         """
-        self._require_built("prepare", value, key, mask)
-        value_shape, key_shape = map(self._as_sequence, Source(value, key).shapes)
-        self._check_memory(value_shape, key_shape)
-        inputs.check_padding_mask("mask", mask, value_shape)
-        masks = inputs.mask_of(value, mask), inputs.mask_of(key, mask)
-        if key_offset is not None:
-            keys = ops.shape(value)[-2]
-            key_offset = inputs.read_offset(key_offset, keys, "key_offset")
-        memory = self._remember(Source(value, key, *masks), key_offset)
-        if memory.mask is not None:
-            return memory
-        batch, _, keys, _ = shape_of(memory.key)
-        return memory._replace(mask=ops.ones((batch, keys), "bool"))
+        require_built(self, "prepare", value, key, mask)
+        mechanism = self._base_mechanism
+        inputs.check_padding_mask(
+            "mask", mask, mechanism.expected.check_memory(MemoryArguments(value, key))
+        )
+        given = MemoryArguments(value, key, inputs.mask_of(value, mask), inputs.mask_of(key, mask))
+        return mechanism.prepare(self, given, key_offset)
 
     @tappable
     def attend(
@@ -227,9 +290,32 @@ class AttentionBase(Layer):
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
         segment_ids: Any = None,
+        attention_fn: Callable[..., tuple[Tensor, Tensor]] | None = None,
     ) -> Any:
-        """Equals a full call on the memory that `prepare` was given."""
-        return self._read(*self._against(Request.among(locals()), prepared))
+        """Equals a full call on the memory that `prepare` was given.
+
+        `attention_fn(attend, queries, keys, values)` replaces the step between the projections,
+        and returns `(mix, weights)`. `attend(queries, keys, values)` is that step itself, with this
+        call's masks, scale and dropout.
+        """
+        require_built(self, "attend", query, query_mask, attention_mask, attention_bias, prepared)
+        mechanism, memory = self._base_mechanism, PreparedMemory.read(prepared)
+        asked = QueryArguments(
+            query,
+            query_mask=inputs.mask_of(query, query_mask),
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            query_offset=query_offset,
+            segment_ids=segment_ids,
+            use_causal_mask=use_causal_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+        mechanism.layout(self).check("prepared", "prepare", memory)
+        mechanism.expected.check_queries(
+            asked, tuple(memory.mask.shape), mechanism.is_positional(self)
+        )
+        return mechanism.attend(self, asked, memory, attention_fn=attention_fn)
 
     def get_initial_state(self, prepared: PreparedMemory) -> tuple[Tensor, ...]:
         """What a decoder carries from one `attend_step` to the next: here, nothing."""
@@ -247,185 +333,150 @@ class AttentionBase(Layer):
         output, weights = result if options.get("return_attention_scores") else (result, None)
         return output, weights, state
 
+    def init_cache(self, batch_size: Tensor, max_length: Tensor) -> KeyValueCache:
+        """An empty cache for `step`, with room for `max_length` positions in each row."""
+        require_built(self, "init_cache", batch_size, max_length)
+        layout = self._base_mechanism.layout(self)
+        return empty_cache(
+            layout._replace(heads=layout.heads or self._base_mechanism.input_heads),
+            checks.integer_or_tensor("batch_size", batch_size, minimum=0),
+            checks.integer_or_tensor("max_length", max_length),
+        )
+
+    @tappable
+    def step(
+        self,
+        x: Tensor,
+        cache: KeyValueCache,
+        mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        *,
+        training: bool | None = None,
+        return_attention_scores: bool = False,
+        segment_ids: Any = None,
+        value: Tensor | None = None,
+        key: Tensor | None = None,
+        value_mask: Tensor | None = None,
+    ) -> tuple[Any, ...]:
+        """Causal self-attention for the next positions: returns `(output, cache)`.
+
+        Running past `max_length` raises. XLA cannot raise, so there the output is NaN. A cache
+        that is at least as long as the `sliding_window` never fills.
+
+        Args:
+            x: (batch, steps, width), or (batch, width) for one step.
+            cache: From `init_cache`, or from the last `step`.
+            mask: (batch, steps). The cache remembers it, so prompts of different lengths can share
+                a batch when they are padded on the left.
+            attention_bias: As in a call, with one key for each of the cache's slots.
+            training: Turns dropout on.
+            return_attention_scores: Whether the weights come last, with one key for each slot.
+            segment_ids: Those of the whole sequence, at least up to these positions.
+            value: The values of the same positions, if they are not `x`.
+            key: Their keys, if they are not the values.
+            value_mask: The mask of those two, if it is not `mask`.
+        """
+        require_built(self, "step", x, cache, mask, attention_bias, segment_ids, value, key)
+        mechanism, cache = self._base_mechanism, KeyValueCache.read(cache)
+        mask = inputs.mask_of(x, mask)
+        asked = QueryArguments(
+            x,
+            query_mask=mask,
+            attention_bias=attention_bias,
+            query_offset=cache.index,
+            use_causal_mask=True,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+        new = MemoryArguments(
+            x if value is None else value, key, mask if value_mask is None else value_mask
+        )
+        mechanism.layout(self).check("cache", "init_cache", cache)
+        mechanism.expected.check_step(asked, new, tuple(cache.mask.shape))
+
+        view = CacheView(
+            cache, mechanism.prepare(self, new, cache.index, False), self.sliding_window
+        )
+        asked = asked._replace(
+            attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
+        )
+        result = mechanism.attend(self, asked, view.memory, view.positions)
+        output, *weights = result if return_attention_scores else (result,)
+        fits = ops.reshape(view.fits, (-1, *(1 for _ in output.shape[1:])))
+        checked = ops.where(fits, output, constant(math.nan, output))
+        set_keras_mask(checked, get_keras_mask(output))
+        return checked, view.after, *map(view.by_slot, weights)
+
+    # What Keras asks for.
+
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
-        return (inputs.output_batch(query_shape, value_shape), *query_shape[1:-1], value_shape[-1])
+        mechanism, last_axes = self._base_mechanism, tuple(value_shape[-1:])
+        if mechanism.expected.heads or mechanism.changes_width(AttentionBase):
+            if not self.built:
+                self.build(query_shape, value_shape, key_shape)
+            last_axes = mechanism.layout(self).output_axes
+        return (inputs.output_batch(query_shape, value_shape), *query_shape[1:-1], *last_axes)
 
     def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
         """The shape of what `return_attention_scores=True` adds."""
-        heads = (self._heads,) if self._heads else ()
+        expected = self._base_mechanism.expected
+        heads = (expected.heads,) if expected.heads else ()
         batch = inputs.output_batch(query_shape, value_shape)
-        return (batch, *heads, *query_shape[1:-1], self._as_sequence(value_shape)[1])
+        return (batch, *heads, *query_shape[1:-1], expected.as_sequence(value_shape)[1])
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(inspect.signature(self.call).parameters, args, strict=False), **kwargs)
-        request, source = Request.among(given), Source(*map(given.get, Source._fields))
-        self._check_call(request, source)
-        shapes = tuple(request.query.shape), tuple(source.value.shape)
-        output = keras.KerasTensor(
-            self.compute_output_shape(*shapes), self.compute_dtype, ragged=is_ragged(request.query)
-        )
-        if self._marks_output(request):
-            set_keras_mask(output, request.query_mask)
-        if not request.return_attention_scores:
-            return output
-        return output, keras.KerasTensor(self.compute_weights_shape(*shapes), self._score_dtype)
+        mechanism, (asked, memory) = self._base_mechanism, split_arguments(self.call, args, kwargs)
+        mechanism.expected.check_call(asked, memory, mechanism.is_positional(self))
+        has_heads = len(static_shape(asked.query)) == 4
+        return output_spec(self, asked._replace(query_mask=None) if has_heads else asked, memory)
 
     def get_config(self) -> dict[str, Any]:
+        mechanism = self._base_mechanism
         config = {"scale": self.scale, "dropout": self.dropout, "seed": self.seed}
         # Not every subclass takes these, and one that does not must not be handed them.
         optional = {
             "soft_cap": self.soft_cap,
             "sliding_window": self.sliding_window,
-            "position_bias": self._held_biases.get_config(),
-            "implementation": self.implementation if self._may_tile else None,
+            "position_bias": mechanism.biases.get_config(),
+            "implementation": self.implementation if mechanism.may_tile else None,
         }
-        config.update({name: value for name, value in optional.items() if value is not None})
+        config |= {name: value for name, value in optional.items() if value is not None}
+        if mechanism.has_projections and not is_built_in(type(self), AttentionBase):
+            config |= mechanism.options
         return {**super().get_config(), **config}
 
-    # What stands around every mechanism.
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Leaves out any option that a subclass fixes, as in `super().__init__(num_heads=4)`."""
+        while True:
+            try:
+                return super().from_config(config)
+            except TypeError as error:
+                fixed = re.search(r"multiple values for keyword argument '(\w+)'", str(error))
+                if not fixed or fixed[1] not in config:
+                    raise
+                config = {name: x for name, x in config.items() if name != fixed[1]}
 
-    @property
-    def _layout(self) -> MemoryLayout:
-        return MemoryLayout(1, self._widths[2], self._widths[1])
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # PyTorch keeps sublayers apart, where a method of this class would hide one of its name.
+        if (
+            name in (*METHODS, "init_cache", "step")
+            and on_torch()
+            and isinstance(value, keras.Layer)
+        ):
+            object.__setattr__(self, name, value)
 
-    @property
-    def _uses_positions(self) -> bool:
-        return self.sliding_window is not None or bool(self._held_biases.layers)
 
-    def _as_sequence(self, shape: Shape) -> Shape:
-        """An input's shape, less any heads axis."""
-        return shape
-
-    def _heads_for(self, query: Shape) -> int | None:
-        return self._heads
-
-    def _marks_output(self, request: Request) -> bool:
-        """Whether the output carries the query's mask."""
-        return True
-
-    def _clear(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return clear_padding(x, mask)
-
-    def _respond(self, request: Request, source: Source) -> Any:
-        self._check_call(request, source)
-        return self._read(request, self._remember(source))
-
-    def _against(self, request: Request, prepared: Any) -> tuple[Request, PreparedMemory]:
-        """The arguments of `attend`, once checked."""
-        self._require_built("attend", *request, prepared)
-        request = request._replace(query_mask=inputs.mask_of(request.query, request.query_mask))
-        memory = PreparedMemory.read(prepared)
-        self._layout.check("prepared", "prepare", memory, self.compute_dtype)
-        self._check_request(request, tuple(memory.mask.shape))
-        return request, memory
-
-    def _remember(self, source: Source, offset: Tensor | None = None) -> PreparedMemory:
-        value, key, value_mask, key_mask = source
-        shared = key is None or key is value
-        key, key_mask = inputs.read_sequence(value if shared else key, key_mask, self.compute_dtype)
-        value, value_mask = inputs.read_sequence(value, value_mask, self.compute_dtype)
-        mask = all_of(value_mask, key_mask)
-        value = self._clear(value, mask)
-        key = value if shared else self._clear(key, mask)
-        return PreparedMemory(*self._keys_and_values(key, value, offset), mask)
-
-    def _read(
-        self, request: Request, memory: PreparedMemory, keys_at: Tensor = None, **options: Any
-    ) -> Any:
-        """`keys_at` has the keys' positions, if not 0, 1, 2…. `options` go to `_attend`."""
-        self._check_build_was_finished()
-        query, mask = inputs.read_sequence(request.query, request.query_mask, self.compute_dtype)
-        examples, _, keys, _ = shape_of(memory.key)
-        query, mask = (
-            inputs.for_each_example(query, examples),
-            inputs.for_each_example(mask, examples),
-        )
-        (batch, *_, queries, _), heads = shape_of(query), self._heads_for(query.shape)
-        shape = (batch, heads or 1, queries, keys)
-        at, from_zero = None, request.query_offset is None and keys_at is None
-        if request.use_causal_mask or self._uses_positions:
-            at = positions(queries, inputs.read_offset(request.query_offset, queries))
-            keys_at = turn(positions(keys)) if keys_at is None else keys_at
-
-        modifiers: list[Modifier] = [
-            Mask(spread(x))
-            for spread, x in ((per_key, memory.mask), (per_query, mask))
-            if x is not None
-        ]
-        if request.use_causal_mask or self.sliding_window:
-            causal, window = request.use_causal_mask, self.sliding_window
-            modifiers.append(Band.of(at, keys_at, causal, window, from_zero))
-        if request.segment_ids is not None:
-            modifiers.append(read_segments(request.segment_ids, queries, keys))
-        if request.attention_mask is not None:
-            modifiers.append(Mask(inputs.read_pairwise(request.attention_mask, "bool", shape)))
-        if self.soft_cap:
-            modifiers.append(SoftCap(self.soft_cap))
-        if request.attention_bias is not None:
-            bias = inputs.read_pairwise(request.attention_bias, self._score_dtype, shape)
-            modifiers.append(Bias(bias))
-        modifiers += self._held_biases.modifiers(at, keys_at)
-
-        output, weights, *state = self._attend(
-            self._clear(query, mask),
-            memory,
-            at,
-            scale=self._scale_factor(memory.key.shape[-1]),
-            modifiers=modifiers,
-            dropout=self._draw_dropout(self.dropout, request.training, shape),
-            implementation=self.implementation if self._may_tile else "plain",
-            needs_weights=bool(request.return_attention_scores),
-            **options,
-        )
-        mask = mask if self._marks_output(request) else None
-        return request.result(output, state, weights, mask, has_heads=bool(heads))
-
-    def _scale_factor(self, terms: int) -> Tensor | None:
-        if self.scale != "learned":
-            return terms**-0.5 if self.scale is True else self.scale or None
-        return self.learned_scale.factor()
-
-    def _score_inputs(self, query: Tensor, key: Tensor) -> list[Tensor]:
-        """For a mechanism's public `score`."""
-        self._require_built("score", query, key)
-        return [ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key)]
-
-    # Checks.
-
-    def _check_build_was_finished(self) -> None:
-        lacks_scale = self.scale == "learned" and not hasattr(self, "learned_scale")
-        if lacks_scale or not self._held_biases.is_attached:
-            option = 'scale="learned"' if lacks_scale else "position_bias"
-            raise ValueError(
-                f"`{option}` needs {type(self).__name__}.build to end with "
-                "`super().build(query_shape, value_shape, key_shape)`."
-            )
-
-    def _read_widths(self, query: Shape, value: Shape, key: Shape | None) -> tuple[Any, ...]:
-        query, value, key = map(self._as_sequence, (query, value, value if key is None else key))
-        inputs.check_sequence("query", query, or_one_step=True)
-        self._check_memory(value, key)
-        inputs.check_query(query, value)
-        self._widths = widths = (query[-1], value[-1], key[-1])
-        return widths
-
-    def _check_memory(self, value: Shape, key: Shape) -> None:
-        inputs.check_memory(value, key)
-        inputs.check_width("value", value, self._widths[1])
-        inputs.check_width("key", key, self._widths[2])
-
-    def _check_call(self, request: Request, source: Source) -> None:
-        value_shape, key_shape = map(self._as_sequence, source.shapes)
-        self._check_memory(value_shape, key_shape)
-        inputs.check_padding_mask("value_mask", source.value_mask, value_shape)
-        inputs.check_padding_mask("key_mask", source.key_mask, key_shape)
-        self._check_request(request, value_shape)
-
-    def _check_request(self, request: Request, memory: Shape) -> None:
-        shape = inputs.shape_of(request.query)
-        request.check(
-            self._as_sequence(shape), memory, self._heads_for(shape), self._uses_positions
-        )
-        inputs.check_width("query", shape, self._widths[0])
+def output_spec(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
+    """The result of a call on `keras.Input`s."""
+    shapes, dtype = (tuple(asked.query.shape), tuple(memory.value.shape)), layer.compute_dtype
+    output = keras.KerasTensor(
+        layer.compute_output_shape(*shapes), dtype, ragged=is_ragged(asked.query)
+    )
+    set_keras_mask(output, asked.query_mask)
+    if not asked.return_attention_scores:
+        return output
+    return output, keras.KerasTensor(layer.compute_weights_shape(*shapes), wide_dtype(dtype))

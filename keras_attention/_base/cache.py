@@ -4,17 +4,19 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
+from keras_attention._arguments import checks
 from keras_attention._arguments.segments import check_segments, is_pair, sides
 from keras_attention._backend.modes import require
+from keras_attention._backend.portable import pick
 from keras_attention._backend.tensors import Tensor, as_tensor, dtype_of
-from keras_attention._base.memory import PreparedMemory
-from keras_attention._core.heads import turn
+from keras_attention._base.memory import Layout, PreparedMemory
+from keras_attention._core.heads import transposed
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION, positions
 
 
 class KeyValueCache(NamedTuple):
-    """What `MultiHeadAttention.init_cache` and `step` return.
+    """What a query-key layer's `init_cache` and `step` return.
 
     Examples:
         >>> layer, x = ka.MultiHeadAttention(2, 4), np.ones((1, 3, 8))
@@ -25,9 +27,35 @@ class KeyValueCache(NamedTuple):
     """
 
     key: Tensor  # (batch, key/value heads, max_length, key_dim)
-    value: Tensor  # (batch, key/value heads, max_length, value_dim)
+    value: Tensor  # (batch, key/value heads, max_length, value_dim), or None as in `PreparedMemory`
     mask: Tensor  # (batch, max_length): True where a slot holds a token that is not padding
     index: Tensor  # (batch,): the next position. Position p is kept in slot p % max_length
+
+    @classmethod
+    def read(cls, cache: Any) -> "KeyValueCache":
+        """Takes any tuple of the four, since a SavedModel gives back a class of its own."""
+        if not isinstance(cache, tuple) or len(cache) != len(cls._fields):
+            checks.refuse("cache", "be the result of `init_cache` or `step`", type(cache))
+        return cls(*cache)
+
+
+def empty_cache(layout: Layout, batch: Tensor, length: Tensor) -> KeyValueCache:
+    slots = (batch, layout.heads, length)
+    return KeyValueCache(
+        key=ops.zeros((*slots, layout.key_width), layout.key_dtype),
+        value=layout.value_dtype and ops.zeros((*slots, layout.value_width), layout.value_dtype),
+        mask=ops.zeros((batch, length), "bool"),
+        index=ops.zeros((batch,), "int32"),
+    )
+
+
+def cache_of(memory: PreparedMemory, index: Tensor, length: Tensor) -> KeyValueCache:
+    """The cache of `length` slots after the first `index` positions of each row of `memory`."""
+    held = slot_positions(index, length)[:, 0, 0]
+    at = ops.minimum(held, ops.shape(memory.mask)[1] - 1)
+    key, value = (None if x is None else pick(x, at, axis=2) for x in memory[:2])
+    is_real = pick(ops.cast(memory.mask, "int32"), at) > 0
+    return KeyValueCache(key, value, is_real & (held < ops.expand_dims(index, 1)), index)
 
 
 class CacheView:
@@ -38,9 +66,7 @@ class CacheView:
     """
 
     def __init__(self, cache: KeyValueCache, new: PreparedMemory, window: int | None) -> None:
-        (batch, _, steps, _), self.length = ops.shape(new.key), ops.shape(cache.mask)[1]
-        if new.mask is None:
-            new = new._replace(mask=ops.ones((batch, steps), "bool"))
+        steps, self.length = ops.shape(new.key)[2], ops.shape(cache.mask)[1]
         self.fits = cache.index <= self.length - steps
         message = "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
         if window is not None:
@@ -55,11 +81,17 @@ class CacheView:
         self.is_joined = window is not None and new.key.shape[2] != 1
         if self.is_joined:
             parts = zip(cache, new, (2, 2, 1), strict=False)
-            self.memory = PreparedMemory(*(ops.concatenate([a, b], axis) for a, b, axis in parts))
-            self.positions = ops.concatenate([slot_positions(cache), turn(self.at)], axis=3)
+            self.memory = PreparedMemory(
+                *(None if a is None else ops.concatenate([a, b], axis) for a, b, axis in parts)
+            )
+            self.positions = ops.concatenate(
+                [slot_positions(cache.index, self.length), transposed(self.at)], axis=3
+            )
         else:
             self.memory = PreparedMemory(*self.after[:3])
-            self.positions = None if window is None else slot_positions(self.after)
+            self.positions = (
+                None if window is None else slot_positions(self.after.index, self.length)
+            )
 
     def by_key(self, bias: Any) -> Tensor | None:
         """A bias for each slot as one for each key of `memory`."""
@@ -72,7 +104,7 @@ class CacheView:
         """No two keys within one query's window have the same slot."""
         if not self.is_joined:
             return weights
-        goes_to = ops.equal(self.at % self.length, turn(positions(self.length)))
+        goes_to = ops.equal(self.at % self.length, transposed(positions(self.length)))
         old, new = weights[..., : self.length], weights[..., self.length :]
         return old + ops.matmul(new, ops.cast(goes_to, dtype_of(weights)))
 
@@ -87,33 +119,27 @@ class CacheView:
         self.fits = ops.logical_and(self.fits, self.after.index <= given)
         message = "`segment_ids` must have an id for every position so far, the cached ones too."
         whole = require(ops.all(self.fits), message, then=whole)
-        keys_at = slot_positions(self.after) if self.positions is None else self.positions
+        keys_at = (
+            slot_positions(self.after.index, self.length)
+            if self.positions is None
+            else self.positions
+        )
         if not is_pair(ids):
             of_queries = pick(whole, ops.minimum(self.at[:, 0, :, 0], given - 1))
         return of_queries, pick(whole, ops.minimum(keys_at[:, 0, 0], given - 1))
 
 
-def slot_positions(cache: KeyValueCache) -> Tensor:
+def slot_positions(index: Tensor, length: Tensor) -> Tensor:
     """(batch, 1, 1, slots): the position that each slot holds, or is the first to get."""
-    length = ops.shape(cache.mask)[1]
-    slots, last = turn(positions(length)), ops.reshape(cache.index - 1, (-1, 1, 1, 1))
+    slots, last = transposed(positions(length)), ops.reshape(index - 1, (-1, 1, 1, 1))
     return ops.maximum(slots, last - (last - slots) % length)
-
-
-def pick(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
-    """Each example's own `indices`, (batch, n), along an axis. x may be one example for all."""
-    x = ops.moveaxis(x, axis, 1)
-    batch, length, *rest = ops.shape(x)
-    starts = ops.arange(ops.shape(indices)[0], dtype="int32") % batch * length
-    rows = ops.reshape(x, (batch * length, *rest))
-    return ops.moveaxis(ops.take(rows, ops.expand_dims(starts, 1) + indices, axis=0), 1, axis)
 
 
 def write(cache: KeyValueCache, new: PreparedMemory, slots: Tensor) -> KeyValueCache:
     index, length = cache.index + ops.shape(slots)[2], ops.shape(cache.mask)[1]
     key, value, mask = new
     if key.shape[2] != 1:  # of more positions than there are slots, the last stay
-        key, value, slots = (x[:, :, -length:] for x in (key, value, slots))
+        key, value, slots = (None if x is None else x[:, :, -length:] for x in (key, value, slots))
         mask = mask[:, -length:]
     batch, heads, steps, _ = ops.shape(key)
 
@@ -126,7 +152,7 @@ def write(cache: KeyValueCache, new: PreparedMemory, slots: Tensor) -> KeyValueC
     real, added = (ops.cast(x, "float32") for x in (cache.mask, mask))  # a GPU scatters no bools
     return KeyValueCache(
         key=scatter(cache.key, where, key),
-        value=scatter(cache.value, where, value),
+        value=None if value is None else scatter(cache.value, where, value),
         mask=scatter(real, where[:, 0, :, ::2], added) > 0,
         index=index,
     )

@@ -9,7 +9,7 @@ from keras_attention._backend.keras_private import deserialize_part, serialize_p
 from keras_attention._backend.tensors import Tensor, dtype_of, is_floating
 from keras_attention._base.position_bias import PositionBias
 from keras_attention._core.modifiers import Positional
-from keras_attention._core.substitution import Live
+from keras_attention._core.substitution import CurrentWeights
 
 
 class HeldBiases:
@@ -37,9 +37,14 @@ class HeldBiases:
                 layer.trainable = False
         owner.position_bias, self.is_attached = self.as_given(list(self.layers)), True
 
+    def build_any_unbuilt(self, heads: int) -> None:
+        for layer in self.layers:
+            if not layer.built:
+                build_and_check(layer, heads)
+
     def modifiers(self, queries: Tensor, keys: Tensor) -> list[Positional]:
         return [
-            Positional(queries, keys, Live(x.weights), x, getattr(x.bias, "hides", True))
+            Positional(queries, keys, CurrentWeights(x.weights), x, getattr(x.bias, "hides", True))
             for x in self.layers
         ]
 

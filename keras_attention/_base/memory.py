@@ -18,7 +18,7 @@ class PreparedMemory(NamedTuple):
     """
 
     key: Tensor  # (batch, heads, keys, width)
-    value: Tensor  # (batch, heads, keys, width)
+    value: Tensor  # (batch, heads, keys, width), or None where the keys serve as values
     mask: Tensor  # (batch, keys)
 
     @classmethod
@@ -29,18 +29,24 @@ class PreparedMemory(NamedTuple):
         return cls(*prepared)
 
 
-class MemoryLayout(NamedTuple):
-    """The shape of a layer's keys and values, once they are projected."""
+class Layout(NamedTuple):
+    """The shapes and dtypes of what a layer's projections give."""
 
-    heads: int | None  # None for any number
+    heads: Any  # of the keys and values; None for any number
+    query_width: Any
     key_width: Any
     value_width: Any
+    output_axes: tuple[Any, ...]
+    key_dtype: str
+    value_dtype: str | None  # None where the keys serve as values
 
-    def check(self, name: str, maker: str, memory: tuple[Tensor, ...], dtype: str) -> None:
+    def check(self, name: str, maker: str, memory: tuple[Tensor, ...]) -> None:
         """Refuses a prepared memory, or a cache, that another layer made."""
-        shapes = [tuple(x.shape) for x in memory[:3]]
-        batch, keys = (*shapes[2], None, None)[:2]
-        expected = [*((batch, self.heads, keys, width) for width in self[1:]), (batch, keys)]
-        if dtype_of(memory[1]) != dtype or not all(map(same_shape, shapes, expected)):
+        shapes = [None if x is None else tuple(x.shape) for x in memory[:3]]
+        batch, keys = (*(shapes[2] or ()), None, None)[:2]
+        key, value = ((batch, self.heads, keys, n) for n in (self.key_width, self.value_width))
+        expected = [key, value if self.value_dtype else None, (batch, keys)]
+        dtype, found = self.value_dtype or self.key_dtype, dtype_of(memory[memory[1] is not None])
+        if found != dtype or not all(map(same_shape, shapes, expected)):
             rule = f"come from this layer's `{maker}`: {dtype}, of shapes {expected}"
-            checks.refuse(name, rule, (dtype_of(memory[1]), shapes))
+            checks.refuse(name, rule, (found, shapes))

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_attention._arguments.checks import is_number, refuse
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.tensors import Tensor, wide_dtype
 from keras_attention._base.layer import Layer
 
 
@@ -35,4 +35,4 @@ class LearnedScale(Layer):
         self.log_scale = self.add_weight(shape=(), initializer=start, name="log_scale")
 
     def factor(self) -> Tensor:
-        return ops.exp(ops.cast(self.log_scale, self._score_dtype))
+        return ops.exp(ops.cast(self.log_scale, wide_dtype(self.compute_dtype)))

@@ -1,17 +1,39 @@
-"""The seeds of hashed dropout, from a layer's `SeedGenerator`."""
+"""The seeds of hashed dropout and of sampling."""
 
 import contextlib
 from contextvars import ContextVar
 from typing import Any
 
+import keras
 from keras import ops
 
-from keras_attention._backend.modes import replica_id
+from keras_attention._arguments import checks
+from keras_attention._backend.modes import random_seed, replica_id
 from keras_attention._backend.tensors import Tensor
-from keras_attention._core.dropout import fold_in
+from keras_attention._core.dropout import Draws, Dropout, fold_in
 from keras_attention._hooks.patching import holding
 
 FIXED: ContextVar[tuple[Any, Tensor]] = ContextVar("fixed seed", default=(None, None))
+
+
+def read_seed_option(seed: Any, draws: bool) -> tuple[int | None, Any]:
+    """A layer's `seed`, and its `SeedGenerator` if it `draws`."""
+    seed = None if seed is None else checks.integer("seed", seed, minimum=0)
+    return seed, keras.random.SeedGenerator(seed) if draws else None
+
+
+def draw_dropout(seed: Any, rate: float, shape: tuple[Tensor, ...]) -> Dropout | None:
+    return Dropout(rate, Draws.of(read_seed(seed), shape)) if rate else None
+
+
+def read_seed(seed: Any) -> Tensor:
+    """An int32 scalar from an integer, or a new one from a `SeedGenerator` or from None."""
+    if isinstance(seed, keras.random.SeedGenerator):
+        return next_seed(seed)
+    if seed is None:
+        return random_seed()
+    seed = checks.integer_or_tensor("seed", seed, minimum=0)
+    return ops.convert_to_tensor(seed % 2**31 if isinstance(seed, int) else seed, "int32")
 
 
 def next_seed(generator: Any) -> Tensor:

@@ -19,7 +19,7 @@ from keras_attention._backend.keras_private import (
 from keras_attention._base.layer import check_model, register
 from keras_attention._convert.copying import Copier
 from keras_attention._convert.references import is_backend_variable, links_to
-from keras_attention._core.attention import IMPLEMENTATIONS
+from keras_attention._core.kernels import IMPLEMENTATIONS
 from keras_attention._hooks.keras_tap import MULTI_HEAD
 from keras_attention._layers.multi_head.layer import MultiHeadAttention
 from keras_attention._layers.multi_head.projection import own_policy, quantization_config
@@ -120,7 +120,9 @@ class GroupedQueryAttention(MultiHeadAttention):
     this one's weights are saved under its class name and its attribute names, the private ones.
     """
 
-    _erases_masks = False
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._like_keras.erases_masks = False
 
     def __dir__(self) -> list[str]:
         return [x for x in super().__dir__() if x.startswith("_") or not x.endswith("_dense")]

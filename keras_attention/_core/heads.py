@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_attention._backend.modes import is_eager, tf
+from keras_attention._backend.portable import matmul_transposed
 from keras_attention._backend.tensors import Tensor
 
 
@@ -20,13 +20,11 @@ def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
 
 
 def dot_products(x: Tensor, shared: Tensor) -> Tensor:
-    """x @ turn(shared). A graph's optimizer spares the turning, and eagerly this does."""
-    if not is_eager(x):
-        return grouped_matmul(x, turn(shared))
-    return regroup(tf.matmul(regroup(x, shared.shape[1]), shared, transpose_b=True), x.shape[1])
+    """x @ transposed(shared), where `shared` may have fewer heads than x."""
+    return regroup(matmul_transposed(regroup(x, shared.shape[1]), shared), x.shape[1])
 
 
-def turn(x: Tensor) -> Tensor:
+def transposed(x: Tensor) -> Tensor:
     """Transposes each head's matrix."""
     return ops.transpose(x, (0, 1, 3, 2))
 
@@ -34,6 +32,22 @@ def turn(x: Tensor) -> Tensor:
 def one_head(x: Tensor) -> Tensor:
     """(batch, length, width) to (batch, 1, length, width)."""
     return ops.expand_dims(x, 1)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """Divides the features of (batch, length, width) among heads, unless x has its heads."""
+    if len(x.shape) == 4 or heads == 1:
+        return x if len(x.shape) == 4 else one_head(x)
+    if x.shape[-1] % heads:
+        raise ValueError(f"{heads} heads cannot share a width of {x.shape[-1]}. Project it first.")
+    return swap_heads_and_length(ops.reshape(x, (*ops.shape(x)[:2], heads, x.shape[-1] // heads)))
+
+
+def join_heads(x: Tensor) -> Tensor:
+    if x.shape[1] == 1:
+        return ops.squeeze(x, 1)
+    batch, heads, length, width = ops.shape(x)
+    return ops.reshape(swap_heads_and_length(x), (batch, length, heads * width))
 
 
 def swap_heads_and_length(x: Tensor) -> Tensor:

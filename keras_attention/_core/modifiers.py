@@ -10,7 +10,7 @@ from keras_attention._backend.portable import is_minus_infinity
 from keras_attention._backend.tensors import Tensor, dtype_of
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
-from keras_attention._core.problem import BY_PAIR, WHOLE, Modifier, Survey, tensor
+from keras_attention._core.problem import BY_PAIR, WHOLE, Modifier, TileSummary, tensor
 from keras_attention._core.substitution import substituted
 
 
@@ -24,7 +24,7 @@ class Mask(Modifier):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return logits, self.allowed
 
-    def reach(self, tiles: Survey) -> Tensor:
+    def reach(self, tiles: TileSummary) -> Tensor:
         return tiles.any(self.allowed)
 
 
@@ -60,7 +60,7 @@ class Band(Modifier):
         late_enough = None if self.first is None else keys >= comparable(self.first)
         return logits, all_of(late_enough, keys <= comparable(self.last))
 
-    def reach(self, tiles: Survey) -> Tensor:
+    def reach(self, tiles: TileSummary) -> Tensor:
         return tiles.overlap(self.first, self.last, self.key_positions)
 
 
@@ -75,7 +75,7 @@ class Segments(Modifier):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return logits, ops.equal(comparable(self.queries), comparable(self.keys))
 
-    def reach(self, tiles: Survey) -> Tensor:
+    def reach(self, tiles: TileSummary) -> Tensor:
         return tiles.overlap(self.queries, self.queries, self.keys)
 
     @property
@@ -100,7 +100,7 @@ class Bias(Modifier):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return logits + self.bias, ops.logical_not(is_minus_infinity(self.bias))
 
-    def reach(self, tiles: Survey) -> Tensor:
+    def reach(self, tiles: TileSummary) -> Tensor:
         return tiles.any(ops.logical_not(is_minus_infinity(self.bias)))
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 from keras import ops
 
+from keras_attention._backend.modes import is_traced
 from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 
 LAST_POSITION = 2**31 - 1  # they are int32
@@ -10,8 +11,13 @@ LAST_POSITION = 2**31 - 1  # they are int32
 
 def positions(length: Tensor, offset: Tensor | None = None) -> Tensor:
     """(batch or 1, 1, length, 1): `length` positions, from each row's `offset`."""
-    steps = ops.reshape(ops.arange(length, dtype="int32"), (1, 1, -1, 1))
-    return steps if offset is None else steps + ops.reshape(offset, (-1, 1, 1, 1))
+    if isinstance(length, int) and not is_traced():  # where one operation is quicker than several
+        steps = ops.convert_to_tensor(np.arange(length, dtype="int32").reshape(1, 1, -1, 1))
+    else:
+        steps = ops.reshape(ops.arange(length, dtype="int32"), (1, 1, -1, 1))
+    if offset is None:
+        return steps
+    return steps + ops.reshape(ops.cast(offset, "int32"), (-1, 1, 1, 1))
 
 
 def angles_at(positions: Tensor, frequencies: np.ndarray, dtype: str) -> Tensor:

@@ -86,7 +86,7 @@ class Score(Part):
         return None
 
 
-class Survey(Protocol):
+class TileSummary(Protocol):
     """Answers for all tiles at once, as booleans that broadcast to (batches, rows, columns)."""
 
     def any(self, mask: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class Modifier(Part):
         """The new logits, and True where a query may read a key, or None if it may everywhere."""
         raise NotImplementedError
 
-    def reach(self, tiles: Survey) -> Tensor | None:
+    def reach(self, tiles: TileSummary) -> Tensor | None:
         """False for the tiles that it hides whole, or None if it cannot tell of any."""
         return None
 
@@ -137,6 +137,5 @@ class Problem(Part):
     score: Score = dataclasses.field(default_factory=Score)
     modifiers: tuple[Modifier, ...] = ()
     dropout: Any = None  # a part that is called on weights
-
-
-Plain = Callable[[Problem], tuple[Tensor, Tensor]]  # the equation itself: the mix and the weights
+    needs_weights: bool = False
+    needs_log_sum_exp: bool = False

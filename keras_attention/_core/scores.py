@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from keras import ops
 
-from keras_attention._arguments.checks import refuse_shape
 from keras_attention._backend.modes import is_for_xla, is_traced, on_tensorflow
 from keras_attention._backend.portable import project
-from keras_attention._backend.tensors import Tensor, dtype_of, same_shape, widen
-from keras_attention._core.heads import dot_products, grouped_matmul, regroup, turn
+from keras_attention._backend.tensors import Tensor, dtype_of, widen
+from keras_attention._core.heads import dot_products, grouped_matmul, regroup, transposed
 from keras_attention._core.problem import WHOLE, Score, tensor
-from keras_attention._core.substitution import substituted
 
 MOST_HIDDEN_ELEMENTS = 2**24
 
@@ -32,11 +29,11 @@ class DotProduct(Score):
         return self, query * ops.convert_to_tensor(factor, dtype_of(query))
 
     def pullback(self, query: Tensor, key_heads: int) -> Callable[..., list[Tensor]]:
-        turned = turn(regroup(query, key_heads))  # once for all keys
+        flipped = transposed(regroup(query, key_heads))  # once for all keys
 
         def gradients(key: Tensor, of_scores: Tensor) -> list[Tensor]:
             of_scores = ops.cast(of_scores, dtype_of(key))
-            return [grouped_matmul(of_scores, key), turned @ regroup(of_scores, key_heads)]
+            return [grouped_matmul(of_scores, key), flipped @ regroup(of_scores, key_heads)]
 
         return gradients
 
@@ -68,30 +65,3 @@ class Additive(Score):
 
     def numbers_per_pair(self, width: int) -> int:
         return width
-
-
-@dataclass(frozen=True)
-class OwnScore(Score):
-    """A layer's `score` method, which has no heads axis."""
-
-    TILE = (128, 128, 2**19)
-    calls_a_layer = True
-    weights: tuple[Tensor, ...] = tensor(WHOLE)
-    factor: Tensor | None = tensor(WHOLE)
-    layer: Any = None
-
-    def __call__(self, query: Tensor, key: Tensor) -> Tensor:
-        with substituted(self.layer, self.weights):
-            scores = self.layer.score(ops.squeeze(query, 1), ops.squeeze(key, 1))
-        expected = (query.shape[0], query.shape[2], key.shape[2])
-        if not same_shape(tuple(scores.shape), expected):
-            rule = f"have shape (batch, queries, keys), here {expected}"
-            refuse_shape("score(query, key)", rule, scores.shape)
-        scores = ops.cast(ops.expand_dims(scores, 1), dtype_of(query))
-        return scores if self.factor is None else scores * self.factor
-
-    def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
-        return replace(self, factor=ops.convert_to_tensor(factor, dtype_of(query))), query
-
-    def numbers_per_pair(self, width: int) -> int:
-        return width  # as if it formed every pair of vectors

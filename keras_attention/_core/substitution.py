@@ -9,14 +9,14 @@ import keras
 from keras_attention._backend.tensors import Tensor
 
 
-class Live(tuple[Tensor, ...]):
-    """A layer's weights themselves. A kernel replaces them by a tuple of tensors."""
+class CurrentWeights(tuple[Tensor, ...]):
+    """A layer's weights themselves, as they are now. A kernel replaces them by tensors."""
 
 
 @contextlib.contextmanager
 def substituted(layer: Any, values: Sequence[Tensor]) -> Iterator[None]:
     """Inside, `layer.weights` read as `values`."""
-    if isinstance(values, Live):
+    if isinstance(values, CurrentWeights):
         yield
         return
     pairs = list(zip(layer.weights, values, strict=True))

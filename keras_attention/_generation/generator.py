@@ -9,15 +9,15 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend import compiling as compiled
+from keras_attention._backend import compiling
 from keras_attention._backend.files import save_served
-from keras_attention._backend.modes import is_abstract, is_traced, on_tensorflow, tf
+from keras_attention._backend.modes import is_abstract, is_traced, on_tensorflow
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.layer import check_model
 from keras_attention._base.seeds import next_seed
 from keras_attention._core.dropout import fold_in
 from keras_attention._generation.options import ZERO_UNLESS_GIVEN, LeftOut, Options
-from keras_attention._generation.passes import Job, Passes
+from keras_attention._generation.passes import CallInputs, Passes
 from keras_attention._generation.prompts import Prompts, warn_of_dropped_zeros
 from keras_attention._generation.runner import Runner
 from keras_attention._generation.step.limits import Limits
@@ -96,7 +96,7 @@ class Generator:
         if getattr(model, "inputs", None):
             self._runner()
 
-    @compiled.without_autograph
+    @compiling.without_autograph
     def __call__(self, inputs: Nest, max_new_tokens: Any) -> SearchResult:
         """Continues each row's prompt.
 
@@ -121,19 +121,22 @@ class Generator:
             prompts = prompts if size is None else prompts.requiring_ids(x, spec.name, size)
 
         seeds = self._seeds(options)
-        announce(options.ends, options.width.beams, seeds)
+        announce(options.ends, options.beams.size, seeds)
         seed = ops.zeros((), "int32") if seeds is None else next_seed(seeds)
         if seeds is not None and options.seed is None and is_traced():
             seed = fold_in(seed, fresh_seed())  # or each load of a saved graph would start alike
-        job = Job(others, prompts, limit, limit, seed)
-        return runner.in_a_trace(job) if is_abstract(job) else runner.from_python(job)
+        call = CallInputs(others, prompts, limit, limit, seed)
+        return runner.in_a_trace(call) if is_abstract(call) else runner.from_python(call)
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
-        """Prints how each layer is computed: once, at each step, from a cache, or all again."""
+        """Prints how each layer is computed and, if it is recomputed at every step, why."""
         runner = self._runner()
         rows = runner.passes.findings.plan.describe()
         width = max(len(name) for name, _ in rows)
         lines = [f"{name:{width}}  {how}" for name, how in rows]
+        lines += filter(
+            None, [*runner.passes.findings.remarks, runner.limits.error, runner.xla_error]
+        )
         if runner.reruns:
             lines.append(f"Calls that failed their check, and ran without a cache: {runner.reruns}")
         print_fn("\n".join(lines))
@@ -148,8 +151,8 @@ class Generator:
             raise ValueError("`export` needs the TensorFlow backend. Load the `.keras` file there.")
         limit, model = checks.integer("max_new_tokens", max_new_tokens), self._runner().passes.model
         signature = [
-            tf.TensorSpec(
-                (None, None) if i == model.target else (None, *x.shape[1:]), x.dtype, x.name
+            keras.KerasTensor(
+                (None, None) if i == model.target else (None, *x.shape[1:]), x.dtype, name=x.name
             )
             for i, x in enumerate(model.specs)
         ]
@@ -165,7 +168,7 @@ class Generator:
         if not options.sampling.temperature:
             return None
         if self._seeded_with != [options.seed]:
-            with compiled.right_now():
+            with compiling.right_now():
                 self._seed_generator = keras.random.SeedGenerator(options.seed)
             self._seeded_with = [options.seed]
         return self._seed_generator
@@ -198,7 +201,7 @@ def check_options(options: Options, findings: Findings) -> None:
     check_ids("suppress_ids", options.rules.suppress_ids, findings.output_ids)
     lacks_logits = findings.gives_probabilities or findings.gives_log_probabilities
     # Beam search penalizes log-probabilities in any case.
-    if lacks_logits and options.rules.repetition_penalty != 1 and options.width.beams == 1:
+    if lacks_logits and options.rules.repetition_penalty != 1 and options.beams.size == 1:
         warnings.warn(
             "The model ends in a softmax, so `repetition_penalty` applies to log-probabilities. "
             "That gives another text than it does on logits. To penalize the logits, give "

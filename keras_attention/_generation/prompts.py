@@ -6,14 +6,10 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_attention._backend.modes import is_abstract, require
+from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Tensor, to_numpy
-from keras_attention._base.cache import pick
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._search.exporting import EXPORT
-
-
-def places(length: Tensor) -> Tensor:
-    return ops.expand_dims(ops.arange(length, dtype="int32"), 0)
 
 
 class Prompts(NamedTuple):

@@ -1,4 +1,4 @@
-"""Settings and stand-ins that hold for one thread and for one block."""
+"""Changes a setting, or a method of another package, for one thread and for one block."""
 
 import contextlib
 import functools

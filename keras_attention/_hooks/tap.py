@@ -1,35 +1,37 @@
-"""The tap: a listener stands in for every attention call of this thread, for one block."""
+"""The tap: for one block of one thread, a listener stands in for the calls that it names.
+
+This package's methods are marked `tappable`. Keras's are patched, and only while someone listens.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
-from keras_attention._hooks.patching import holding
+from keras_attention._hooks.patching import Method, functions_as_python, holding, intercepting
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-class Looking(int):
-    """True, from a listener: asking for the weights this way must change no output."""
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-LOOKING = Looking(True)
+class AskedByListener(int):
+    """True, for `return_attention_scores`. Asking for the weights this way changes no output."""
+
+
+ASKED_BY_LISTENER = AskedByListener(True)
 
 
 class Call(NamedTuple):
-    """A call that has not run yet. If asked for, the weights come last in its result."""
+    """A call that has not run yet."""
 
     layer: Any
     method: Callable[..., Any]
     arguments: dict[str, Any]  # those that were given, by name, in the signature's order
 
-    @classmethod
-    def of(cls, method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> "Call":
-        _, *arguments = inspect.signature(method).bind(layer, *args, **kwargs).arguments.items()
-        return cls(layer, method, dict(arguments))
+    @property
+    def name(self) -> str:
+        return self.method.__name__
 
     def bind(self, **changes: Any) -> inspect.BoundArguments:
         bound = inspect.signature(self.method).bind_partial(self.layer)
@@ -40,41 +42,43 @@ class Call(NamedTuple):
         bound = self.bind(**changes)
         return self.method(*bound.args, **bound.kwargs)
 
-    def run_with_weights(self) -> tuple[Any, Any]:
-        """What the caller asked for, and the weights."""
-        if self.arguments.get("return_attention_scores"):
-            return (full := self.run()), full[-1]
-        *result, weights = self.run(return_attention_scores=LOOKING)
-        return (result[0] if len(result) == 1 else tuple(result)), weights
+
+class Listener(NamedTuple):
+    """While it runs, nothing is heard, unless it calls `listening` again for the inner calls."""
+
+    hears: Callable[[Any, str], bool]  # given a layer and the name of its method
+    stand_in: Callable[[Call], Any]
 
 
-LISTENER: ContextVar[Callable[[Call], Any] | None] = ContextVar("listener", default=None)
-MUTED: ContextVar[tuple[Any, ...]] = ContextVar("muted", default=())
+LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-def tapping(listener: Callable[[Call], Any]) -> contextlib.AbstractContextManager[None]:
-    """Inside, a call's result is `listener(call)`."""
+def listening(listener: Listener | None) -> contextlib.AbstractContextManager[None]:
     return holding(LISTENER, listener)
 
 
-def untapped(layer: Any) -> contextlib.AbstractContextManager[None]:
-    """For calls of `layer` that are only parts of one that the listener has seen."""
-    return holding(MUTED, (*MUTED.get(), layer))
+@contextlib.contextmanager
+def tapping(methods: Iterable[Method]) -> Iterator[None]:
+    """Inside, these methods of other packages are tappable too, and `tf.function`s are Python."""
+    with contextlib.ExitStack() as stack:
+        for owner, name in methods:
+            stack.enter_context(intercepting(owner, name, hear))
+        stack.enter_context(functions_as_python())
+        yield
 
 
-def hear(
-    kind: type[Call], method: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any
-) -> Any:
+def hear(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     listener = LISTENER.get()
-    if listener is None or layer in MUTED.get():
+    if listener is None or not listener.hears(layer, method.__name__):
         return method(layer, *args, **kwargs)
-    with untapped(layer):
-        return listener(kind.of(method, layer, args, kwargs))
+    _, *arguments = inspect.signature(method).bind(layer, *args, **kwargs).arguments.items()
+    with listening(None):
+        return listener.stand_in(Call(layer, method, dict(arguments)))
 
 
-def tappable(method: Method) -> Method:
+def tappable(method: Function) -> Function:
     @functools.wraps(method)
     def tapped(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return hear(Call, method, layer, *args, **kwargs)
+        return hear(method, layer, *args, **kwargs)
 
-    return cast(Method, tapped)
+    return cast(Function, tapped)

@@ -1,18 +1,19 @@
 """What changes without each head."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend.keras_private import projections
-from keras_attention._backend.tensors import dtype_of, to_floats
+from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
+from keras_attention._base.attention_base import AttentionBase
 from keras_attention._hooks.patching import intercepting
 from keras_attention._hooks.tap import Call
 from keras_attention._inspection.listening import Choice, Listening
+from keras_attention._inspection.weights import MIXES_HEADS
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 
@@ -45,32 +46,24 @@ def head_effects(
     listening, heads = Listening(model, inputs, layers), {}
 
     def measured(without: tuple[str, int] | None) -> np.ndarray:
-        # The key of the call that each output projection serves, and whether it does so only once.
-        serving: dict[Any, tuple[str, bool]] = {}
+        def stand_in(key: str, call: Call) -> Any:
+            def silence(mix: Tensor, axis: int) -> Tensor:
+                heads[key] = count = mix.shape[axis]
+                if without is None or without[0] != key:
+                    return mix
+                kept = np.arange(count).reshape(-1, *[1] * (-axis - 1)) != without[1]
+                return mix * ops.cast(kept, dtype_of(mix))
 
-        def note(key: str, call: Call) -> Any:
-            has_steps = isinstance(call.layer, AttentionRNN)
-            dense = projections(call.layer.attention if has_steps else call.layer).get("output")
-            serving[dense] = key, not has_steps
-            result = call.run()
-            if has_steps:
-                del serving[dense]
-            return result
+            layer = call.layer.attention if isinstance(call.layer, AttentionRNN) else call.layer
+            if call.name == MIXES_HEADS:
+                mix, weights = call.run()
+                return silence(mix, -2), weights
+            if not isinstance(layer, AttentionBase):
+                return call.run()
+            with changing_the_mix(layer, lambda mix: silence(mix, -3)):
+                return call.run()
 
-        def project(call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if layer not in serving:
-                return call(layer, *args, **kwargs)
-            (key, once), (mix, *rest) = serving[layer], args
-            if once:
-                del serving[layer]
-            heads[key] = mix.shape[-2]
-            if without is not None and without[0] == key:
-                mix *= ops.cast(np.arange(heads[key])[:, None] != without[1], dtype_of(mix))
-            return call(layer, mix, *rest, **kwargs)
-
-        with intercepting(keras.layers.Layer, "__call__", project):
-            outputs = listening.run(note)
-        return to_floats(measure(outputs))
+        return to_floats(measure(listening.run(stand_in)))
 
     whole = measured(None)
     if not heads:
@@ -79,3 +72,15 @@ def head_effects(
         key: np.array([measured((key, head)) - whole for head in range(count)])
         for key, count in heads.items()
     }
+
+
+def changing_the_mix(layer: AttentionBase, change: Callable[[Tensor], Tensor]) -> Any:
+    """Inside, `change` comes before the layer's `project_output`, if it has heads of its own."""
+    if not layer._base_mechanism.expected.heads:
+        return contextlib.nullcontext()
+
+    def project_output(method: Any, called: Any, mix: Tensor, query: Tensor) -> Tensor:
+        return method(called, change(mix) if called is layer else mix, query)
+
+    owner = next(x for x in layer._base_mechanism.methods.__mro__ if "project_output" in vars(x))
+    return intercepting(owner, "project_output", project_output)

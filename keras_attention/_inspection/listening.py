@@ -8,17 +8,17 @@ from typing import Any, NoReturn, TypeAlias
 import keras
 
 from keras_attention._arguments import checks
-from keras_attention._backend.keras_private import sublayers
+from keras_attention._backend.keras_private import WEIGHING_METHODS, sublayers
 from keras_attention._backend.modes import is_traced
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import check_model, required_arguments
-from keras_attention._hooks.keras_tap import KERAS_LAYERS, tapping_keras
-from keras_attention._hooks.patching import functions_as_python
-from keras_attention._hooks.tap import Call, tapping
+from keras_attention._hooks.keras_tap import KERAS_LAYERS, weighing_methods
+from keras_attention._hooks.tap import Call, Listener, listening, tapping
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
+METHODS = ("call", "attend", "step", *WEIGHING_METHODS)
 
 
 class Listening:
@@ -56,6 +56,16 @@ class Listening:
         """The model's outputs, where each chosen call's result is `stand_in(key, call)`."""
         calls, keys = Counter[str](), []
 
+        def listener(muted: tuple[Any, ...]) -> Listener:
+            """Calls of the `muted` layers are only parts of one that has been heard."""
+
+            def heard(call: Call) -> Any:
+                inner = call.layer.attention if isinstance(call.layer, AttentionRNN) else None
+                with listening(listener((*muted, id(call.layer), id(inner)))):
+                    return hear(call)
+
+            return Listener(lambda layer, name: name in METHODS and id(layer) not in muted, heard)
+
         def hear(call: Call) -> Any:
             path = self.paths.get(call.layer, call.layer.name)
             keys.append(key := f"{path}:{calls[path]}" if calls[path] else path)
@@ -73,9 +83,8 @@ class Listening:
         try:
             # The scope discards what the call assigns, such as a stateful RNN's states.
             with (
-                tapping(hear),
-                tapping_keras(self.paths),
-                functions_as_python(),
+                tapping(weighing_methods(self.paths)),
+                listening(listener(())),
                 keras.StatelessScope(),
             ):
                 outputs = call_on(self.model, self.inputs)

@@ -1,6 +1,5 @@
 """Runs a model once, and collects the weights of its attention layers."""
 
-import math
 import weakref
 from typing import Any
 
@@ -8,13 +7,10 @@ import numpy as np
 from keras import ops, tree
 
 from keras_attention._arguments import checks
-from keras_attention._arguments.inputs import shape_of
-from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.tensors import wide_dtype, widen
-from keras_attention._hooks.keras_tap import KerasCall
+from keras_attention._backend.tensors import widen
 from keras_attention._hooks.tap import Call
 from keras_attention._inspection.listening import Choice, Listening
-from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
+from keras_attention._inspection.weights import bytes_of_weights, run_with_weights
 
 MAX_BYTES = 2**30
 # By id, the maps that have more rows than their inputs had examples, as attention in windows does.
@@ -56,7 +52,7 @@ def attention_maps(
                 f"{max_bytes:,}. Pick fewer layers, as in `layers=[{key!r}]`, give fewer or "
                 f"shorter inputs, or raise `max_bytes`. The layers are {listening.known}."
             )
-        result, weights = call.run_with_weights()
+        result, weights = run_with_weights(call)
         if weights is None:
             listening.refuse(f"'{key}' computes no weights. Leave it out with `layers=[...]`.")
         maps[key] = ops.convert_to_numpy(widen(weights))
@@ -66,18 +62,3 @@ def attention_maps(
     batches = [x.shape[0] for x in tree.flatten(inputs) if len(getattr(x, "shape", ()))]
     IN_PARTS.update({id(x): x for x in maps.values() if batches and len(x) > max(batches)})
     return maps
-
-
-def bytes_of_weights(call: Call) -> int:
-    def shape(x: Any) -> Any:
-        x = x[2] if isinstance(x, tuple) else x  # the mask of a cache, or of a prepared memory
-        return tuple(x.bounding_shape()) if is_ragged(x) else shape_of(x)
-
-    layer, given = call.layer, call.arguments
-    if isinstance(call, KerasCall):
-        return call.count_weights() * np.dtype(wide_dtype(layer.compute_dtype)).itemsize
-    layer = layer.attention if isinstance(layer, AttentionRNN) else layer
-    query = shape(next(iter(given.values())))
-    memory = [shape(given[x]) for x in ("value", "memory", "prepared", "cache") if x in given]
-    weights: Any = layer.compute_weights_shape(query, *memory) if memory else query[:-1]
-    return math.prod(map(int, weights)) * np.dtype(wide_dtype(layer.compute_dtype)).itemsize

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from keras import ops
-
 from keras_attention._arguments import checks
+from keras_attention._arguments.inputs import output_batch, read_widths
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Shape, Tensor, widen
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import WeightOptions, register
-from keras_attention._base.memory import MemoryLayout, PreparedMemory
-from keras_attention._core.attention import attention
+from keras_attention._base.layer import register
+from keras_attention._base.own_score import computed_by
+from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.heads import one_head
 from keras_attention._core.scores import Additive
 
@@ -65,14 +64,19 @@ class BahdanauAttention(AttentionBase):
             position_bias=position_bias,
             implementation=implementation,
             seed=seed,
+            num_heads=1,
+            heads_axis=False,
             **kwargs,
         )
         self.units = checks.integer("units", units)
         self.use_bias = checks.flag("use_bias", use_bias)
-        self._options = WeightOptions(locals())
+        self._options = WeightOptions(
+            kernel=(kernel_initializer, kernel_regularizer, kernel_constraint),
+            bias=(bias_initializer, bias_regularizer, bias_constraint),
+        )
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
+        query_width, _, key_width = read_widths(query_shape, value_shape, key_shape)
         add = self._options.add
         self.query_kernel = add(self, "query_kernel", (query_width, self.units))
         self.key_kernel = add(self, "key_kernel", (key_width, self.units))
@@ -80,26 +84,23 @@ class BahdanauAttention(AttentionBase):
         self.score_vector = add(self, "score_vector", (self.units,))
         super().build(query_shape, value_shape, key_shape)
 
-    def score(self, query: Tensor, key: Tensor) -> Tensor:
-        """The scores before scaling: (batch, queries, keys)."""
-        query, key = map(widen, self._score_inputs(query, key))
-        query, key = project(query, self.query_kernel), project(key, self.key_kernel, self.bias)
-        return Additive(widen(self.score_vector))(one_head(query), one_head(key))[:, 0]
+    def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        return one_head(project(widen(query), self.query_kernel))
 
-    def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    def project_memory(
+        self, key: Tensor, value: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
         return one_head(project(widen(key), self.key_kernel, self.bias)), one_head(value)
 
-    def _attend(
-        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
-    ) -> tuple[Tensor, Tensor]:
-        query = one_head(project(widen(query), self.query_kernel))
-        score = Additive(widen(self.score_vector))  # vᵀ tanh(query + key)
-        mix, weights = attention(query, memory.key, memory.value, score=score, **rules)
-        return ops.squeeze(mix, 1), weights
+    @computed_by(lambda layer: Additive(widen(layer.score_vector)))
+    def score_heads(self, query: Tensor, key: Tensor) -> Tensor:
+        """vᵀ tanh(query + key), for each pair."""
+        return Additive(widen(self.score_vector))(query, key)
 
-    @property
-    def _layout(self) -> MemoryLayout:
-        return MemoryLayout(1, self.units, self._widths[1])
+    def compute_output_shape(
+        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+    ) -> Shape:
+        return (output_batch(query_shape, value_shape), *query_shape[1:-1], value_shape[-1])
 
     def get_config(self) -> dict[str, Any]:
         own = {"units": self.units, "use_bias": self.use_bias}

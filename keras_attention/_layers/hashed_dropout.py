@@ -7,6 +7,7 @@ from keras import ops
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import Shape, Tensor
 from keras_attention._base.layer import Layer, register
+from keras_attention._base.seeds import draw_dropout, read_seed_option
 
 
 @register
@@ -28,11 +29,11 @@ class HashedDropout(Layer):
     def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.rate = checks.rate("rate", rate)
-        self._set_seed(seed, draws=self.rate > 0)
+        self.seed, self.seed_generator = read_seed_option(seed, draws=self.rate > 0)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         inputs = ops.cast(inputs, self.compute_dtype)
-        dropout = self._draw_dropout(self.rate, training, ops.shape(inputs))
+        dropout = draw_dropout(self.seed_generator, self.rate if training else 0, ops.shape(inputs))
         return inputs if dropout is None else dropout(inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

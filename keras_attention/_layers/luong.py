@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from keras import ops
-
+from keras_attention._arguments.inputs import read_widths
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Shape, Tensor, widen
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import WeightOptions, register
-from keras_attention._base.memory import PreparedMemory
-from keras_attention._core.attention import attention
+from keras_attention._base.layer import register
+from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.heads import one_head
-from keras_attention._core.scores import DotProduct
 
 
 @register
@@ -55,26 +52,21 @@ class LuongAttention(AttentionBase):
             position_bias=position_bias,
             implementation=implementation,
             seed=seed,
+            num_heads=1,
+            heads_axis=False,
             **kwargs,
         )
-        self._options = WeightOptions(locals())
+        self._options = WeightOptions(
+            kernel=(kernel_initializer, kernel_regularizer, kernel_constraint)
+        )
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        query_width, _, key_width = self._read_widths(query_shape, value_shape, key_shape)
+        query_width, _, key_width = read_widths(query_shape, value_shape, key_shape)
         self.kernel = self._options.add(self, "kernel", (query_width, key_width))
         super().build(query_shape, value_shape, key_shape)
 
-    def score(self, query: Tensor, key: Tensor) -> Tensor:
-        """The scores before scaling: (batch, queries, keys)."""
-        query, key = map(widen, self._score_inputs(query, key))
-        return ops.matmul(project(query, self.kernel), ops.swapaxes(key, 1, 2))
-
-    def _attend(
-        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
-    ) -> tuple[Tensor, Tensor]:
-        query = one_head(project(widen(query), self.kernel))
-        mix, weights = attention(query, memory.key, memory.value, score=DotProduct(), **rules)
-        return ops.squeeze(mix, 1), weights
+    def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        return one_head(project(widen(query), self.kernel))
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), **self._options.get_config()}

@@ -10,9 +10,11 @@ from keras_attention._arguments import checks
 from keras_attention._arguments import inputs as arguments
 from keras_attention._arguments.axes import as_sequence
 from keras_attention._backend.portable import project
-from keras_attention._backend.tensors import Shape, Tensor, widen
-from keras_attention._base.layer import Layer, WeightOptions, register
-from keras_attention._core.attention import attention
+from keras_attention._backend.tensors import Shape, Tensor, wide_dtype, widen
+from keras_attention._base.attend import Attend
+from keras_attention._base.layer import Layer, register
+from keras_attention._base.seeds import draw_dropout, read_seed_option
+from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.modifiers import Mask
 from keras_attention._core.scores import Additive
@@ -57,8 +59,11 @@ class AttentionPooling(Layer):
         super().__init__(**kwargs)
         self.units = checks.optional_integer("units", units)
         self.dropout = checks.rate("dropout", dropout)
-        self._set_seed(seed, draws=self.dropout > 0)
-        self._options = WeightOptions(locals())
+        self.seed, self.seed_generator = read_seed_option(seed, draws=self.dropout > 0)
+        self._options = WeightOptions(
+            kernel=(kernel_initializer, kernel_regularizer, kernel_constraint),
+            bias=(bias_initializer, bias_regularizer, bias_constraint),
+        )
 
     def build(self, input_shape: Any) -> None:
         arguments.check_sequence("inputs", as_sequence(input_shape))
@@ -82,14 +87,14 @@ class AttentionPooling(Layer):
         batch, *grid, width = ops.shape(x)
         steps = math.prod(grid)
         x = ops.reshape(clear_padding(x, mask), (batch, 1, steps, width))
-        mix, weights = attention(
-            ops.reshape(widen(self.bias), (1, 1, 1, -1)),  # b is the one query
-            project(widen(x), self.kernel),
-            x,
-            score=Additive(widen(self.score_vector)),
-            modifiers=[] if mask is None else [Mask(ops.reshape(mask, (batch, 1, 1, steps)))],
-            dropout=self._draw_dropout(self.dropout, training, (batch, 1, 1, steps)),
+        shape = (batch, 1, 1, steps)
+        attend = Attend(
+            Additive(widen(self.score_vector)),
+            modifiers=() if mask is None else (Mask(ops.reshape(mask, shape)),),
+            dropout=draw_dropout(self.seed_generator, self.dropout if training else 0, shape),
         )
+        query = ops.reshape(widen(self.bias), (1, 1, 1, -1))  # b is the one query
+        mix, weights = attend(query, project(widen(x), self.kernel), x)
         pooled = mix[:, 0, 0]
         return (pooled, ops.reshape(weights, (batch, *grid))) if return_attention_scores else pooled
 
@@ -114,7 +119,7 @@ class AttentionPooling(Layer):
     ) -> Any:
         self._check_call(inputs, mask)
         output = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
-        weights = keras.KerasTensor(inputs.shape[:-1], self._score_dtype)
+        weights = keras.KerasTensor(inputs.shape[:-1], wide_dtype(self.compute_dtype))
         return (output, weights) if return_attention_scores else output
 
     def get_config(self) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from keras_attention._arguments import checks
 from keras_attention._backend.portable import is_possible
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._search.common import (
-    Goal,
     Rules,
     SearchResult,
     Step,
+    Stopping,
     advance,
     blank_failures,
     log_probabilities,
@@ -73,16 +73,19 @@ def beam_search(
         >>> result.ids.numpy()[0, 0].tolist(), tuple(result.scores.shape)
         ([2, 1, 0, 0], (1, 2))
     """
-    goal, width = Goal.read(end_id, max_new_tokens), Width.read(beam_size, length_penalty)
-    return follow_beams(step, state, start_ids, goal, constants, width)[0]
+    stop, options = (
+        Stopping.read(end_id, max_new_tokens),
+        BeamOptions.read(beam_size, length_penalty),
+    )
+    return follow_beams(step, state, start_ids, stop, constants, options)[0]
 
 
-class Width(NamedTuple):
-    beams: int
+class BeamOptions(NamedTuple):
+    size: int
     length_penalty: float
 
     @classmethod
-    def read(cls, beam_size: Any, length_penalty: Any) -> "Width":
+    def read(cls, beam_size: Any, length_penalty: Any) -> "BeamOptions":
         if not checks.is_number(length_penalty):
             checks.refuse("length_penalty", "be a finite number", length_penalty)
         return cls(checks.integer("beam_size", beam_size), length_penalty)
@@ -95,22 +98,22 @@ def follow_beams(
     step: Step,
     state: Nest,
     start_ids: Tensor,
-    goal: Goal,
+    stop: Stopping,
     constants: Nest,
-    width: Width,
+    options: BeamOptions,
     rules: Rules | None = None,
 ) -> tuple[SearchResult, Tensor]:
     """The result, and whether the search came to its end within the budget."""
     state, start_ids = read_start(state, start_ids)
-    batch, beams = ops.shape(start_ids)[0], width.beams
-    announce(goal.ends, beams)
+    batch, beams = ops.shape(start_ids)[0], options.size
+    announce(stop.ends, beams)
 
     def for_each_beam(nest: Nest) -> Nest:
         rows = ops.arange(batch * beams, dtype="int32") // beams
         return map_tensors(lambda x: ops.take(x, rows, axis=0), nest)
 
     def extend(now: Beams) -> Beams:
-        logits, state = advance(step, now.last_ids, now.state, beam_constants, goal)
+        logits, state = advance(step, now.last_ids, now.state, beam_constants, stop)
         choices, broken = log_probabilities(logits)
         choices = choices if rules is None else rules(choices, state, now.position)
         # An empty beam's state means nothing, and may give NaN.
@@ -118,13 +121,13 @@ def follow_beams(
         log_probs, parents, tokens = best_continuations(now.log_probs, choices)
         ids = write(select(now.ids, parents), now.position, tokens)
         length = now.position + 1
-        ends = ops.logical_or(goal.is_end(tokens), length >= goal.limit)
-        scores = ops.where(ends, log_probs / width.divisor(length), -math.inf)
+        ends = ops.logical_or(stop.is_end(tokens), length >= stop.limit)
+        scores = ops.where(ends, log_probs / options.divisor(length), -math.inf)
         finished = best_of(now.finished, SearchResult(ids, ops.zeros_like(tokens) + length, scores))
         log_probs = ops.where(ends, -math.inf, log_probs)
         # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
-        kindest_length = goal.limit if width.length_penalty > 0 else length + 1
-        hope = ops.max(log_probs, axis=1, keepdims=True) / width.divisor(kindest_length)
+        kindest_length = stop.limit if options.length_penalty > 0 else length + 1
+        hope = ops.max(log_probs, axis=1, keepdims=True) / options.divisor(kindest_length)
         rows = ops.reshape(flat_rows(parents, beams), (-1,))
         return Beams(
             position=length,
@@ -138,7 +141,7 @@ def follow_beams(
         )
 
     beam_constants = for_each_beam(constants)
-    ids = ops.zeros((batch, beams, goal.width), "int32") + goal.filler
+    ids = ops.zeros((batch, beams, stop.width), "int32") + stop.filler
     zeros = ops.zeros((batch, beams), "float32")
     start = Beams(
         position=ops.zeros((), "int32"),
@@ -154,10 +157,10 @@ def follow_beams(
         return ops.any(is_possible(now.log_probs))
 
     last = loop(
-        lambda now: ops.logical_and(now.position < goal.budget, is_open(now)), extend, start
+        lambda now: ops.logical_and(now.position < stop.budget, is_open(now)), extend, start
     )
     scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
-    return blank_failures(last.finished._replace(scores=scores), goal), ops.logical_not(
+    return blank_failures(last.finished._replace(scores=scores), stop), ops.logical_not(
         is_open(last)
     )
 

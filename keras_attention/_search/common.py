@@ -39,8 +39,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
     return tree.map_structure(lambda x: None if x is None else function(x), nest)
 
 
-class Goal(NamedTuple):
-    """When a row is done."""
+class Stopping(NamedTuple):
+    """When a search stops."""
 
     ends: tuple[Tensor, ...]
     limit: Tensor  # the most tokens
@@ -48,7 +48,7 @@ class Goal(NamedTuple):
     budget: Tensor  # the search gives up after this many tokens, which are at most `limit`
 
     @classmethod
-    def read(cls, end_id: Any, max_new_tokens: Any) -> "Goal":
+    def read(cls, end_id: Any, max_new_tokens: Any) -> "Stopping":
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
         return cls(read_ids("end_id", end_id), limit, limit, limit)
 
@@ -90,13 +90,13 @@ def read_start(state: Nest, start_ids: Any) -> tuple[Nest, Tensor]:
 
 
 def advance(
-    step: Step, ids: Tensor, state: Nest, constants: Nest, goal: Goal
+    step: Step, ids: Tensor, state: Nest, constants: Nest, stop: Stopping
 ) -> tuple[Tensor, Nest]:
     """Calls `step`, and checks what it returns."""
     logits, new_state = step(ids, state, constants)
     if len(logits.shape) != 2:
         checks.refuse_shape("logits", "have shape (batch, vocabulary)", logits.shape)
-    check_ids("end_id", goal.ends, logits.shape[1])
+    check_ids("end_id", stop.ends, logits.shape[1])
     old, new = (
         [None if x is None else tuple(x.shape) for x in tree.flatten(nest)]
         for nest in (state, new_state)
@@ -124,9 +124,9 @@ def of_tokens(log_probs: Tensor, tokens: Tensor) -> Tensor:
     return ops.take(ops.reshape(log_probs, (-1,)), starts + tokens, axis=0)
 
 
-def blank_failures(result: SearchResult, goal: Goal) -> SearchResult:
+def blank_failures(result: SearchResult, stop: Stopping) -> SearchResult:
     found = ops.isfinite(result.scores)
-    ids = ops.where(ops.expand_dims(found, -1), result.ids, goal.filler)
+    ids = ops.where(ops.expand_dims(found, -1), result.ids, stop.filler)
     return SearchResult(ids, ops.where(found, result.lengths, 0), result.scores)
 
 

@@ -8,11 +8,12 @@ from keras import ops
 
 from keras_attention._backend.portable import argmax
 from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._base.seeds import read_seed
 from keras_attention._search.common import (
-    Goal,
     Rules,
     SearchResult,
     Step,
+    Stopping,
     advance,
     blank_failures,
     log_probabilities,
@@ -22,7 +23,7 @@ from keras_attention._search.common import (
     write,
 )
 from keras_attention._search.exporting import announce
-from keras_attention._search.sampling import Sampling, read_seed
+from keras_attention._search.sampling import Sampling, fresh_seed
 
 
 class Progress(NamedTuple):
@@ -63,7 +64,7 @@ def greedy_search(
         >>> ka.greedy_search(count_down, None, [3], end_id=0, max_new_tokens=4).ids.numpy().tolist()
         [[2, 1, 0, 0]]
     """
-    return follow_one(step, state, start_ids, Goal.read(end_id, max_new_tokens), constants)[0]
+    return follow_one(step, state, start_ids, Stopping.read(end_id, max_new_tokens), constants)[0]
 
 
 def sample_search(
@@ -97,11 +98,14 @@ def sample_search(
         >>> np.unique(result.ids).tolist()
         [0, 1]
     """
-    goal = Goal.read(end_id, max_new_tokens)
-    announce(goal.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
-    sampling, seed = Sampling.read(temperature, top_k, top_p), read_seed(seed)
+    stop = Stopping.read(end_id, max_new_tokens)
+    announce(stop.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
+    sampling, seed = (
+        Sampling.read(temperature, top_k, top_p),
+        fresh_seed() if seed is None else read_seed(seed),
+    )
     return follow_one(
-        step, state, start_ids, goal, constants, lambda x, _, made: sampling(x, seed, made)
+        step, state, start_ids, stop, constants, lambda x, _, made: sampling(x, seed, made)
     )[0]
 
 
@@ -109,17 +113,17 @@ def follow_one(
     step: Step,
     state: Nest,
     start_ids: Tensor,
-    goal: Goal,
+    stop: Stopping,
     constants: Nest,
     rules: Rules | None = None,
 ) -> tuple[SearchResult, Tensor]:
     """The result, and whether the search came to its end within the budget."""
     state, start_ids = read_start(state, start_ids)
     batch = ops.shape(start_ids)[0]
-    announce(goal.ends)
+    announce(stop.ends)
 
     def extend(now: Progress) -> Progress:
-        logits, state = advance(step, now.last_ids, now.state, constants, goal)
+        logits, state = advance(step, now.last_ids, now.state, constants, stop)
         log_probs, broken = log_probabilities(logits)
         ranking = log_probs if rules is None else rules(logits, state, now.position)
         tokens = argmax(ranking)
@@ -128,24 +132,24 @@ def follow_one(
             gain = ops.where(ops.isfinite(gain), of_tokens(log_probs, tokens), -math.inf)
         gain = ops.where(broken, math.nan, gain)
         choosing = ops.logical_and(now.running, ops.isfinite(gain))
-        tokens = ops.where(choosing, tokens, goal.filler)
+        tokens = ops.where(choosing, tokens, stop.filler)
         result = SearchResult(
             ids=write(now.result.ids, now.position, tokens),
             lengths=now.result.lengths + ops.cast(now.running, "int32"),
             scores=now.result.scores + ops.where(now.running, gain, 0.0),
         )
-        running = ops.logical_and(choosing, ops.logical_not(goal.is_end(tokens)))
+        running = ops.logical_and(choosing, ops.logical_not(stop.is_end(tokens)))
         return Progress(now.position + 1, tokens, running, state, result)
 
     def unfinished(now: Progress) -> Tensor:
-        return ops.logical_and(now.position < goal.budget, ops.any(now.running))
+        return ops.logical_and(now.position < stop.budget, ops.any(now.running))
 
     empty = SearchResult(
-        ids=ops.zeros((batch, goal.width), "int32") + goal.filler,
+        ids=ops.zeros((batch, stop.width), "int32") + stop.filler,
         lengths=ops.zeros((batch,), "int32"),
         scores=ops.zeros((batch,), "float32"),
     )
     start = Progress(ops.zeros((), "int32"), start_ids, ops.ones((batch,), "bool"), state, empty)
     last = loop(unfinished, extend, start)
-    is_done = ops.logical_or(last.position >= goal.limit, ops.logical_not(ops.any(last.running)))
-    return blank_failures(last.result, goal), is_done
+    is_done = ops.logical_or(last.position >= stop.limit, ops.logical_not(ops.any(last.running)))
+    return blank_failures(last.result, stop), is_done

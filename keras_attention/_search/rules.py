@@ -7,10 +7,9 @@ import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks
+from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Tensor
-from keras_attention._base.cache import pick
-from keras_attention._generation.prompts import places
-from keras_attention._search.common import Goal, read_ids
+from keras_attention._search.common import Stopping, read_ids
 
 
 class TextRules(NamedTuple):
@@ -29,7 +28,7 @@ class TextRules(NamedTuple):
         )
 
     def __call__(
-        self, scores: Tensor, tokens: Tensor, last: Tensor, made: Tensor, goal: Goal
+        self, scores: Tensor, tokens: Tensor, last: Tensor, made: Tensor, stop: Stopping
     ) -> Tensor:
         """`tokens` has each row's prompt and text up to its index `last`, and `made` are new."""
         vocabulary, last = scores.shape[-1], ops.expand_dims(last, 1)
@@ -44,8 +43,8 @@ class TextRules(NamedTuple):
                 now = pick(tokens, ops.maximum(last + 1 - back, 0))
                 repeats = ops.logical_and(repeats, ops.equal(before, now))
             scores = ops.where(marked(tokens, repeats, vocabulary), -math.inf, scores)
-        if self.min_new_tokens and goal.ends:
-            is_end = goal.is_end(ops.arange(vocabulary, dtype="int32"))
+        if self.min_new_tokens and stop.ends:
+            is_end = stop.is_end(ops.arange(vocabulary, dtype="int32"))
             scores = ops.where(
                 ops.logical_and(is_end, made < self.min_new_tokens), -math.inf, scores
             )

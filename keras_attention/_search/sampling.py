@@ -3,13 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-import keras
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend.modes import on_tensorflow, tf
+from keras_attention._backend.modes import random_seed
 from keras_attention._backend.tensors import Tensor
-from keras_attention._base.seeds import next_seed
 from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._search.exporting import EXPORT
 
@@ -48,20 +46,5 @@ class Sampling(NamedTuple):
         return ops.where(logits >= ops.min(best, axis=-1, keepdims=True), logits, -math.inf)
 
 
-def read_seed(seed: Any) -> Tensor:
-    if isinstance(seed, keras.random.SeedGenerator):
-        return next_seed(seed)
-    if seed is None:
-        return fresh_seed()
-    seed = checks.integer_or_tensor("seed", seed, minimum=0)
-    return ops.convert_to_tensor(seed % 2**31 if isinstance(seed, int) else seed, "int32")
-
-
 def fresh_seed() -> Tensor:
-    most = 2**31 - 1
-    if not on_tensorflow():
-        return keras.random.randint((), 0, most)
-    if EXPORT.get():  # where `tf.random` would save the global seed, and repeat at every load
-        return tf.raw_ops.RandomUniformInt(shape=tf.zeros((0,), tf.int32), minval=0, maxval=most)
-    # Keras's global generator is a variable, which a user's own SavedModel would lack.
-    return tf.random.uniform((), 0, most, tf.int32)
+    return random_seed(ignore_global_seed=EXPORT.get() is not None)

@@ -3,11 +3,11 @@
 import hashlib
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import empty_pb2, message, unknown_fields
 
 from keras_attention._arguments import checks
 from keras_attention._backend.extras import import_extra
+from keras_attention._backend.modes import tf
 
 
 def is_whole(model: bytes) -> bool:

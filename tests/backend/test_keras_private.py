@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 MOVED = "Keras has changed a private name: mend keras_attention/_backend/keras_private.py"
 
 # The package has attributes of its own by these names.
-HOMONYMS = {"_layout", "_lock"}
+HOMONYMS = {"_lock"}
 # Keras's guide to writing an optimizer uses this one, and examples cannot use `keras_private`.
 FOR_OPTIMIZERS = {"_get_variable_index"}
 

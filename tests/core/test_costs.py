@@ -6,7 +6,9 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import keras_attention as ka
-from keras_attention._core import attention
+from keras_attention._core import kernels as our_kernels
+from keras_attention._core.attention import Attended
+from keras_attention._core.kernels import costs
 from keras_attention._core.kernels.tiled.tiles import choose_grid
 from tests.helpers import WIDTH, assert_close, built, normal, with_gradients
 
@@ -21,16 +23,14 @@ def gpu(monkeypatch):
 def choice(monkeypatch):
     """For 8 heads: "plain", "at run time", or a tile's rows."""
 
-    def record(problem, in_tiles, plain):
-        tiles = in_tiles(problem)
-        found.append(
-            "at run time"
-            if tf.is_tensor(tiles)
-            else choose_grid(problem).sizes[1]
-            if tiles
-            else "plain"
-        )
-        return problem.query
+    def record(problem, implementation):
+        tiles = costs.in_parts(problem, implementation)
+        found.append("at run time" if tf.is_tensor(tiles) else choose_grid(problem).sizes[1])
+        return Attended(problem.query)
+
+    def record_plain(problem, implementation):
+        found.append("plain")
+        return Attended(problem.query)
 
     def choose(batch, length, taped=True, dtype="float32"):
         def call(x):
@@ -42,7 +42,9 @@ def choice(monkeypatch):
         return found[-1]
 
     found = []
-    monkeypatch.setattr(attention, "tiled_mix", record)
+    runs = {"tiled": record, "plain": record_plain}
+    listing = [x._replace(run=runs.get(x.name)) for x in our_kernels.KERNELS]
+    monkeypatch.setattr(our_kernels, "KERNELS", listing)
     return choose
 
 

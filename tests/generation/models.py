@@ -12,7 +12,12 @@ from tests.helpers import randomize
 VOCABULARY, WIDTH, POSITIONS = 11, 8, 24
 PROMPTS = np.array([[1, 5, 3, 7], [0, 0, 1, 4], [1, 0, 0, 0]], "int32")
 SOURCE = np.array([[4, 5, 6, 7, 8], [8, 9, 0, 0, 0], [3, 3, 2, 0, 0]], "int32")
-CACHE, STATE, ONCE, AGAIN = "from a cache", "by its state", "computed once", "all over again"
+CACHE, STATE, ONCE, AGAIN = (
+    "from a cache",
+    "by its state",
+    "computed once",
+    "recomputed over the whole sequence at every step (slow)",
+)
 register = keras.saving.register_keras_serializable(package="decoding")
 
 
@@ -182,4 +187,4 @@ def assert_same(result, expected):
 def summary(generator):
     """How each layer is computed, and whether any call ran without a cache."""
     generator.summary(print_fn=(text := []).append)
-    return dict(re.findall(r"(\S+)  +(.+)", text[0])), "failed their check" in text[0]
+    return dict(re.findall(r"(\S+)  +([^:\n]+)", text[0])), "failed their check" in text[0]

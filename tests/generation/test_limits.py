@@ -112,12 +112,12 @@ def test_the_cache_follows_the_text_and_not_max_new_tokens(mode, options, monkey
     expected = ka.Generator(model, **options)(inputs, 1000)
     assert 7 < expected.lengths.numpy().max() < 20
 
-    def derived(self, job, room, original=passes.Passes.derived):
+    def derived(self, job, room, original=passes.Passes.with_cache):
         tf.numpy_function(capacities.append, [room.capacity], [])
         return original(self, job, room)
 
     capacities, generator = [], ka.Generator(model, **options)
-    monkeypatch.setattr(passes.Passes, "derived", derived)
+    monkeypatch.setattr(passes.Passes, "with_cache", derived)
     monkeypatch.setattr(runner, "FIRST_BUDGET", 2)
     assert_close(in_mode(mode, lambda *x: generator(x, 1000))(*inputs), expected)
     assert capacities[:2] == [5, 11]
@@ -127,10 +127,10 @@ def test_the_cache_follows_the_text_and_not_max_new_tokens(mode, options, monkey
 def test_under_xla_a_text_that_outgrows_its_cache_is_finished_in_a_larger_one(monkeypatch):
     model, widths = sharp(models.convolutional()), []
     model.layers[-1].bias.assign(50 * np.eye(VOCABULARY)[9])
-    at_width = runner.Runner._derived_at_width
+    at_width = runner.Runner._cached_at_width
     monkeypatch.setattr(
         runner.Runner,
-        "_derived_at_width",
+        "_cached_at_width",
         lambda self, job: widths.append(job.prompts.tokens.shape[1]) or at_width(self, job),
     )
     monkeypatch.setattr(runner, "FIRST_BUDGET", 2)

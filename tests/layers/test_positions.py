@@ -119,7 +119,7 @@ def test_tiles_that_nothing_can_read_cost_no_products(position_bias, given, tile
             count.assign_add(1)
             return score(self, query, key)
 
-    monkeypatch.setattr("keras_attention._layers.dot_product.DotProduct", Counted)
+    monkeypatch.setattr("keras_attention._base.attention_base.DotProduct", Counted)
     layer = ka.ScaledDotProductAttention(
         position_bias=position_bias and position_bias(), implementation="tiled"
     )

@@ -134,7 +134,7 @@ every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 
 @pytest.fixture
 def many_keys(monkeypatch):
-    monkeypatch.setattr("keras_attention._core.attention.FEW_KEYS", KEYS - 1)
+    monkeypatch.setattr("keras_attention._core.kernels.one_query.FEW_KEYS", KEYS - 1)
 
 
 def kept_for_each_step(rnn):

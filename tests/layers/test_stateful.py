@@ -21,6 +21,7 @@ from tests.helpers import (
     normal,
     padding,
     randomize,
+    run_python,
     sequences,
     with_gradients,
 )
@@ -210,3 +211,46 @@ def test_a_plain_tf_function_takes_its_steps_without_a_warning_from_autograph(na
     traced = tf.function(results, [tf.TensorSpec((None, None, WIDTH))] * 2)
     assert_close(traced(*sequences()), results(*sequences()), 1e-4)
     assert "AutoGraph" not in caplog.text
+
+
+def test_the_first_state_is_made_once_and_not_at_every_step():
+    class Counting(ka.CoverageAttention):
+        def first_state(self, mask):
+            calls.append(1)
+            return super().first_state(mask)
+
+    calls, (x, memory) = [], sequences()
+    rnn = ka.AttentionRNN(keras.layers.GRUCell(4), Counting(3))
+    rnn(x, memory)
+    prepared = rnn.attention.prepare(memory)
+    calls.clear()
+    rnn(x, memory)
+    states = rnn.get_initial_state(len(x), prepared)
+    for t in range(3):
+        _, states = rnn.step(x[:, t], states, prepared)
+    assert len(calls) == 2
+
+
+@pytest.mark.processes
+def test_the_coverage_loss_is_the_true_mean_across_replicas():
+    code = """
+import keras, numpy as np, tensorflow as tf, keras_attention as ka
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+x = np.random.default_rng(0).normal(size=(2, 6, 3)).astype("float32")
+x[1, 2:] = 0  # one replica has six real steps, and the other two
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    query = keras.layers.Masking()(inputs := keras.Input((6, 3)))
+    model = keras.Model(inputs, ka.CoverageAttention(4, loss_weight=1.0)(query, inputs))
+    model.compile(keras.optimizers.SGD(1.0), lambda y, output: 0 * keras.ops.sum(output, -1))
+with tf.GradientTape() as tape:
+    model(x)
+    loss = sum(model.losses)
+gradients = tape.gradient(loss, model.trainable_weights)
+expected = [w.numpy() - g.numpy() for w, g in zip(model.trainable_weights, gradients)]
+assert max(abs(g.numpy()).max() for g in gradients) > 1e-3
+model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
+for found, wanted in zip(model.get_weights(), expected, strict=True):
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+"""
+    run_python(code=code)

@@ -7,7 +7,7 @@ import transformers as hf
 
 import keras_attention as ka
 from ka_examples.models import gpt2
-from keras_attention._search.common import Goal
+from keras_attention._search.common import Stopping
 from keras_attention._search.rules import TextRules
 from keras_attention._search.sampling import Sampling
 from tests.helpers import assert_close, normal
@@ -30,7 +30,7 @@ def test_the_rules(size, length):
         hf.MinNewTokensLengthLogitsProcessor(2, 3, [7, 8]),
         hf.SuppressTokensLogitsProcessor([9]),
     ]
-    last, goal = np.full(40, length - 1, "int32"), Goal.read([7, 8], 20)
+    last, goal = np.full(40, length - 1, "int32"), Stopping.read([7, 8], 20)
     found = TextRules.read(1.3, size, 3, [9])(LOGITS, TOKENS, last, length - 2, goal)
     assert_close(found, processed(theirs, length))
 

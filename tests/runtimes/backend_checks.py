@@ -9,6 +9,7 @@ from keras import ops
 
 import keras_attention as ka
 from tests import reference, stock
+from tests.base import mechanisms
 from tests.generation import models as decoding
 from tests.helpers import STATEFUL_LAYERS, WIDTH, NoisyCell, built, normal, padding, sequences
 from tests.released import models
@@ -152,8 +153,19 @@ for make, given, key in (
     expected = decoding.by_definition(decoding.sharp(model), given, key, 4)
     decoding.assert_same(generator(given, 4), expected)
     generator.summary(print_fn=(lines := []).append)
-    assert "again" not in lines[0], lines[0]
+    assert "recomputed" not in lines[0], lines[0]
     assert "failed" not in lines[0]
+
+# A sublayer may have the name of one of the base class's methods.
+older = mechanisms.Older()
+assert_close(older(query, value), ops.convert_to_numpy(mechanisms.as_it_was(older, query, value)))
+
+# A mechanism and a step of one's own are cached.
+model = decoding.sharp(mechanisms.language_model())
+generator = ka.Generator(model, None)
+decoding.assert_same(generator(prompts, 4), decoding.by_definition(model, prompts, None, 4))
+ways, ran_again = decoding.summary(generator)
+assert (ways["mine"], ways["mean"], ran_again) == ("from a cache", "by its own step", False)
 
 # With an effect that no trial shows, it runs the model again.
 model, given = decoding.sharp(decoding.far_window()), [source[:1], np.tile(prompts[:1], 4)]

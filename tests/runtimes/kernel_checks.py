@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 import keras_attention as ka
-from keras_attention._core import scores
-from keras_attention._core.kernels import blocked, fused
+from keras_attention._core import kernels, scores
+from keras_attention._core.problem import Problem
 from tests.core.cases import random_case
 from tests.helpers import normal, padding, randomize
 
@@ -19,9 +19,8 @@ scores.DotProduct.TILE = scores.Additive.TILE = (2, 2, 30)
 used = []
 
 
-def listed(module, name):
-    function = getattr(module, name)
-    setattr(module, name, lambda *args: used.append(name) or function(*args))
+def listed(kernel):
+    return kernel._replace(run=lambda *args: used.append(kernel.name) or kernel.run(*args))
 
 
 def gradients(function, arrays):
@@ -62,20 +61,20 @@ def results(layer, inputs, arguments, second):
     return jax.jit(run)(*arrays)
 
 
-def check(make, inputs, arguments, *kernels, second=False, tolerance=2e-4):
+def check(make, inputs, arguments, kernel, second=False, tolerance=2e-4):
     used.clear()
     found, expected = (
         results(make(implementation=x), inputs, arguments, second) for x in ("tiled", "plain")
     )
-    assert set(used) == {*kernels}, (used, arguments)
+    assert set(used) == {kernel}, (used, arguments)
     for a, b in zip(found, expected, strict=True):
         a, b = (ops.convert_to_numpy(ops.cast(x, "float32")) for x in (a, b))
         np.testing.assert_allclose(a, b, atol=tolerance * max(1, abs(b).max()), equal_nan=False)
 
 
-listed(blocked, "along"), listed(fused, f"by_{backend}")
+kernels.KERNELS[:] = map(listed, kernels.KERNELS)
 for seed in (0, 2, 3, 4, 6):
-    check(*random_case(seed), "along")
+    check(*random_case(seed), "blocked")
 
 inputs, real = [normal(3, 9, 8), normal(3, 7, 8)], padding([7, 0, 4], 7)
 causal = {"use_causal_mask": True}
@@ -85,14 +84,31 @@ def make(**options):
     return ka.MultiHeadAttention(4, 8, num_key_value_heads=2, **options)
 
 
-check(make, inputs, {**causal, "value_mask": real[:, ::-1].copy()}, "along", second=True)
+check(make, inputs, {**causal, "value_mask": real[:, ::-1].copy()}, "blocked", second=True)
+
+# The log-sum-exp comes from the blocked kernel, as a fused one has none.
+arrays = [ops.convert_to_tensor(normal(3, 2, 9, 4, seed=i)) for i in range(3)]
+arrays = [x.requires_grad_() for x in arrays] if backend == "torch" else arrays
+found = {}
+for implementation in ("tiled", "plain"):
+
+    def total(*arrays, implementation=implementation):
+        problem = Problem(*arrays, scores.DotProduct(), needs_log_sum_exp=True)
+        mix, _, total = kernels.kernel_for(problem, implementation).run(problem, implementation)
+        return mix + total
+
+    used.clear()
+    found[implementation] = [total(*arrays), *gradients(total, arrays)]
+    assert set(used) == ({"blocked"} if implementation == "tiled" else set())
+for a, b in zip(*found.values(), strict=True):
+    np.testing.assert_allclose(*map(ops.convert_to_numpy, (a, b)), atol=1e-4)
 
 padded = {"value_mask": real, "query_mask": padding([9, 9, 2], 9)}
 if backend == "torch":
     for arguments in (causal, padded):
-        check(make, inputs, arguments, "by_torch", second=True)
+        check(make, inputs, arguments, "fused", second=True)
     keras.config.disable_flash_attention()
-    check(make, inputs, causal, "along")
+    check(make, inputs, causal, "blocked")
     sys.exit()
 
 import jax  # noqa: E402
@@ -101,7 +117,7 @@ keras.config.set_dtype_policy("mixed_bfloat16")
 scores.DotProduct.TILE = (1, 1, 1)  # an accelerator's tiles are wider
 coarse, real_kernel = {"tolerance": 8e-2}, jax.nn.dot_product_attention
 with mock.patch.object(jax, "default_backend", return_value="gpu"):
-    check(make, inputs, causal, "by_jax", "along", **coarse)  # there is no cuDNN here
+    check(make, inputs, causal, "blocked", **coarse)  # there is no cuDNN here
 
     def as_if_cudnn(*args, implementation, **kwargs):
         assert implementation == "cudnn"
@@ -109,9 +125,9 @@ with mock.patch.object(jax, "default_backend", return_value="gpu"):
 
     jax.nn.dot_product_attention = as_if_cudnn
     for arguments in (causal, {"query_mask": padded["query_mask"]}):
-        check(make, inputs, arguments, "by_jax", **coarse)
-    check(make, inputs, padded, "along", **coarse)
+        check(make, inputs, arguments, "fused", **coarse)
+    check(make, inputs, padded, "blocked", **coarse)
     with mock.patch.object(jax, "default_backend", return_value="tpu"):
-        check(make, inputs, {}, "along", **coarse)
+        check(make, inputs, {}, "blocked", **coarse)
     keras.config.disable_flash_attention()
-    check(make, inputs, causal, "along", **coarse)
+    check(make, inputs, causal, "blocked", **coarse)

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_attention._backend.modes import on_jax
-from keras_attention._backend.tensors import Tensor
-from keras_attention._core.costs import tile_of
-from keras_attention._core.kernels.fused import fused_mix
-from keras_attention._core.problem import BATCH, KEYS, QUERIES, Layout, Plain, Problem
+from keras_attention._backend.tensors import Tensor, dtype_of
+from keras_attention._core.attention import Attended, attention
+from keras_attention._core.kernels.costs import can_be_cut, in_parts, is_known, tile_of
+from keras_attention._core.kernels.results import joined, separated
+from keras_attention._core.problem import BATCH, KEYS, QUERIES, Layout, Problem
 from keras_attention._core.recomputation import recomputed
 
 Mix = Callable[[Problem], Tensor]
@@ -21,19 +22,17 @@ BANDS = 4  # of a causal triangle, each of which leaves out the keys after its l
 TILES_IN_A_BLOCK = 8
 
 
-def fused_or_blocked_mix(
-    problem: Problem, in_parts: Callable[[Problem], bool], plain: Plain
-) -> Tensor:
-    if not all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape):
-        return plain(problem)[0]  # sizes that are symbols cannot be cut up
-    is_large = in_parts(problem)
-    if (mix := fused_mix(problem, plain, is_large)) is not None:
-        return mix
-    if not is_large:
-        return plain(problem)[0]
+def supports(problem: Problem, implementation: str) -> bool:
+    return can_be_cut(problem) and is_known(problem) and bool(in_parts(problem, implementation))
 
+
+def run(problem: Problem, implementation: str) -> Attended:
+    return separated(in_blocks(problem), problem.needs_log_sum_exp, dtype_of(problem.value))
+
+
+def in_blocks(problem: Problem) -> Tensor:
     def block(problem: Problem) -> Tensor:
-        return recomputed(lambda x: [plain(x)[0]], problem)[0]
+        return recomputed(lambda x: [joined(attention(x))], problem)[0]
 
     def blocked(problem: Problem) -> Tensor:
         (_, heads, queries, width), keys = problem.query.shape, problem.key.shape[2]
@@ -69,13 +68,13 @@ def part(problem: Problem, axis: int, start: int, stop: int) -> Problem:
 
 def along(axis: int, size: int, mix: Mix, problem: Problem) -> Tensor:
     """`mix` of each `size` examples, or queries, joined."""
-    joined = 0 if axis == BATCH else 2
-    length = problem.query.shape[joined]
+    mix_axis = 0 if axis == BATCH else 2
+    length = problem.query.shape[mix_axis]
     if length <= size:
         return mix(problem)
     if spare := length % size:
         first, last = (part(problem, axis, *x) for x in ((0, -spare), (-spare, length)))
-        return ops.concatenate([along(axis, size, mix, first), mix(last)], axis=joined)
+        return ops.concatenate([along(axis, size, mix, first), mix(last)], axis=mix_axis)
 
     def stacked(x: Tensor, own: int) -> Tensor:
         return ops.moveaxis(ops.reshape(x, (*x.shape[:own], -1, size, *x.shape[own + 1 :])), own, 0)
@@ -90,7 +89,7 @@ def along(axis: int, size: int, mix: Mix, problem: Problem) -> Tensor:
     stacks = [stacked(x, own) for x, own in places if own is not None]
     if not on_jax():
         return ops.concatenate(
-            [one([*x]) for x in zip(*map(ops.unstack, stacks), strict=True)], joined
+            [one([*x]) for x in zip(*map(ops.unstack, stacks), strict=True)], mix_axis
         )
-    mixes = ops.moveaxis(ops.map(one, stacks), 0, joined)
+    mixes = ops.moveaxis(ops.map(one, stacks), 0, mix_axis)
     return ops.reshape(mixes, (*problem.query.shape[:3], -1))

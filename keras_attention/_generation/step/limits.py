@@ -11,7 +11,7 @@ from keras_attention._backend.modes import is_abstract
 from keras_attention._backend.tensors import Tensor
 from keras_attention._generation.step.causes import first_difference
 from keras_attention._generation.step.model import FLOAT32_ROUNDING, Model
-from keras_attention._generation.step.proof import Proof
+from keras_attention._generation.step.proof import Proof, in_one_line
 from keras_attention._generation.step.roles import close, values
 from keras_attention._generation.step.trial import Findings
 from keras_attention._hooks.patching import intercepting
@@ -28,6 +28,7 @@ class Limits:
         # Past this length the earlier outputs change, as with Phi-3's rotary scaling.
         self.steady: int | None = None
         self.unsteady_layer: Any = None
+        self.error = ""  # which showed where the positions end
         self._tried = self._proven = findings.trial_length
 
     def clip(self, length: int) -> int:
@@ -76,7 +77,8 @@ class Limits:
         tokens = self.findings.random_tokens(length)[:1]
         try:
             output = values(self.model.logits_of(self.model.on(self.findings.others, tokens)()))[0]
-        except Exception:  # of any kind, as it is the user's code
+        except Exception as error:  # of any kind, as it is the user's code
+            self.error = f"On {length:,} positions it raised {in_one_line(error)}"
             return None
         return None if np.isnan(output).any() else output[:first].copy()
 

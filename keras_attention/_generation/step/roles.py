@@ -8,8 +8,8 @@ from keras import ops, tree
 
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import is_ragged
+from keras_attention._backend.portable import pick
 from keras_attention._backend.tensors import Nest, Tensor, is_floating, to_floats, to_numpy
-from keras_attention._base.cache import pick
 
 Flat = list[Tensor | None]  # for each leaf of a nest: its tensor and its mask, or None
 ROUNDING = 1e-6  # between two runs on inputs of one shape

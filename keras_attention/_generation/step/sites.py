@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,42 +16,47 @@ from keras_attention._backend.tensors import Nest
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._generation.step.roles import Flat, flatten
 from keras_attention._hooks.keras_tap import MULTI_HEAD
-from keras_attention._hooks.patching import Method, functions_as_python, holding, intercepting
-from keras_attention._hooks.tap import Call
+from keras_attention._hooks.patching import intercepting
+from keras_attention._hooks.tap import Call, Listener, hear, listening, tapping
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 from keras_attention._search.exporting import EXPORT
 
-Visit = Callable[[Method, Call], Any]
-VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
-CALLS = [(layers.Layer, "__call__"), (keras.Operation, "__call__")]
-# Where, inside a layer, positions are mixed in a way that is known.
-ATTENTION, DECODER = (AttentionBase, "call"), (AttentionRNN, "call")
-KERAS_ATTENTION = [(kind, WEIGHING_METHODS[0]) for kind in MULTI_HEAD]
-RECURRENCE = [(kind, "inner_loop") for kind in (layers.RNN, layers.GRU, layers.LSTM)]
+LAYER_CALL, OWN_CALL, KERAS_ATTENTION, RECURRENCE = (
+    "__call__",
+    "call",
+    WEIGHING_METHODS[0],
+    "inner_loop",
+)
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[None]:
-    """Inside, calls go to the thread's listener, and models take any length."""
+def tapping_every_call() -> Iterator[None]:
+    """Inside, a listener can hear each layer and operation, and models take any length."""
 
-    def stand_in_for(point: Method) -> Callable[..., Any]:
-        def stand_in(method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if point in RECURRENCE:
-                method = with_cudnn_where_safe(method)
-            is_heard_already = point[0] is keras.Operation and isinstance(layer, layers.Layer)
-            if (visit := VISIT.get()) is None or is_heard_already:
-                return method(layer, *args, **kwargs)
-            with holding(VISIT, None):
-                return visit(point, Call.of(method, layer, args, kwargs))
+    def hear_operation(method: Any, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(operation, layers.Layer):  # which has been heard already
+            return method(operation, *args, **kwargs)
+        return hear(method, operation, *args, **kwargs)
 
-        return stand_in
+    def hear_loop(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return hear(with_cudnn_where_safe(method), *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
-        for point in (*CALLS, ATTENTION, DECODER, *KERAS_ATTENTION, *RECURRENCE):
-            stack.enter_context(intercepting(*point, stand_in_for(point)))
+        attention = [(kind, KERAS_ATTENTION) for kind in MULTI_HEAD]
+        stack.enter_context(tapping([(layers.Layer, LAYER_CALL), *attention]))
+        stack.enter_context(intercepting(keras.Operation, LAYER_CALL, hear_operation))
+        for kind in (layers.RNN, layers.GRU, layers.LSTM):
+            stack.enter_context(intercepting(kind, RECURRENCE, hear_loop))
         stack.enter_context(intercepting(*CHECK_OF_INPUTS, lambda *_: None))
-        stack.enter_context(functions_as_python())
+        stack.enter_context(listening(None))
         yield
+
+
+def is_a_site(layer: Any, method: str) -> bool:
+    """Any layer's call is, and so is each place where positions are mixed in a known way."""
+    if method == OWN_CALL:
+        return isinstance(layer, AttentionBase | AttentionRNN)
+    return method in (LAYER_CALL, KERAS_ATTENTION, RECURRENCE)
 
 
 def with_cudnn_where_safe(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,8 +81,8 @@ class Keys:
     def __init__(self) -> None:
         self.counts: Counter[Any] = Counter()
 
-    def next(self, point: Method, call: Call) -> Any:
-        self.counts[name := (id(call.layer), point)] += 1
+    def next(self, call: Call) -> Any:
+        self.counts[name := (id(call.layer), call.name)] += 1
         return name, self.counts[name]
 
 
@@ -86,7 +90,6 @@ class Keys:
 class Record:
     """One call in one trial."""
 
-    point: Method
     call: Call
     given: Flat
     result: Nest = None
@@ -101,24 +104,24 @@ class Record:
 
 
 def record(run: Callable[[], Any]) -> Record:
-    def into(found: dict[Any, Record]) -> Visit:
+    def into(found: dict[Any, Record]) -> Listener:
         keys = Keys()
 
-        def visit(point: Method, call: Call) -> Any:
+        def visit(call: Call) -> Any:
             if is_traced():  # in a loop or a branch of the model's own, tensors have no values
                 return call.run()
-            found[keys.next(point, call)] = new = Record(point, call, flatten(call.arguments))
-            with holding(VISIT, into(new.children) if point in CALLS else None):
+            found[keys.next(call)] = new = Record(call, flatten(call.arguments))
+            with listening(into(new.children) if call.name == LAYER_CALL else None):
                 new.result = call.run()
             new.made = flatten(new.result)
             masks = zip(new.given[1::2], flatten(call.arguments)[1::2], strict=True)
             new.erased = [before is not None and after is None for before, after in masks]
             return new.result
 
-        return visit
+        return Listener(is_a_site, visit)
 
     roots: dict[Any, Record] = {}
-    with holding(VISIT, into(roots)):
+    with listening(into(roots)):
         run()
     return next(iter(roots.values()))
 
@@ -128,7 +131,7 @@ class Site:
     """One call, as all the trials show it."""
 
     number: int
-    point: Method
+    method: str  # its name
     layer: Any
     parent: "Site | None"
     given: list[Any]  # a `Role`, or None, for each entry of the flattened arguments
@@ -137,6 +140,7 @@ class Site:
     made: list[Any] = field(default_factory=list)
     children: dict[Any, "Site"] = field(default_factory=dict)
     strategy: Any = None  # None to run its own code on the one position
+    remark: str = ""  # why it is recomputed, or why its own `step` is not used
 
     def in_use(self) -> Iterable["Site"]:
         """Itself, and those below it that are still called."""
@@ -149,8 +153,8 @@ def visiting(sites: dict[Any, Site], handle: Callable[[Site, Call], Any]) -> Any
     """Inside, `handle` stands in for the calls that are these `sites`."""
     keys = Keys()
 
-    def visit(point: Method, call: Call) -> Any:
-        site = sites.get(keys.next(point, call))
+    def visit(call: Call) -> Any:
+        site = sites.get(keys.next(call))
         return call.run() if site is None else handle(site, call)
 
-    return holding(VISIT, visit)
+    return listening(Listener(is_a_site, visit))

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_attention._backend import compiling as compiled
+from keras_attention._backend import compiling
 from keras_attention._backend.attributes import left_as_found
 from keras_attention._backend.tensors import is_floating
 from keras_attention._generation.step import causes, embeddings, sites
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.plan import Plan
-from keras_attention._generation.step.proof import Proof
+from keras_attention._generation.step.proof import Proof, in_one_line
 from keras_attention._generation.step.roles import Flat, Lengths, Role, values
 from keras_attention._generation.step.sites import Record, Site
 from keras_attention._generation.strategies.attention import (
@@ -23,12 +23,14 @@ from keras_attention._generation.strategies.attention import (
     KerasSelfAttention,
     SelfAttention,
 )
-from keras_attention._generation.strategies.general import Again, Once
+from keras_attention._generation.strategies.declared import DeclaredStep, declares_a_step
+from keras_attention._generation.strategies.general import ComputeOnce, Recompute
 from keras_attention._generation.strategies.recurrent import (
     Decoder,
     Recurrence,
     StatefulCrossAttention,
 )
+from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 from keras_attention._layers.recurrent.stateful_attention import StatefulAttention
 
 LONG, SHORT = 9, 6
@@ -38,6 +40,7 @@ class Findings(NamedTuple):
     plan: Plan
     trial_length: int
     fixed_length: int | None  # if it takes no other
+    remarks: list[str]  # for the summary
     input_ids: int | None  # how many its embedding has
     output_ids: int
     other_ids: list[int | None]  # for each other input, the size of the embedding that reads it
@@ -61,13 +64,13 @@ def random_tokens(ids: np.ndarray, length: int) -> np.ndarray:
 
 def derive(model: Model, pad_id: int | None) -> Findings:
     causes.refuse_stateful(model)
-    with compiled.right_now():
+    with compiling.right_now():
         stand_ins, tolerance = random_for_zeros(model.layer.trainable_variables), model.rounding()
 
     @contextlib.contextmanager
     def trial_scope() -> Iterator[None]:
-        with compiled.right_now(), left_as_found(model.layer):  # noqa: SIM117
-            with keras.StatelessScope(stand_ins), sites.listening():
+        with compiling.right_now(), left_as_found(model.layer):  # noqa: SIM117
+            with keras.StatelessScope(stand_ins), sites.tapping_every_call():
                 yield
 
     with trial_scope():
@@ -79,13 +82,15 @@ def derive(model: Model, pad_id: int | None) -> Findings:
         ids = np.arange(1, min(output_ids, input_ids or output_ids), dtype="int32")
         ids = ids[ids != pad_id] if np.any(ids != pad_id) else np.zeros(1, "int32")
         tokens = random_tokens(ids, length)
-        plan, is_fixed = first_plan(model, others, tokens, tolerance)
+        remarks: list[str] = []
+        plan, is_fixed = first_plan(model, others, tokens, tolerance, remarks)
         Proof(model, plan, others, tokens, tolerance).mend()
         output = values(first.made[0])
         return Findings(
             plan=plan,
             trial_length=length,
             fixed_length=length if is_fixed else None,
+            remarks=remarks,
             input_ids=input_ids,
             output_ids=output_ids,
             other_ids=embeddings.sizes_for_others(model, others, given, first),
@@ -131,7 +136,7 @@ def first_call(model: Model, token: int) -> tuple[list[Any], int, Record]:
 
 
 def first_plan(
-    model: Model, others: list[Any], tokens: np.ndarray, tolerance: float
+    model: Model, others: list[Any], tokens: np.ndarray, tolerance: float, remarks: list[str]
 ) -> tuple[Plan, bool]:
     """A plan that has yet to be proven, and whether the model takes only one length."""
     long, length = model.record(others, tokens), tokens.shape[1]
@@ -145,14 +150,15 @@ def first_plan(
 
     try:
         root = compared_at(min(SHORT, max(length - 1, 1)))
-    except Exception:  # which shows that it takes no shorter input
+    except Exception as error:  # of any kind, as it is the user's code
+        remarks.append(f"It runs on {length} positions, as fewer raised {in_one_line(error)}")
         root = None
     is_fixed = root is None or not root.made[0].causal or not root.made[0].time
     if root is None or (is_fixed and model.length):
         root = compared_at(length)
     if not root.made[0].causal:
         causes.refuse_unstable(model, root, others, tokens, tolerance)
-    return Plan({sites.Keys().next(long.point, long.call): root}), is_fixed
+    return Plan({sites.Keys().next(long.call): root}), is_fixed
 
 
 def sites_of(trials: list[Record], lengths: Lengths, tolerance: float) -> Site:
@@ -170,7 +176,7 @@ def sites_of(trials: list[Record], lengths: Lengths, tolerance: float) -> Site:
         own, given = records[0], roles([x.given for x in records])
         knows_length = own.settings != records[1].settings
         site = Site(
-            next(numbers), own.point, own.call.layer, parent, given, own.erased, knows_length
+            next(numbers), own.call.name, own.call.layer, parent, given, own.erased, knows_length
         )
         # Calls that the trials do not share, as in a loop over positions, are the parent's.
         counts = [Counter(name for name, _ in x.children) for x in records]
@@ -180,30 +186,30 @@ def sites_of(trials: list[Record], lengths: Lengths, tolerance: float) -> Site:
         if not own.children and any(role and role.varies for role in given):
             reached.update(id(x) for x in own.made[::2] if not any(x is y for y in own.given))
         site.made = roles([x.made for x in records])
-        site.strategy = first_guess(site, own) if parent else None
+        site.strategy = first_guess(site, own)
         return site
 
     return site_of(trials, None)
 
 
 def first_guess(site: Site, own: Record) -> Any:
-    if Once.fits(site):
-        return Once()
-    if site.point in sites.CALLS:
-        return None
+    if site.parent and ComputeOnce.fits(site):
+        return ComputeOnce()
+    if site.method == sites.LAYER_CALL:
+        return DeclaredStep() if declares_a_step(site.layer) else None
     given = own.call.arguments
     roles = {id(x): role for x, role in zip(own.given, site.given, strict=False) if role}
     memory = [roles.get(id(given.get(name))) for name in ("value", "key", "memory")]
     reads_tokens = any(role and role.varies for role in memory)
-    if site.point in sites.KERAS_ATTENTION:
+    if site.method == sites.KERAS_ATTENTION:
         return KerasSelfAttention() if reads_tokens else None
-    if site.point == sites.ATTENTION and given.get("segment_ids") is None:
-        if not isinstance(site.layer, StatefulAttention):
-            return SelfAttention() if reads_tokens else CrossAttention()
-        if not reads_tokens:
-            return StatefulCrossAttention()
-    if site.point == sites.DECODER and not reads_tokens:
-        return Decoder()
-    if site.point in sites.RECURRENCE:
+    if site.method == sites.RECURRENCE:
         return Recurrence()
-    return Again() if Again.fits(site) else None
+    if not isinstance(site.layer, StatefulAttention | AttentionRNN):
+        return SelfAttention() if reads_tokens else CrossAttention()
+    if not reads_tokens:
+        return Decoder() if isinstance(site.layer, AttentionRNN) else StatefulCrossAttention()
+    if not Recompute.fits(site):
+        return None
+    site.remark = "it has a state, and its memory grows with the tokens"
+    return Recompute()

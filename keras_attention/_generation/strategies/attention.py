@@ -1,4 +1,4 @@
-"""Attention from a cache or from a prepared memory, for our layers and for Keras's."""
+"""Attention from its cache or from a prepared memory, for our layers and for Keras's."""
 
 from typing import Any
 
@@ -6,20 +6,23 @@ import numpy as np
 from keras import ops
 
 from keras_attention._arguments.inputs import read_mask
-from keras_attention._arguments.request import Request
+from keras_attention._arguments.request import split_arguments
+from keras_attention._arguments.segments import is_pair, sides
 from keras_attention._backend.keras_private import window_of
-from keras_attention._backend.portable import per_key
-from keras_attention._backend.tensors import Nest, Tensor, as_tensor, to_numpy
-from keras_attention._base.cache import KeyValueCache, pick, write
+from keras_attention._backend.portable import per_key, pick
+from keras_attention._backend.tensors import Nest, Tensor, as_tensor, smaller, to_numpy
+from keras_attention._base.attend import Attend
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.cache import CacheView, KeyValueCache, cache_of, slot_positions
 from keras_attention._base.memory import PreparedMemory
-from keras_attention._core.attention import attention
-from keras_attention._core.heads import swap_heads_and_length, turn
+from keras_attention._core.heads import swap_heads_and_length, transposed
 from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Band, Mask
 from keras_attention._core.positions import positions
 from keras_attention._core.scores import DotProduct
+from keras_attention._generation.step.roles import put
 from keras_attention._generation.step.sites import Site
-from keras_attention._generation.strategies.general import Kept, Strategy, prolong
+from keras_attention._generation.strategies.general import SiteCache, Strategy, prolong
 from keras_attention._hooks.tap import Call
 
 
@@ -28,23 +31,21 @@ def joined_mask(call: Call, *names: str) -> Tensor | None:
     return all_of(*(ops.cast(x, "bool") for x in masks if x is not None))
 
 
-def prepare(call: Call, offset: Tensor = None) -> PreparedMemory:
+def prepare(call: Call) -> PreparedMemory:
     given, mask = call.arguments, joined_mask(call, "value_mask", "key_mask")
-    return call.layer.prepare(given["value"], given.get("key"), mask, key_offset=offset)
+    return call.layer.prepare(given["value"], given.get("key"), mask)
 
 
 def attend(call: Call, memory: PreparedMemory, position: Tensor, **changes: Any) -> Any:
-    request = Request.among(call.arguments)
-    offset = (
-        0 if request.query_offset is None else ops.cast(as_tensor(request.query_offset), "int32")
-    )
-    options = {**request._asdict(), "query_offset": position + offset, **changes}
+    asked, _ = split_arguments(call.method, (), call.arguments)
+    offset = 0 if asked.query_offset is None else ops.cast(as_tensor(asked.query_offset), "int32")
+    options = {**asked._asdict(), "query_offset": position + offset, **changes}
     return call.layer.attend(options.pop("query"), memory, **options)
 
 
-def pairs_of(mask: Any) -> Tensor | None:
-    """An `attention_mask` in any form that Keras takes, as (batch, heads, queries, keys)."""
-    if mask is None:
+def pairs_of(call: Call) -> Tensor | None:
+    """Its `attention_mask`, in any form that Keras takes, as (batch, heads, queries, keys)."""
+    if (mask := call.arguments.get("attention_mask")) is None:
         return None
     mask = read_mask(mask)
     while len(mask.shape) < 4:
@@ -52,102 +53,118 @@ def pairs_of(mask: Any) -> Tensor | None:
     return mask
 
 
-def without_hidden(memory: PreparedMemory, attention_mask: Any) -> PreparedMemory:
-    """A mask built by hand is taken as causal, and to hide from all what it hides from itself."""
-    if (mask := pairs_of(attention_mask)) is None:
-        return memory
-    at = positions(ops.shape(memory.mask)[1])
-    own = ops.any(ops.logical_and(mask, ops.equal(at, turn(at))), axis=(1, 2))
-    return memory._replace(mask=ops.logical_and(memory.mask, own))
+def readable(call: Call, mask: Tensor) -> Tensor:
+    """The keys of a (batch, keys) `mask` that the call's `attention_mask` does not hide.
 
-
-def hides_only_by_key(call: Call) -> bool:
-    """Whether `without_hidden` is right about a mask. No rounding can hide a fault from this."""
-    if (mask := pairs_of(call.arguments.get("attention_mask"))) is None:
-        return True
-    length = max(mask.shape[2:])
-    mask = np.broadcast_to(to_numpy(mask), (*mask.shape[:2], length, length))
-    back = np.subtract.outer(np.arange(length), np.arange(length))
-    in_reach = (back >= 0) & (back < (window_of(call.layer) or length))
-    real = np.diagonal(mask, axis1=2, axis2=3)
-    return bool(np.all((mask == real[:, :, None]) | ~in_reach | ~real[..., None]))
-
-
-def with_room(memory: PreparedMemory, capacity: Tensor) -> PreparedMemory:
-    return PreparedMemory(
-        *(prolong(x, axis, capacity) for x, axis in zip(memory, (2, 2, 1), strict=True))
-    )
-
-
-def with_new(memory: Nest, new: PreparedMemory, position: Tensor) -> PreparedMemory:
-    """What stands in later slots does no harm, as attention is causal."""
-    cache = KeyValueCache._make((*memory, position))
-    return PreparedMemory(*write(cache, new, positions(1, position))[:3])
-
-
-def own_weight(weights: Tensor, position: Tensor) -> Tensor:
-    """As every tensor with two time axes is, in a step."""
-    return pick(weights, ops.expand_dims(position, 1))
+    A mask that is built by hand is taken to be causal, and otherwise to hide whole keys. Then a
+    key is hidden from every query if it is hidden from its own position.
+    """
+    if (pairs := pairs_of(call)) is None:
+        return mask
+    at = positions(ops.shape(mask)[1])
+    return mask & ops.any(ops.logical_and(pairs, ops.equal(at, transposed(at))), axis=(1, 2))
 
 
 class CrossAttention(Strategy):
     label = "from a prepared memory"
 
-    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
         memory = prepare(call)  # first, as the call may erase masks
-        return call.run(), Kept(rows=memory)
+        return call.run(), SiteCache(rows=memory)
 
-    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
-        mask = pairs_of(call.arguments.get("attention_mask"))
-        return attend(call, kept.rows, position, attention_mask=mask), None
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+        return attend(call, cache.rows, position, attention_mask=pairs_of(call)), None
 
 
-class SelfAttention(Strategy):
+class CachedAttention(Strategy):
+    """Causal self-attention. With a sliding window its cache rolls, and never grows past that."""
+
     label = "from a cache"
-    suits = staticmethod(hides_only_by_key)
 
-    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
-        memory = without_hidden(prepare(call), call.arguments.get("attention_mask"))
-        return call.run(), Kept(with_room(memory, capacity))
+    def objection(self, call: Call) -> str | None:
+        """Whether `readable` is right about the mask. No rounding can hide a fault from this."""
+        if (pairs := pairs_of(call)) is None:
+            return None
+        length = max(pairs.shape[2:])
+        mask = np.broadcast_to(to_numpy(pairs), (*pairs.shape[:2], length, length))
+        back = np.subtract.outer(np.arange(length), np.arange(length))
+        in_reach = (back >= 0) & (back < (window_of(call.layer) or length))
+        real = np.diagonal(mask, axis1=2, axis2=3)
+        if np.all((mask == real[:, :, None]) | ~in_reach | ~real[..., None]):
+            return None
+        return "has an `attention_mask` that hides more than later positions and padding"
 
-    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
-        new = without_hidden(prepare(call, position), call.arguments.get("attention_mask"))
-        memory = with_new(kept.state, new, position)
-        result = attend(call, memory, position, attention_mask=None, use_causal_mask=True)
-        if isinstance(result, tuple):
-            result = result[0], own_weight(result[1], position)
-        return result, memory
+    @staticmethod
+    def filled(call: Call, memory: PreparedMemory, read: Tensor, capacity: Tensor) -> KeyValueCache:
+        window = window_of(call.layer)
+        slots = capacity if window is None else smaller(capacity, min(window, 2**31 - 1))
+        return cache_of(memory._replace(mask=readable(call, memory.mask)), read, slots)
+
+    @staticmethod
+    def own_weight(weights: Tensor, position: Tensor) -> Tensor:
+        """A step sees only the diagonal of any tensor that has two time axes."""
+        return pick(weights, ops.expand_dims(position % ops.shape(weights)[-1], 1))
 
 
-class KerasSelfAttention(Strategy):
+class SelfAttention(CachedAttention):
+    """By the layer's own `step`. Beside its cache, the state has any `segment_ids` so far."""
+
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
+        cache = self.filled(call, prepare(call), read, capacity)
+        if (ids := call.arguments.get("segment_ids")) is not None:
+            ids = prolong(sides(ids)[1], 1, capacity)
+            ids = ops.broadcast_to(ids, (ops.shape(read)[0], capacity))
+        return call.run(), SiteCache((cache, ids))
+
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+        asked, new = split_arguments(call.method, (), call.arguments)
+        own, ids = cache.state
+        segments = None
+        if ids is not None:
+            of_queries, of_keys = sides(asked.segment_ids)
+            segments = ids = put(ids, of_keys, 1, position)
+            segments = (of_queries, ids) if is_pair(asked.segment_ids) else ids
+        every_row = ops.ones((ops.shape(position)[0], 1), "bool")
+        output, own, *weights = AttentionBase.step(
+            call.layer,
+            asked.query,
+            own._replace(index=position),
+            joined_mask(call, "query_mask"),
+            asked.attention_bias,
+            return_attention_scores=asked.return_attention_scores,
+            segment_ids=segments,
+            value=new.value,
+            key=new.key,
+            value_mask=readable(
+                call, all_of(every_row, joined_mask(call, "value_mask", "key_mask"))
+            ),
+        )
+        return (output, self.own_weight(weights[0], position)) if weights else output, (own, ids)
+
+
+class KerasSelfAttention(CachedAttention):
     """Between Keras's projections, where tensors are (batch, length, heads, width)."""
-
-    label = SelfAttention.label
-    suits = staticmethod(hides_only_by_key)
 
     @staticmethod
     def memory_of(call: Call) -> PreparedMemory:
         key, value = (swap_heads_and_length(call.arguments[name]) for name in ("key", "value"))
         batch, _, keys, _ = ops.shape(key)
-        memory = PreparedMemory(key, value, ops.ones((batch, keys), "bool"))
-        return without_hidden(memory, call.arguments.get("attention_mask"))
+        return PreparedMemory(key, value, ops.ones((batch, keys), "bool"))
 
-    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
-        return call.run(), Kept(with_room(self.memory_of(call), capacity))
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
+        return call.run(), SiteCache(self.filled(call, self.memory_of(call), read, capacity))
 
-    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
-        memory = with_new(kept.state, self.memory_of(call), position)
-        query, slots = call.arguments["query"], turn(positions(ops.shape(memory.mask)[1]))
-        window = window_of(call.layer)
-        mix, weights = attention(
-            swap_heads_and_length(query),
-            memory.key,
-            memory.value,
-            score=DotProduct(),
-            scale=query.shape[-1] ** -0.5,
-            modifiers=[
-                Mask(per_key(memory.mask)),
-                Band.of(positions(1, position), slots, True, window),
-            ],
-        )
-        return (swap_heads_and_length(mix), own_weight(weights, position)), memory
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+        new, window = self.memory_of(call), window_of(call.layer)
+        new = new._replace(mask=readable(call, new.mask))
+        view = CacheView(cache.state._replace(index=position), new, window)
+        band = Band.of(view.at, slot_positions(view.after.index, view.length), True, window)
+        attend = Attend(DotProduct(), True, (Mask(per_key(view.memory.mask)), band))
+        mix, weights = attend(swap_heads_and_length(call.arguments["query"]), *view.memory[:2])
+        return (swap_heads_and_length(mix), self.own_weight(weights, position)), view.after

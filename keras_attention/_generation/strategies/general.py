@@ -1,6 +1,6 @@
 """How a call is served when its own code on one position will not do.
 
-`start` sees the call on whole prompts and keeps what it needs. `step` then sees it on one position.
+`prefill` sees the call on whole prompts, and keeps what it needs. `step` sees it on one position.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from keras_attention._generation.step.sites import Site
 from keras_attention._hooks.tap import Call
 
 
-class Kept(NamedTuple):
+class SiteCache(NamedTuple):
+    """What a prefill leaves for the steps of one call."""
+
     state: Nest = None  # batch-first tensors that each step changes
     rows: Nest = None  # batch-first tensors that steps only read
     shared: Any = None  # anything that is the same for all rows
@@ -22,30 +24,32 @@ class Kept(NamedTuple):
 class Strategy:
     label: str
 
-    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
         """The call's result. Each row's first step comes after `read` positions."""
         raise NotImplementedError
 
-    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
         """The call's result at each row's `position`, and the new state."""
         raise NotImplementedError
 
     def needs_whole_length(self, site: Site) -> bool:
-        """Whether `start` must see as many positions as there will ever be."""
+        """Whether `prefill` must see as many positions as there will ever be."""
         return False
 
-    def suits(self, call: Call) -> bool:
-        """Whether a call on a whole sequence is of the kind that `step` takes for granted."""
-        return True
+    def objection(self, call: Call) -> str | None:
+        """What a call on a whole sequence does that `step` cannot follow, if anything."""
+        return None
 
 
-def keep(nest: Nest, flat: Flat, roles: list[Any]) -> Kept:
+def keep(nest: Nest, flat: Flat, roles: list[Any]) -> SiteCache:
     is_row = [role is not None and role.batched for role in roles]
     rows, shared = (
         [x if own == side else None for x, own in zip(flat, is_row, strict=True)]
         for side in (True, False)
     )
-    return Kept(None, rows, (nest, shared))
+    return SiteCache(None, rows, (nest, shared))
 
 
 def first_of(*flats: Flat) -> Flat:
@@ -58,7 +62,7 @@ def prolong(x: Tensor, axis: int, length: Tensor) -> Tensor:
     return ops.take(x, places, axis=axis)
 
 
-class Once(Strategy):
+class ComputeOnce(Strategy):
     """The tokens do not reach it. If it has a time axis, it is a table to look positions up in."""
 
     label = "computed once"
@@ -69,22 +73,24 @@ class Once(Strategy):
         unreached = not any(role and role.varies for role in (*site.given, *made))
         return unreached and bool(made) and all(role.causal for role in made)
 
-    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
         result = call.run()
         return result, keep(result, flatten(result), site.made)
 
-    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
-        nest, shared = kept.shared
-        return refill(nest, at(site.made, first_of(kept.rows, shared), position)), None
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+        nest, shared = cache.shared
+        return refill(nest, at(site.made, first_of(cache.rows, shared), position)), None
 
     def needs_whole_length(self, site: Site) -> bool:
         return any(role and role.time for role in site.made)
 
 
-class Again(Strategy):
+class Recompute(Strategy):
     """Its inputs go into buffers, and it runs on those. That is right for any causal call."""
 
-    label = "all over again"
+    label = "recomputed over the whole sequence at every step (slow)"
 
     @staticmethod
     def buffered(site: Site) -> list[bool]:
@@ -101,7 +107,9 @@ class Again(Strategy):
         first = next(filter(None, site.made), None)
         return known and first is not None and first.causal
 
-    def start(self, site: Site, call: Call, read: Tensor, capacity: Tensor) -> tuple[Any, Kept]:
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
         flat = flatten(call.arguments)
         buffers = [
             prolong(x, role.time[0], capacity) if own and x is not None else None
@@ -110,14 +118,14 @@ class Again(Strategy):
         others = [x if buffer is None else None for x, buffer in zip(flat, buffers, strict=True)]
         return call.run(), keep(call.arguments, others, site.given)._replace(state=buffers)
 
-    def step(self, site: Site, call: Call, kept: Kept, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
         buffers = [
             old if old is None or new is None else put(old, new, role.time[0], position)
-            for old, new, role in zip(kept.state, flatten(call.arguments), site.given, strict=True)
+            for old, new, role in zip(cache.state, flatten(call.arguments), site.given, strict=True)
         ]
-        nest, shared = kept.shared
+        nest, shared = cache.shared
         # Copies, since masks stick to tensors, and one tensor may be two arguments.
-        flat = first_of([None if x is None else ops.copy(x) for x in buffers], kept.rows, shared)
+        flat = first_of([None if x is None else ops.copy(x) for x in buffers], cache.rows, shared)
         result = call._replace(arguments=refill(nest, flat)).run()
         return refill(result, at(site.made, flatten(result), position)), buffers
 

@@ -7,25 +7,33 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import axes, checks
+from keras_attention._arguments.inputs import output_batch
+from keras_attention._arguments.request import MemoryArguments, QueryArguments, split_arguments
 from keras_attention._backend.keras_private import (
     projections,
     set_gate,
+    sublayers,
+    with_private_names_of_keras,
 )
-from keras_attention._backend.tensors import Shape, Tensor, widen
-from keras_attention._base.cached import Cached
-from keras_attention._base.layer import WeightOptions, register
-from keras_attention._base.memory import MemoryLayout, PreparedMemory
-from keras_attention._core.attention import attention
+from keras_attention._backend.tensors import Shape, Tensor
+from keras_attention._base.attention_base import AttentionBase, output_spec
+from keras_attention._base.layer import register
+from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.heads import swap_heads_and_length
-from keras_attention._core.positions import positions
-from keras_attention._core.scores import DotProduct
+from keras_attention._hooks.tap import tappable
 from keras_attention._layers.multi_head.like_keras import LikeKeras
-from keras_attention._layers.multi_head.projection import HeadNorm, Projection, own_policy
+from keras_attention._layers.multi_head.projection import (
+    HeadNorm,
+    Projection,
+    own_policy,
+    project_by_example,
+)
 from keras_attention._layers.rotary import Rotary, read_rotary
 
 
 @register
-class MultiHeadAttention(LikeKeras, Cached):
+@with_private_names_of_keras
+class MultiHeadAttention(AttentionBase):
     """Attention in each of several learned projections (Vaswani et al., 2017, section 3.2.2).
 
         headᵢ = softmax((query·Qᵢ)(key·Kᵢ)ᵀ / √key_dim) · (value·Vᵢ)
@@ -110,9 +118,10 @@ class MultiHeadAttention(LikeKeras, Cached):
             position_bias=position_bias,
             implementation=read_flash(flash_attention, implementation),
             seed=seed,
+            num_heads=checks.integer("num_heads", num_heads),
+            uses_positions=rotary is not None or rotary_base is not None,
             **kwargs,
         )
-        self.num_heads = self._heads = checks.integer("num_heads", num_heads)
         self.key_dim = checks.integer("key_dim", key_dim)
         self.value_dim = checks.optional_integer("value_dim", value_dim) or self.key_dim
         self.use_bias = checks.flag("use_bias", use_bias)
@@ -123,22 +132,26 @@ class MultiHeadAttention(LikeKeras, Cached):
             rule = f"divide `num_heads`, {num_heads}"
             checks.refuse("num_key_value_heads", rule, num_key_value_heads)
         self.rotary_base = checks.optional_positive("rotary_base", rotary_base)
-        self.rotary = self._turning = read_rotary(rotary, self.rotary_base, self.key_dim)
+        self.rotary = self._rotary = read_rotary(rotary, self.rotary_base, self.key_dim)
         self.qk_norm = checks.flag("qk_norm", qk_norm)
         # Private, as in Keras: `summary()` would take `output_shape` for the layer's whole output.
         self._output_axes: tuple[int, ...] = ()
         if output_shape is not None:
             sizes = output_shape if isinstance(output_shape, Sequence) else [output_shape]
             self._output_axes = tuple(checks.integer("output_shape", size) for size in sizes)
-        self._options = WeightOptions(locals())
+        self._options = WeightOptions(
+            kernel=(kernel_initializer, kernel_regularizer, kernel_constraint),
+            bias=(bias_initializer, bias_regularizer, bias_constraint),
+        )
         self._activity_penalty = keras.regularizers.get(activity_regularizer)
-        self.attention_axes = self._axes = axes.check_axes(attention_axes)
+        self.attention_axes = axes.check_axes(attention_axes)
         self.use_gate = self._is_gated = checks.flag("use_gate", use_gate)
         self.keras_masks = checks.flag("keras_masks", keras_masks)
+        self._like_keras = LikeKeras(self.attention_axes, self.num_heads)
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        shapes = self._check_shapes(query_shape, value_shape, key_shape)
-        query_width, value_width, key_width = self._read_widths(*shapes)
+        shapes = self._like_keras.build(self, query_shape, value_shape, key_shape)
+        query_width, value_width, key_width = self._like_keras.widths
 
         def projection(name: str, source: Any, target: Any, **options: Any) -> Projection:
             options |= {
@@ -165,53 +178,109 @@ class MultiHeadAttention(LikeKeras, Cached):
                 norm.build((self.key_dim,))
         super().build(*shapes)
 
-    def score(self, query: Tensor, key: Tensor) -> Tensor:
-        """The scores before scaling: (batch, heads, queries, keys)."""
-        query, key = self._score_inputs(query, key)
-        query = self._heads_of("query", query, positions(ops.shape(query)[1]))
-        key = self._heads_of("key", key, positions(ops.shape(key)[1]))
-        return DotProduct()(widen(query), widen(key))
+    def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        query = self._to_heads(self.query_dense, query)
+        query = self.query_norm(query) if self.qk_norm else query
+        return query if self._rotary is None else self._rotary(query, positions)
 
-    def _keys_and_values(self, key: Tensor, value: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        at = self._turning and positions(ops.shape(key)[1], offset)
-        return self._heads_of("key", key, at), self._project("value", value)
-
-    def _attend(
-        self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any
+    def project_memory(
+        self, key: Tensor, value: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        heads, attend = self._heads_of("query", query, at), rules.pop("by", attention)
-        mix, weights = attend(heads, memory.key, memory.value, score=DotProduct(), **rules)
+        key = self._to_heads(self.key_dense, key)
+        key = self.key_norm(key) if self.qk_norm else key
+        key = key if self._rotary is None else self._rotary(key, positions)
+        return key, self._to_heads(self.value_dense, value)
+
+    def project_output(self, mix: Tensor, query: Tensor) -> Tensor:
         if self._is_gated:
-            mix = mix * self._project("gate", query)
-        output = axes.project_by_example(self.output_dense, swap_heads_and_length(mix))
-        return ops.cast(output, self.compute_dtype), weights
+            mix = mix * self._to_heads(projections(self)["gate"], query)
+        return project_by_example(self.output_dense, swap_heads_and_length(mix))
 
-    def _project(self, role: str, x: Tensor) -> Tensor:
+    def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
         """To (batch, heads, length, width). A projection may have a dtype policy of its own."""
-        x = axes.project_by_example(projections(self)[role], x)
-        return swap_heads_and_length(ops.cast(x, self.compute_dtype))
+        return swap_heads_and_length(ops.cast(project_by_example(dense, x), self.compute_dtype))
 
-    def _heads_of(self, role: str, x: Tensor, at: Tensor) -> Tensor:
-        """Queries or keys, as they are scored."""
-        x = self._project(role, x)
-        if self.qk_norm:
-            x = getattr(self, f"{role}_norm")(x)
-        return x if self._turning is None else self._turning(x, at)
+    # The rest lets it take the place of Keras's layer.
 
-    @property
-    def _layout(self) -> MemoryLayout:
-        return MemoryLayout(self.num_key_value_heads, self.key_dim, self.value_dim)
+    @tappable
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+        attention_bias: Tensor | None = None,
+        query_offset: Tensor | None = None,
+        segment_ids: Any = None,
+    ) -> Any:
+        """As `AttentionBase.call`. Inputs may also be grids, with more than one length."""
+        asked = QueryArguments(
+            query,
+            query_mask=query_mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            query_offset=query_offset,
+            segment_ids=segment_ids,
+            use_causal_mask=use_causal_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+        memory = MemoryArguments(value, key, value_mask, key_mask)
+        if self.keras_masks or len(query.shape) > 3:
+            return self._like_keras.call(self, asked, memory)
+        return super().call(**asked._asdict(), **memory._asdict())
 
-    @property
-    def _uses_positions(self) -> bool:
-        return super()._uses_positions or self._turning is not None
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        asked, memory = split_arguments(self.call, args, kwargs)
+        if not self.keras_masks and len(asked.query.shape) <= 3:
+            return super().compute_output_spec(*args, **kwargs)
+        self._like_keras.check(self, asked, memory)
+        return output_spec(
+            self, asked._replace(query_mask=None) if self.keras_masks else asked, memory
+        )
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
-        self._check_shapes(query_shape, value_shape, key_shape)
-        leading = super().compute_output_shape(query_shape, value_shape)[:-1]
+        self._like_keras.as_sequences(self, query_shape, value_shape, key_shape)
+        leading = output_batch(query_shape, value_shape), *query_shape[1:-1]
         return (*leading, *(self._output_axes or query_shape[-1:]))
+
+    def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
+        if not axes.is_grid(query_shape):
+            return super().compute_weights_shape(query_shape, value_shape)
+        like_keras = self._like_keras
+        return axes.grid_weights_shape(like_keras.axes, like_keras.heads, query_shape, value_shape)
+
+    @property
+    def dtype_policy(self) -> Any:
+        return super().dtype_policy
+
+    @dtype_policy.setter
+    def dtype_policy(self, policy: Any) -> None:
+        keras.layers.Layer.dtype_policy.fset(self, policy)
+        for part in sublayers(self):
+            if isinstance(part, Projection | HeadNorm) and part.quantization_mode is None:
+                part.dtype_policy = policy
+
+    def get_build_config(self) -> Any:
+        """With the policies of the projections, where `quantize` has changed them."""
+        config, changed = super().get_build_config(), {}
+        for role, dense in projections(self).items():
+            if (policy := dense.dtype_policy) != own_policy(self, dense.name):
+                changed[role] = keras.dtype_policies.serialize(policy)
+        return {**config, "policies": changed} if changed else config
+
+    def build_from_config(self, config: Any) -> None:
+        super().build_from_config(config)
+        for role, policy in config.get("policies", {}).items():
+            projections(self)[role].dtype_policy = policy
 
     def get_config(self) -> dict[str, Any]:
         names = (
@@ -219,11 +288,11 @@ class MultiHeadAttention(LikeKeras, Cached):
             *("rotary_base", "qk_norm", "soft_cap", "sliding_window"),
         )
         config = super().get_config()
-        if self._turning and not self.rotary_base:
-            config["rotary"] = keras.saving.serialize_keras_object(self._turning)
+        if self._rotary and not self.rotary_base:
+            config["rotary"] = keras.saving.serialize_keras_object(self._rotary)
         # Not every subclass takes these, and one that does not must not be handed them.
         optional = {
-            "attention_axes": self._axes and tuple(self._axes),
+            "attention_axes": self._like_keras.axes,
             "use_gate": self._is_gated,
             "keras_masks": self.keras_masks,
             "activity_regularizer": keras.regularizers.serialize(self._activity_penalty),

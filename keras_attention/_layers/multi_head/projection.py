@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -10,8 +11,11 @@ from keras import ops
 
 from keras_attention._backend.keras_private import SavedPart, set_quantization_config
 from keras_attention._backend.portable import project
-from keras_attention._backend.tensors import Tensor, widen
-from keras_attention._base.layer import Layer, WeightOptions, as_matrix
+from keras_attention._backend.tensors import Tensor, wide_dtype, widen
+from keras_attention._base.layer import Layer
+from keras_attention._base.weight_options import WeightOptions, as_matrix
+
+EXAMPLES: ContextVar[Tensor] = ContextVar("the batch size before a grid was folded", default=None)
 
 
 class Projection(keras.layers.EinsumDense):
@@ -66,6 +70,15 @@ class Projection(keras.layers.EinsumDense):
         super().load_own_variables(store)
 
 
+def project_by_example(dense: Any, x: Tensor) -> Tensor:
+    """Keras divides an activity loss by the batch size, which folding has multiplied."""
+    examples = EXAMPLES.get()
+    if dense.activity_regularizer is None or examples is None:
+        return dense(x)
+    y = dense(ops.reshape(x, (examples, -1, *x.shape[2:])))
+    return ops.reshape(y, (*ops.shape(x)[:2], *y.shape[2:]))
+
+
 class SavedQuantization(SavedPart):
     """Keeps a projection's `quantization_config` in weight files, as JSON.
 
@@ -117,4 +130,4 @@ class HeadNorm(Layer):
     def call(self, x: Tensor) -> Tensor:
         x = widen(x)
         x = x * ops.rsqrt(ops.mean(ops.square(x), axis=-1, keepdims=True) + self.EPSILON)
-        return ops.cast(x * ops.cast(self.gain, self._score_dtype), self.compute_dtype)
+        return ops.cast(x * ops.cast(self.gain, wide_dtype(self.compute_dtype)), self.compute_dtype)

@@ -10,14 +10,23 @@ from keras_attention._arguments import checks
 from keras_attention._arguments import inputs as arguments
 from keras_attention._backend.keras_private import deserialize_part, serialize_part, set_keras_mask
 from keras_attention._backend.modes import is_ragged, to_ragged
-from keras_attention._backend.tensors import Nest, Shape, Tensor, dtype_of, wide_dtype
+from keras_attention._backend.tensors import (
+    Nest,
+    Shape,
+    Tensor,
+    infer_shapes,
+    static_shape,
+    wide_dtype,
+)
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import Layer, register
+from keras_attention._base.layer import Layer, freeze_parts, register, require_built
 from keras_attention._base.memory import PreparedMemory
+from keras_attention._base.seeds import read_seed_option
 from keras_attention._core.masks import all_of, clear_padding, keep_rows
-from keras_attention._hooks.tap import tappable, untapped
+from keras_attention._hooks.tap import tappable
 from keras_attention._layers.recurrent import cells
-from keras_attention._layers.recurrent.loop import by_step, recur
+from keras_attention._layers.recurrent.loop import by_step, run_steps
+from keras_attention._layers.recurrent.state_shapes import state_specs
 
 
 @register
@@ -71,21 +80,21 @@ class AttentionRNN(Layer):
         self.attention = attention
         self.input_feeding = checks.flag("input_feeding", input_feeding)
         self.return_state = checks.flag("return_state", return_state)
-        self._set_seed(seed, draws=False)
-        self._freeze_parts()
+        self.seed, self.seed_generator = read_seed_option(seed, draws=False)
+        freeze_parts(self)
 
     def build(self, inputs_shape: Any, memory_shape: Any, key_shape: Any = None) -> None:
         self._check_shapes(inputs_shape, memory_shape)
         width = (cells.output_size if self.input_feeding else cells.top_state_size)(self.cell)
         shapes = [(inputs_shape[0], width), tuple(memory_shape)]
+        if not self.attention.built:
+            self.attention.build(*shapes, *([] if key_shape is None else [tuple(key_shape)]))
         context_shape = self.attention.compute_output_shape(*shapes)
         if len(context_shape) != 2:
             rule = "give one vector for each query, so its `output_shape` can have one axis only"
             checks.refuse_shape("attention", rule, context_shape)
         self._input_width, self._memory_width = inputs_shape[-1], memory_shape[-1]
         self._query_width, self._context_width = width, context_shape[-1]
-        if not self.attention.built:
-            self.attention.build(*shapes, *([] if key_shape is None else [tuple(key_shape)]))
         if not self.cell.built:
             self.cell.build((inputs_shape[0], self._input_width + self._context_width))
         if regularizer := self.attention.activity_regularizer:
@@ -104,7 +113,7 @@ class AttentionRNN(Layer):
         arguments.check_concrete("get_initial_state", batch_size, prepared)
         states = cells.initial_states(self.cell, batch_size)
         if self.input_feeding:
-            self._require_built("get_initial_state")
+            require_built(self, "get_initial_state")
             states.append(ops.zeros((batch_size, self._context_width)))
         states = tree.map_structure(lambda x: ops.convert_to_tensor(x, self.compute_dtype), states)
         if not self._attention_has_state:
@@ -133,7 +142,13 @@ class AttentionRNN(Layer):
         step. The result is the output, then the last states if `return_state`, then the weights
         if `return_attention_scores`.
         """
-        self._check_call(locals())
+        for_attention = {
+            "key": key,
+            "key_mask": key_mask,
+            "attention_mask": attention_mask,
+            "attention_bias": attention_bias,
+        }
+        self._check_call(inputs, memory, initial_state, inputs_mask, memory_mask, for_attention)
         x, mask = arguments.read_sequence(inputs, inputs_mask, self.compute_dtype)
         masks = (arguments.read_mask(mask) for mask in (memory_mask, key_mask) if mask is not None)
         prepared = self.attention.prepare(memory, key, mask=all_of(*masks))
@@ -162,7 +177,7 @@ class AttentionRNN(Layer):
                 # Makes the cell draw its masks now: inside a graph's loop they could not be kept.
                 blank = ops.zeros((batch, self._input_width + self._context_width))
                 cells.advance(self.cell, blank, states[: len(cells.widths(self.cell))], training)
-            states, (output, *weights) = recur(
+            states, (output, *weights) = run_steps(
                 self, step, states, sequences, specs[: 1 + return_attention_scores], generator
             )
 
@@ -192,8 +207,8 @@ class AttentionRNN(Layer):
         `prepared` is `rnn.attention.prepare(memory, mask=memory_mask)`. `query_offset` is this
         step's number, which attention that uses positions needs.
         """
-        self._require_built("step", x, states, prepared)
-        shape, mask = arguments.shape_of(x), arguments.mask_of(x, None)
+        require_built(self, "step", x, states, prepared)
+        shape, mask = static_shape(x), arguments.mask_of(x, None)
         if len(shape) != 2:
             checks.refuse_shape("x", "be one step, of shape (batch, width)", shape)
         arguments.check_width("x", shape, self._input_width)
@@ -223,8 +238,7 @@ class AttentionRNN(Layer):
         own, looked = states[:count], tuple(states[count + self.input_feeding :])
 
         def read(query: Tensor) -> Any:
-            with untapped(self.attention):
-                return self.attention.attend_step(query, prepared, looked, **options)
+            return self.attention.attend_step(query, prepared, looked, **options)
 
         def join(*parts: Tensor) -> Tensor:
             return ops.concatenate([ops.cast(part, self.compute_dtype) for part in parts], axis=-1)
@@ -250,15 +264,21 @@ class AttentionRNN(Layer):
 
     def _read_states(self, name: str, given: Nest, batch: Tensor, prepared: PreparedMemory) -> Any:
         """`given` in the layout of `get_initial_state`, which also supplies what is left out."""
-        layout = self.get_initial_state(batch, prepared)
-        flat, defaults = [] if given is None else tree.flatten(given), tree.flatten(layout)
-        arguments.check_states(name, flat, [tuple(x.shape) for x in defaults[: len(flat)]])
+        flat, layout = [] if given is None else tree.flatten(given), self._state_widths()
+        rows = batch if isinstance(batch, int) else None
+        specs: list[Any] = [((rows, width), self.compute_dtype) for width in tree.flatten(layout)]
+        if self._attention_has_state:
+            specs += (own := state_specs(self.attention, prepared))
+            layout += [0] * len(own)
+        arguments.check_states(name, flat, [shape for shape, _ in specs[: len(flat)]])
         # Copies, since a mask that Keras left on a state would be taken for the query's.
         flat = [
-            ops.copy(ops.convert_to_tensor(x, dtype_of(like)))
-            for x, like in zip(flat, defaults, strict=False)
+            ops.copy(ops.convert_to_tensor(x, dtype))
+            for x, (_, dtype) in zip(flat, specs, strict=False)
         ]
-        return tree.pack_sequence_as(layout, flat + defaults[len(flat) :])
+        if len(flat) < len(specs):
+            flat += tree.flatten(self.get_initial_state(batch, prepared))[len(flat) :]
+        return tree.pack_sequence_as(layout, flat)
 
     def _result(self, output: Tensor, states: list[Nest], weights: list[Tensor]) -> Any:
         extras = (*(states if self.return_state else ()), *weights)
@@ -278,26 +298,32 @@ class AttentionRNN(Layer):
             name, given[: len(expected) if self._attention_has_state else None], expected
         )
 
-    def _check_call(self, given: dict[str, Any]) -> Any:
+    def _check_call(
+        self,
+        inputs: Tensor,
+        memory: Tensor,
+        initial_state: Nest,
+        inputs_mask: Tensor | None,
+        memory_mask: Tensor | None,
+        for_attention: dict[str, Any],
+    ) -> Any:
         """Checks the arguments of `call`, and returns the weights' spec."""
-        inputs, memory = given["inputs"], given["memory"]
         inputs_shape, memory_shape = tuple(inputs.shape), tuple(memory.shape)
         self._check_shapes(inputs_shape, memory_shape)
         arguments.check_width("inputs", inputs_shape, self._input_width)
         arguments.check_width("memory", memory_shape, self._memory_width)
-        arguments.check_padding_mask("inputs_mask", given.get("inputs_mask"), inputs_shape)
-        arguments.check_padding_mask("memory_mask", given.get("memory_mask"), memory_shape)
+        arguments.check_padding_mask("inputs_mask", inputs_mask, inputs_shape)
+        arguments.check_padding_mask("memory_mask", memory_mask, memory_shape)
         if inputs_shape[1] == 0:
             checks.refuse_shape("inputs", "have at least one step", inputs_shape)
-        if given.get("initial_state") is not None:
-            self._check_states("initial_state", given["initial_state"], inputs_shape[0])
-        names = ("key", "key_mask", "attention_mask", "attention_bias")
+        if initial_state is not None:
+            self._check_states("initial_state", initial_state, inputs_shape[0])
         _, weights = AttentionBase.compute_output_spec(
             self.attention,
             query=keras.KerasTensor((*inputs_shape[:2], self._query_width)),
             value=memory,
             return_attention_scores=True,
-            **{name: given.get(name) for name in names},
+            **for_attention,
         )
         return weights
 
@@ -315,7 +341,15 @@ class AttentionRNN(Layer):
         attention_mask: Tensor | None = None,
         attention_bias: Tensor | None = None,
     ) -> Any:
-        weights = self._check_call(locals())
+        for_attention = {
+            "key": key,
+            "key_mask": key_mask,
+            "attention_mask": attention_mask,
+            "attention_bias": attention_bias,
+        }
+        weights = self._check_call(
+            inputs, memory, initial_state, inputs_mask, memory_mask, for_attention
+        )
         batch, steps, _ = inputs.shape
         shape = (batch, steps, cells.output_size(self.cell) + self._context_width)
         output = keras.KerasTensor(shape, self.compute_dtype, ragged=is_ragged(inputs))
@@ -325,7 +359,10 @@ class AttentionRNN(Layer):
             self._state_widths(),
         )
         if self._attention_has_state:
-            states += FirstState(self.attention).compute_output_spec(memory, key)
+            attention = self.attention
+            states += infer_shapes(
+                lambda *x: [*attention.get_initial_state(attention.prepare(*x))], memory, key
+            )
         return self._result(output, states, [weights] if return_attention_scores else [])
 
     def get_config(self) -> dict[str, Any]:
@@ -347,14 +384,3 @@ class AttentionRNN(Layer):
         if len(thawed) == 1 and not rnn.trainable:
             thawed[0].trainable = True
         return rnn
-
-
-class FirstState(keras.Operation):
-    """Lets Keras work out the shapes of an attention's state."""
-
-    def __init__(self, attention: AttentionBase) -> None:
-        super().__init__()
-        self.attention = attention
-
-    def call(self, memory: Tensor, key: Tensor | None) -> list[Tensor]:
-        return list(self.attention.get_initial_state(self.attention.prepare(memory, key)))

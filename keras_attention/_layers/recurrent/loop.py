@@ -5,20 +5,22 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import keras
-from keras import ops, tree
+from keras import ops
 
 from keras_attention._arguments import inputs
+from keras_attention._backend.keras_private import all_layers, taking_losses
+from keras_attention._backend.modes import mean_of_replicas
 from keras_attention._backend.scan import scan
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.seeds import fixed_seed, next_seed
 from keras_attention._core.dropout import fold_in
-from keras_attention._hooks.patching import holding, intercepting
+from keras_attention._hooks.patching import holding
 
-REAL_STEPS: ContextVar[Tensor | None] = ContextVar("real steps", default=None)  # of the whole loop
+# Inside a loop: its steps' shares of a loss that is a mean over all the real steps.
+STEP_LOSSES: ContextVar[list[Tensor] | None] = ContextVar("step losses", default=None)
 
 
-def recur(
+def run_steps(
     layer: Any,
     step: Callable[..., tuple[Nest, list[Tensor]]],
     state: Nest,
@@ -33,39 +35,48 @@ def recur(
     """
     given = {name: x for name, x in sequences.items() if x is not None}
     seed = None if generator is None else next_seed(generator)
-    losses: list[Tensor] = []
-    batch_and_steps = ops.shape(next(iter(given.values())))[:2]
-    real_steps = count_real(given.get("query_mask"), batch_and_steps)
-
-    def collect(add_loss: Any, owner: Any, loss: Nest) -> None:
-        losses.extend(tree.flatten(loss))
+    has_losses = [False, False]  # those that are summed, and those that are averaged
 
     def one_step(t: Tensor, carry: Nest, slices: list[Tensor]) -> tuple[Nest, list[Tensor]]:
-        (state, total), earlier = carry, len(losses)
-        with fixed_seed(generator, None if seed is None else fold_in(seed, t)):
+        state, totals = carry
+        averaged: list[Tensor] = []
+        with (
+            fixed_seed(generator, None if seed is None else fold_in(seed, t)),
+            holding(STEP_LOSSES, averaged),
+            taking_losses(parts) as summed,
+        ):
             state, outputs = step(state, query_offset=t, **dict(zip(given, slices, strict=True)))
-        for loss in losses[earlier:]:
-            total += ops.cast(ops.sum(loss), "float32")
-        return (state, total), outputs
+        totals = list(totals)
+        for i, losses in enumerate((summed, averaged)):
+            for loss in losses:
+                totals[i], has_losses[i] = totals[i] + ops.cast(ops.sum(loss), "float32"), True
+        return (state, tuple(totals)), outputs
 
-    with intercepting(keras.layers.Layer, "add_loss", collect), holding(REAL_STEPS, real_steps):
-        start = (state, ops.zeros((), "float32"))
-        (state, total), outputs = scan(one_step, start, list(given.values()), output_specs, layer)
-    if losses:
-        layer.add_loss(total)
+    parts, start = all_layers(layer), (state, (ops.zeros((), "float32"),) * 2)
+    (state, totals), outputs = scan(one_step, start, list(given.values()), output_specs, layer)
+    if has_losses[0]:
+        layer.add_loss(totals[0])
+    if has_losses[1]:
+        batch_and_steps = ops.shape(next(iter(given.values())))[:2]
+        layer.add_loss(totals[1] / count_real(given.get("query_mask"), batch_and_steps))
     return state, outputs
 
 
+def add_mean_loss(layer: Any, losses: Tensor, mask: Tensor | None) -> None:
+    """One step's (batch,) `losses`, of which the mean over all the real steps counts."""
+    if (in_loop := STEP_LOSSES.get()) is not None:
+        in_loop.append(losses)
+    else:
+        layer.add_loss(
+            ops.sum(losses) / ops.cast(count_real(mask, ops.shape(losses)), losses.dtype)
+        )
+
+
 def count_real(mask: Tensor | None, shape: tuple[Tensor, ...]) -> Tensor:
+    """Keras averages the replicas' losses, so each must divide by their mean count of steps."""
     count = math.prod(shape) if mask is None else ops.sum(ops.cast(mask, "int32"))
-    return ops.maximum(ops.convert_to_tensor(count), 1)
-
-
-def share_of_mean(losses: Tensor, mask: Tensor | None) -> Tensor:
-    """What one step's (batch,) `losses` add to the mean over all real steps."""
-    count = REAL_STEPS.get()
-    count = count_real(mask, ops.shape(losses)) if count is None else count
-    return ops.sum(losses) / ops.cast(count, losses.dtype)
+    count = mean_of_replicas(ops.cast(count, "float32"))
+    return ops.where(count > 0, count, 1.0)
 
 
 def by_step(x: Tensor | None, dtype: str, steps: Tensor) -> Tensor | None:

@@ -2,38 +2,41 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
-from keras_attention._arguments.request import Request
+from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._backend.keras_private import sublayers
-from keras_attention._backend.portable import per_key, project, select, softmax
-from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
+from keras_attention._backend.portable import per_key, select, softmax
+from keras_attention._backend.tensors import Tensor, constant, dtype_of, wide_dtype, widen
+from keras_attention._base.attend import Attend
+from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import register
 from keras_attention._base.memory import PreparedMemory
 from keras_attention._base.seeds import next_seed
-from keras_attention._core.attention import hide, mixed, plain
+from keras_attention._core.attention import attention, hide, mixed
 from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._core.heads import one_head
 from keras_attention._core.masks import keep_rows
 from keras_attention._core.problem import (
+    BY_QUERY,
     QUERIES,
     WHOLE,
     Layout,
     Part,
     Problem,
-    Score,
     modify,
     tensor,
 )
 from keras_attention._core.recomputation import recomputed
-from keras_attention._core.scores import Additive
-from keras_attention._core.substitution import Live, substituted
+from keras_attention._core.substitution import CurrentWeights, substituted
 from keras_attention._hooks.tap import tappable
 from keras_attention._layers.bahdanau import BahdanauAttention
-from keras_attention._layers.recurrent.loop import by_step, recur, share_of_mean
+from keras_attention._layers.recurrent.loop import add_mean_loss, by_step, run_steps
+from keras_attention._layers.recurrent.state_shapes import state_specs
 
 State = tuple[Tensor, ...]
 
@@ -70,10 +73,11 @@ class AttentionStep(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Look(Part):
+class StepInputs(Part):
     """All that one step's weights depend on."""
 
-    problem: Problem  # with no values, and with a query that has yet to be projected
+    problem: Problem
+    query: Tensor = tensor(BY_QUERY)  # before its projection
     state: State = tensor(WHOLE)
     weights: tuple[Tensor, ...] = tensor(WHOLE)
     seed: Tensor | None = tensor(WHOLE)  # in training
@@ -105,7 +109,7 @@ class StatefulAttention(BahdanauAttention):
 
     def __init__(self, units: int, **kwargs: Any) -> None:
         super().__init__(units, **kwargs)
-        self._set_seed(self.seed, draws=True)
+        self.seed_generator = keras.random.SeedGenerator(self.seed)  # also for `step.noise`
 
     def first_state(self, mask: Tensor) -> State:
         """A tuple of batch-first, floating-point tensors, for a memory's (batch, keys) mask.
@@ -133,10 +137,43 @@ class StatefulAttention(BahdanauAttention):
     def get_initial_state(self, prepared: PreparedMemory) -> State:
         """The state before the first query."""
         mask = PreparedMemory.read(prepared).mask
-        state = self.first_state(ops.cast(mask, self._score_dtype))
+        state = self.first_state(ops.cast(mask, wide_dtype(self.compute_dtype)))
         if not isinstance(state, tuple | list):
             checks.refuse("first_state(mask)", "be a tuple of tensors", type(state))
-        return tuple(ops.cast(x, self._score_dtype) for x in state)
+        return tuple(ops.cast(x, wide_dtype(self.compute_dtype)) for x in state)
+
+    @tappable
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+        attention_bias: Tensor | None = None,
+        query_offset: Tensor | None = None,
+        segment_ids: Any = None,
+    ) -> Any:
+        """As `AttentionBase.call`, with the queries taken in order."""
+        asked = QueryArguments(
+            query,
+            query_mask=query_mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            query_offset=query_offset,
+            segment_ids=segment_ids,
+            use_causal_mask=use_causal_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+        mask = MemoryArguments(value, key, value_mask, key_mask).joined_mask()
+        prepared = AttentionBase.prepare(self, value, key, mask)
+        return StatefulAttention.attend(self, prepared=prepared, **asked._asdict())
 
     @tappable
     def attend(
@@ -149,8 +186,33 @@ class StatefulAttention(BahdanauAttention):
         **options: Any,
     ) -> Any:
         """As any layer's. Given a `state`, it goes on from that, and returns the new one second."""
-        request = Request(query, return_attention_scores=return_attention_scores, **options)
-        return self._read(*self._against(request, prepared), state=state)
+        dtype, last = wide_dtype(self.compute_dtype), state
+
+        def in_order(attend: Attend, *projected: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal last
+            if state is None:
+                first = self.get_initial_state(prepared)
+            else:
+                inputs.check_states("state", state, [x for x, _ in state_specs(self, prepared)])
+                first = tuple(ops.convert_to_tensor(x, dtype) for x in state)
+            whole = StepInputs(
+                attend.problem(*projected), one_head(widen(attend.query)), (), (), None
+            )
+            mix, weights, last = self._in_order(
+                whole, first, attend.query_mask, bool(options.get("training"))
+            )
+            return one_head(mix), one_head(weights)
+
+        result = super().attend(
+            query,
+            prepared,
+            return_attention_scores=return_attention_scores,
+            attention_fn=in_order,
+            **options,
+        )
+        if state is None:
+            return result
+        return (result[0], last, result[1]) if return_attention_scores else (result, last)
 
     def attend_step(
         self, query: Tensor, prepared: PreparedMemory, state: State, **options: Any
@@ -158,36 +220,24 @@ class StatefulAttention(BahdanauAttention):
         output, state, *weights = self.attend(query, prepared, state=state, **options)
         return output, (weights or [None])[0], state
 
-    def _read(self, request: Request, memory: PreparedMemory, *args: Any, **options: Any) -> Any:
-        if memory.mask is None:
-            memory = memory._replace(mask=ops.ones_like(memory.key[:, 0, :, 0], "bool"))
-        return super()._read(request, memory, asked=request, **options)
+    def init_cache(self, batch_size: Tensor, max_length: Tensor) -> NoReturn:
+        """Refused, as `step` is."""
+        self.step(None, None)
 
-    def _attend(self, query: Tensor, memory: PreparedMemory, at: Tensor, **rules: Any) -> Any:
-        request, given = rules["asked"], rules.get("state")
-        state = self.get_initial_state(memory)
-        if given is not None:
-            inputs.check_states("state", given, [tuple(x.shape) for x in state])
-            state = tuple(ops.convert_to_tensor(x, self._score_dtype) for x in given)
-        score: Score = Additive(widen(self.score_vector))
-        score = score if rules["scale"] is None else score.scaled(None, rules["scale"])[0]
-        modifiers = tuple(rules["modifiers"])
-        whole = Problem(one_head(widen(query)), *memory[:2], score, modifiers, rules["dropout"])
-        real = inputs.read_sequence(request.query, request.query_mask, self.compute_dtype)[1]
-        real = inputs.for_each_example(real, ops.shape(query)[0])
-        mix, weights, state = self._in_order(whole, state, real, bool(request.training))
-        return mix, one_head(weights), *([] if given is None else [state])
+    def step(self, x: Any, cache: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: the state has an entry for each key, so the memory cannot grow."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no cache, as its state needs the whole memory from the "
+            "start. Use `prepare`, `get_initial_state` and then `attend_step`."
+        )
 
-    def _in_order(self, whole: Problem, state: State, real: Tensor, training: bool) -> Any:
+    def _in_order(self, whole: StepInputs, state: State, real: Tensor, training: bool) -> Any:
         """The mix and the weights, with no heads axis, and the last state."""
-        batch, _, queries, _ = ops.shape(whole.query)
-        shapes = (batch, whole.value.shape[-1]), (batch, ops.shape(whole.key)[2])
-        specs = list(zip(shapes, (self.compute_dtype, self._score_dtype), strict=True))
-        if whole.query.shape[2] == 0:
-            empty = dataclasses.replace(whole, query=project(whole.query, self.query_kernel))
-            return *(ops.squeeze(x, 1) for x in plain(empty)), state
-        if whole.query.shape[2] == 1:
-            state, outputs = self._step(whole, state, real, training)
+        problem = whole.problem
+        if problem.query.shape[2] == 0:
+            return *(ops.squeeze(x, 1) for x in attention(problem)[:2]), state
+        if problem.query.shape[2] == 1:
+            state, outputs = self._one_step(whole, state, real, training)
             return *(ops.expand_dims(x, 1) for x in outputs), state
 
         def moves(x: Tensor, layout: Layout) -> bool:
@@ -195,50 +245,57 @@ class StatefulAttention(BahdanauAttention):
 
         def step(state: State, query_offset: Tensor, query_mask: Tensor = None, **row: Any) -> Any:
             parts = iter(row.values())
-            problem = whole.map(lambda x, layout: next(parts) if moves(x, layout) else x)
-            return self._step(problem, state, query_mask, training)
+            now = whole.map(lambda x, layout: next(parts) if moves(x, layout) else x)
+            return self._one_step(now, state, query_mask, training)
 
+        batch, _, queries, _ = ops.shape(problem.query)
+        specs = [
+            ((batch, problem.value.shape[-1]), self.compute_dtype),
+            ((batch, ops.shape(problem.key)[2]), wide_dtype(self.compute_dtype)),
+        ]
         moving = [x for x, layout in whole.tensors() if moves(x, layout)]
         rows = {str(i): by_step(x, dtype_of(x), queries) for i, x in enumerate(moving)}
         generator = self.seed_generator if training else None
-        state, outputs = recur(self, step, state, {**rows, "query_mask": real}, specs, generator)
+        state, outputs = run_steps(
+            self, step, state, {**rows, "query_mask": real}, specs, generator
+        )
         return *outputs, state
 
-    def _step(
-        self, problem: Problem, state: State, real: Tensor | None, training: bool
+    def _one_step(
+        self, now: StepInputs, state: State, real: Tensor | None, training: bool
     ) -> tuple[State, list[Tensor]]:
         seed = fold_in(next_seed(self.seed_generator), 3) if training else None
-        without_values = dataclasses.replace(problem, value=None, dropout=None)
-        look = Look(without_values, state, Live(self.weights), seed)
+        without_values = dataclasses.replace(now.problem, value=None, dropout=None)
+        given = StepInputs(without_values, now.query, state, CurrentWeights(self.weights), seed)
         has_all_weights = all(part.built for part in sublayers(self))
         if self.implementation == "plain" or not has_all_weights:
-            weights, *rest = self._look(look)
+            weights, *rest = self._weigh_step(given)
         else:
-            weights, *rest = recomputed(self._look, look)
+            weights, *rest = recomputed(self._weigh_step, given)
         for losses in rest[len(state) :]:
-            self.add_loss(share_of_mean(losses, real))
-        mix = mixed(per_key(weights), problem)
+            add_mean_loss(self, losses, real)
+        mix = mixed(per_key(weights), now.problem)
         return tuple(rest[: len(state)]), [ops.squeeze(mix, (1, 2)), weights]
 
-    def _look(self, look: Look) -> list[Tensor]:
+    def _weigh_step(self, given: StepInputs) -> list[Tensor]:
         """The weights, the new state, and any losses."""
-        problem, old = look.problem, look.state
-        with substituted(self, look.weights):
+        problem, old = given.problem, given.state
+        with substituted(self, given.weights):
             terms = self.state_terms(old)
             key = problem.key if terms is None else problem.key + one_head(terms)
-            scores = problem.score(project(problem.query, self.query_kernel), key)
+            scores = problem.score(problem.query, key)
             logits, allowed = modify(scores, problem.modifiers)
             allowed = ops.logical_and(allowed, ops.ones_like(scores, "bool"))
             logits, allowed, query = (
-                ops.squeeze(x, (1, 2)) for x in (logits, allowed, problem.query)
+                ops.squeeze(x, (1, 2)) for x in (logits, allowed, given.query)
             )
             logits, has_keys = hide(logits, allowed)
             noise = ops.zeros_like(logits)
-            if look.seed is not None:
-                uniform = Draws.of(look.seed, ops.shape(logits)).uniform()
+            if given.seed is not None:
+                uniform = Draws.of(given.seed, ops.shape(logits)).uniform()
                 noise = ops.cast(math.sqrt(2) * ops.erfinv(2 * uniform - 1), dtype_of(logits))
             result = self.weigh(
-                AttentionStep(logits, allowed, query, old, look.seed is not None, noise)
+                AttentionStep(logits, allowed, query, old, given.seed is not None, noise)
             )
         if not isinstance(result, tuple) or len(result) not in (2, 3):
             checks.refuse("weigh(step)", "be `(weights, state)`", type(result))

@@ -1,17 +1,17 @@
 """The backward pass, which computes each tile again rather than store it (Dao et al., 2022).
 
 The gradients of keys and values are summed transposed: XLA's fast products take no transposed left
-operand, and this way only a row's queries need turning, once.
+operand, and this way only a row's queries need transposing, once.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import tensorflow as tf
 from keras import ops
 
+from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor, is_floating, widen
-from keras_attention._core.heads import grouped_matmul, regroup, turn
+from keras_attention._core.heads import grouped_matmul, regroup, transposed
 from keras_attention._core.kernels.tiled.grid import Index, zero_totals
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
 from keras_attention._core.problem import BY_KEY, BY_QUERY, Problem, modify
@@ -23,14 +23,14 @@ class Row(NamedTuple):
     query: Tensor
     upstream: Tensor
     mean: Tensor
-    turned_upstream: Tensor
+    transposed_upstream: Tensor
     pullback: Callable[..., list[Tensor]] | None
 
     @classmethod
     def of(cls, problem: Problem, query: Tensor, upstream: Tensor, mean: Tensor) -> "Row":
         heads, upstream = problem.key.shape[1], tf.cast(upstream, query.dtype)
-        turned = turn(regroup(upstream, heads))
-        return cls(query, upstream, mean, turned, problem.score.pullback(query, heads))
+        flipped = transposed(regroup(upstream, heads))
+        return cls(query, upstream, mean, flipped, problem.score.pullback(query, heads))
 
 
 def whole_backward(problem: Problem, mix: Tensor, weights: Tensor, upstream: Tensor) -> Any:
@@ -38,7 +38,9 @@ def whole_backward(problem: Problem, mix: Tensor, weights: Tensor, upstream: Ten
     mean = tf.reduce_sum(upstream * mix, axis=-1, keepdims=True)
     row = Row.of(problem, problem.query, upstream, mean)
     of_query, *others = tile_gradients(problem, row, lambda *_: weights)
-    found = zip([of_query, *map(turn, others[:2]), *others[2:]], problem.sources(), strict=True)
+    found = zip(
+        [of_query, *map(transposed, others[:2]), *others[2:]], problem.sources(), strict=True
+    )
     return [tf.cast(gradient, x.dtype) for gradient, x in found]
 
 
@@ -49,7 +51,10 @@ def backward(
     stacks = [tiles for tiles in tiled.stacks if is_floating(tiles.stack)]
     # A weight is exp(logit - peak) · share. Putting `share` here saves a pass over every tile.
     upstream *= share
-    mean = tf.reduce_sum(upstream * mix, axis=-1, keepdims=True)
+    of_total = 0.0
+    if problem.needs_log_sum_exp:  # whose gradient for a logit is that logit's weight
+        mix, upstream, of_total = mix[..., :-1], upstream[..., :-1], upstream[..., -1:]
+    mean = tf.reduce_sum(upstream * mix, axis=-1, keepdims=True) - of_total
     by_row = [tiled.query, *(tiled.grid.cut(x, BY_QUERY) for x in (upstream, peak, mean))]
 
     def add_row(first: Index, totals: list[Tensor]) -> list[Tensor]:
@@ -91,15 +96,17 @@ def tile_gradients(tile: Problem, row: Row, weigh: Callable[..., Tensor]) -> lis
         logits, allowed = modify(scores, tile.modifiers)
 
     shares = kept = weigh(logits, allowed)
-    of_shares = widen(grouped_matmul(row.upstream, turn(tile.value)))
+    of_shares = widen(grouped_matmul(row.upstream, transposed(tile.value)))
     if tile.dropout is not None:
         factors = tile.dropout.factors(shares.dtype.name)
         kept, of_shares = shares * factors, of_shares * factors
-    of_value = row.turned_upstream @ regroup(tf.cast(kept, tile.value.dtype), tile.key.shape[1])
+    of_value = row.transposed_upstream @ regroup(tf.cast(kept, tile.value.dtype), tile.key.shape[1])
 
     of_logits = shares * (of_shares - row.mean)
     wanted = [[scores] if row.pullback else [row.query, tile.key], others]
     found = tape.gradient(logits, wanted, of_logits, unconnected_gradients="zero")
     own, of_others = tf.nest.map_structure(tf.convert_to_tensor, found)
-    of_query, of_key = row.pullback(tile.key, *own) if row.pullback else (own[0], turn(own[1]))
+    of_query, of_key = (
+        row.pullback(tile.key, *own) if row.pullback else (own[0], transposed(own[1]))
+    )
     return [widen(x) for x in (of_query, of_key, of_value, *of_others)]

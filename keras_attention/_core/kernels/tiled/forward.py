@@ -2,19 +2,24 @@
 
 import math
 
-import tensorflow as tf
 from keras import ops
 
+from keras_attention._backend.modes import tf
 from keras_attention._backend.portable import Rows
 from keras_attention._backend.tensors import Nest, Tensor, constant, dtype_of, wide_dtype, widen
+from keras_attention._core.attention import Attended
 from keras_attention._core.heads import grouped_matmul
+from keras_attention._core.kernels.results import joined
 from keras_attention._core.kernels.tiled.grid import Index
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
 from keras_attention._core.problem import BY_QUERY, Problem, modify
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """The mix and, for each query, its largest logit and 1 / Σ exp(logit - largest), or 0."""
+    """The `joined` result and, for each query, its largest logit and 1 / Σ exp(logit - largest).
+
+    That last is 0 for an empty row.
+    """
     tiled, dtype = TiledProblem(problem), tf.as_dtype(wide_dtype(dtype_of(problem.query)))
     leading = ops.shape(problem.query)[:3]
     shapes = [(*leading, width) for width in (problem.value.shape[-1], 1, 1)]
@@ -47,4 +52,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         tiled.grid.join(store.stack(handle), shape, BY_QUERY)
         for store, handle, shape in zip(stores, handles, shapes, strict=True)
     )
+    if problem.needs_log_sum_exp:
+        total = tf.where(share > 0, peak - tf.math.log(share), constant(-math.inf, peak))
+        mix = joined(Attended(mix, None, total))
     return mix, peak, share

@@ -5,15 +5,15 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import tensorflow as tf
-
-from keras_attention._backend.modes import is_taped, is_traced
-from keras_attention._backend.tensors import Tensor, widen
-from keras_attention._core.costs import tile_of
+from keras_attention._backend.gradients import pull_back
+from keras_attention._backend.modes import is_taped, is_traced, tf
+from keras_attention._backend.tensors import Tensor, dtype_of, widen
+from keras_attention._core.attention import Attended, attention
+from keras_attention._core.kernels.costs import can_be_cut, in_parts, is_too_large, tile_of
+from keras_attention._core.kernels.results import joined, separated
 from keras_attention._core.kernels.tiled.backward import backward, whole_backward
 from keras_attention._core.kernels.tiled.forward import forward
-from keras_attention._core.problem import BY_QUERY, Layout, Plain, Problem
-from keras_attention._core.recomputation import pull_back
+from keras_attention._core.problem import BY_QUERY, Layout, Problem
 
 NO_SECOND_DERIVATIVE = (
     "Tiled attention has no second derivative in a SavedModel. Export the layer with "
@@ -21,16 +21,20 @@ NO_SECOND_DERIVATIVE = (
 )
 
 
-def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Plain) -> Tensor:
-    """The mix that `plain` gives, but never holding all the weights if `in_tiles(problem)`.
+def supports(problem: Problem, implementation: str) -> bool:
+    return can_be_cut(problem) and in_parts(problem, implementation) is not False
+
+
+def run(problem: Problem, implementation: str) -> Attended:
+    """Never holds all the weights, unless they prove to be few when the graph runs.
 
     A choice that is left to run time is made inside the custom gradient, once for each pass,
     because XLA cannot differentiate a `tf.cond` between tensors of unknown shape.
     """
-    choice = in_tiles(problem)
-    if choice is False:
-        return plain(problem)[0]
-    value_dtype, was_taped = problem.value.dtype, is_taped()
+    value_dtype, was_taped = dtype_of(problem.value), is_taped()
+    decide = functools.partial(is_too_large, with_gradients=was_taped)
+    # Only the tiles give a log-sum-exp from inside the custom gradient.
+    choice = implementation == "tiled" or problem.needs_log_sum_exp or decide(problem)
     keeps_weights = was_taped and choice is not True
     problem = dataclasses.replace(problem, value=tf.cast(problem.value, problem.query.dtype))
     problem = problem.map(lambda x, _: tf.convert_to_tensor(x))
@@ -39,18 +43,21 @@ def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Pl
         if choice is True:
             return shared(tiled, problem, *results)
         paths = [lambda: whole(problem, *results), lambda: shared(tiled, problem, *results)]
+        # Decided again here, as a saved gradient cannot reach a tensor of the forward pass.
+        in_tiles = decide(problem)
         if keeps_weights:  # their shapes differ, which XLA takes only from a switch
-            return tf.switch_case(tf.cast(in_tiles(problem), tf.int32), paths)
-        return tf.cond(in_tiles(problem), *reversed(paths))  # converters take only this
+            return tf.switch_case(tf.cast(in_tiles, tf.int32), paths)
+        return tf.cond(in_tiles, *reversed(paths))  # converters take only this
 
     def plain_forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-        mix, weights = (widen(x) for x in plain(problem))
+        mix, weights = (widen(x) for x in attention(problem)[:2])
         # The two fillers differ, as tf2onnx fails on a repeated result.
         column = mix[..., :1]
         return mix, weights if keeps_weights else tf.zeros_like(column), tf.ones_like(column)
 
     def plain_backward(problem: Problem, mix: Tensor, kept: Tensor, _: Any, upstream: Any) -> Any:
-        return whole_backward(problem, mix, kept if keeps_weights else plain(problem)[1], upstream)
+        weights = kept if keeps_weights else attention(problem).weights
+        return whole_backward(problem, mix, weights, upstream)
 
     @tf.custom_gradient
     def mix(*inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
@@ -78,12 +85,12 @@ def tiled_mix(problem: Problem, in_tiles: Callable[[Problem], Tensor], plain: Pl
     def second_derivatives(arguments: list[Tensor], seeds: list[Tensor]) -> list[Tensor]:
         def first_by_tape(upstream: Tensor, *inputs: Tensor) -> list[Tensor]:
             return pull_back(
-                lambda *x: [widen(plain(problem.with_sources(x))[0])], inputs, [upstream]
+                lambda *x: [widen(joined(attention(problem.with_sources(x))))], inputs, [upstream]
             )
 
         return pull_back(first_by_tape, arguments, seeds)
 
-    return tf.cast(mix(*problem.sources()), value_dtype)
+    return separated(mix(*problem.sources()), problem.needs_log_sum_exp, value_dtype)
 
 
 def detached(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -100,7 +107,7 @@ def shared(function: Any, problem: Problem, *by_query: Tensor) -> Any:
     if has_own or any(part.calls_a_layer for part in (problem.score, *problem.modifiers)):
         return function(problem, *by_query)
 
-    def spec(x: Tensor, layout: Layout) -> tf.TensorSpec:
+    def spec(x: Tensor, layout: Layout) -> Any:
         shape = [n if axis is None else None for n, axis in zip(x.shape, layout, strict=False)]
         return tf.TensorSpec(shape if layout else x.shape, x.dtype)
 
@@ -111,7 +118,7 @@ def shared(function: Any, problem: Problem, *by_query: Tensor) -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def traced(function: Any, outline: Problem, tile: Any, *by_query: tf.TensorSpec) -> Any:
+def traced(function: Any, outline: Problem, tile: Any, *by_query: Any) -> Any:
     """`tile` is here to tell one graph from another."""
 
     def run(tensors: list[Tensor], *rest: Tensor) -> Any:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import tensorflow as tf
 from keras import ops
 
+from keras_attention._backend.modes import tf
 from keras_attention._backend.portable import known, with_shape
 from keras_attention._backend.tensors import Tensor, smaller, wide_dtype
 from keras_attention._core.masks import all_of
@@ -45,20 +45,20 @@ class Tiles(NamedTuple):
     def at(self, index: Index) -> Tensor:
         return self.stack[self.position(index)]
 
-    def add_to(self, totals: tf.TensorArray, index: Index, tile: Tensor) -> tf.TensorArray:
+    def add_to(self, totals: Any, index: Index, tile: Tensor) -> Any:
         """Adds one tile to `totals`, which are laid out as this stack is."""
         position = self.position(index)
         return totals.write(position, totals.read(position) + tile)
 
 
-def zero_totals(stack: Tensor) -> tf.TensorArray:
+def zero_totals(stack: Tensor) -> Any:
     """Not a tensor to scatter into, which a graph would copy whole for every tile."""
     zeros = tf.zeros_like(stack, wide_dtype(stack.dtype.name))
     return tf.TensorArray(zeros.dtype, ops.shape(stack)[0], clear_after_read=False).unstack(zeros)
 
 
 class Grid(NamedTuple):
-    """It is also the `Survey` that modifiers ask about their reach."""
+    """It is also the `TileSummary` that modifiers ask about their reach."""
 
     lengths: Index
     sizes: Index

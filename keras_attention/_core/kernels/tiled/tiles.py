@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-import tensorflow as tf
 from keras import ops
 
-from keras_attention._backend.modes import allow_xla_later
+from keras_attention._backend.modes import allow_xla_later, tf
 from keras_attention._backend.portable import minus_infinity, with_shape
 from keras_attention._backend.tensors import Nest, Tensor, widen
-from keras_attention._core.costs import tile_of
+from keras_attention._core.kernels.costs import tile_of
 from keras_attention._core.kernels.tiled.grid import Grid, Index, even_size
 from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Mask

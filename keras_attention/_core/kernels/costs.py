@@ -5,8 +5,8 @@ import math
 from keras import ops
 
 from keras_attention._backend.devices import on_accelerator
-from keras_attention._backend.modes import is_taped, on_jax, on_tensorflow, on_torch
-from keras_attention._backend.tensors import Tensor, dtype_of, shape_of
+from keras_attention._backend.gradients import may_be_differentiated
+from keras_attention._backend.tensors import Tensor, dtype_of, dynamic_shape
 from keras_attention._core.problem import Problem
 
 # The most bytes of scores that are computed at once. Beyond these, a CPU's tiles are about as
@@ -15,13 +15,30 @@ PLAIN_BYTES = {"cpu": 2**24, "accelerator": 2**29}
 # Training keeps every layer's scores, and inference only one's at a time.
 MORE_WITHOUT_GRADIENTS = 4
 USUAL_BATCH = 32  # for a graph that knows its lengths but not its batch, and needs only one path
-FEW_KEYS = 32  # for which a decoder keeps its tanh, as that is a little quicker
 WIDER_ON_ACCELERATORS = 8  # each side of a tile
 
 
-def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
+def can_be_cut(problem: Problem) -> bool:
+    return problem.query.shape[2] != 1 and not problem.needs_weights
+
+
+def is_known(problem: Problem) -> bool:
+    """Whether no size is a symbol, as those are while Keras infers shapes."""
+    return all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape)
+
+
+def in_parts(problem: Problem, implementation: str) -> Tensor:
     """A Python boolean, or a tensor if it depends on lengths that are not known yet."""
-    (batch, heads, queries, width), keys = shape_of(problem.query), shape_of(problem.key)[2]
+    return implementation == "tiled" or is_too_large(
+        problem, may_be_differentiated(problem.sources)
+    )
+
+
+def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
+    (batch, heads, queries, width), keys = (
+        dynamic_shape(problem.query),
+        dynamic_shape(problem.key)[2],
+    )
     most = PLAIN_BYTES["accelerator" if on_accelerator(problem.query) else "cpu"]
     most *= 1 if with_gradients else MORE_WITHOUT_GRADIENTS
     size = 8 if dtype_of(problem.query) == "float64" else 4
@@ -32,14 +49,6 @@ def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
         ) * heads * queries * keys > most_pairs
     # In int32 the product could overflow.
     return math.prod(ops.cast(n, "float32") for n in (batch, heads, queries, keys)) > most_pairs
-
-
-def wants_gradients(problem: Problem) -> bool:
-    if on_tensorflow():
-        return is_taped()
-    if on_torch():  # where a source may be a Keras variable, which does not tell
-        return any(ops.convert_to_tensor(x).requires_grad for x in problem.sources())
-    return on_jax()  # which does not tell either
 
 
 def tile_of(problem: Problem) -> tuple[int, int, int]:

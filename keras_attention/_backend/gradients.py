@@ -1,0 +1,52 @@
+"""Gradients, which `keras.ops` cannot take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention._backend.modes import is_taped, on_jax, on_tensorflow, on_torch, tf
+from keras_attention._backend.tensors import Tensor
+
+Function = Callable[..., list[Tensor]]
+
+
+def may_be_differentiated(sources: Callable[[], list[Tensor]]) -> bool:
+    """Whether a gradient may be taken of what is computed from `sources()`."""
+    if on_tensorflow():
+        return is_taped()
+    if on_torch():  # where a source may be a Keras variable, which does not tell
+        return any(ops.convert_to_tensor(x).requires_grad for x in sources())
+    return on_jax()  # which does not tell either
+
+
+def without_keeping(function: Function, sources: Sequence[Tensor]) -> list[Tensor]:
+    """`function(*sources)`, which the backward pass computes again."""
+    if not on_tensorflow():
+        return list(keras.remat(function)(*sources))
+
+    # Not `tf.recompute_grad`, which has no second derivative.
+    @tf.custom_gradient
+    def forgetful(*sources: Tensor) -> tuple[list[Tensor], Any]:
+        return function(*sources), lambda *upstream: pull_back(function, sources, upstream)
+
+    return list(forgetful(*sources))
+
+
+def read_now(x: Tensor) -> Tensor:
+    """A variable's present value. On TensorFlow, `keras.ops` would pass the variable through."""
+    return (tf if on_tensorflow() else ops).convert_to_tensor(x)
+
+
+def pull_back(
+    function: Callable[..., list[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor]
+) -> list[Tensor]:
+    """The gradients of `function(*sources)`, by TensorFlow's automatic differentiation."""
+    # In a loop these are tensors of another graph, whose gradients a tape would lose.
+    sources = [tf.identity(x) for x in sources]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        results = function(*sources)
+    found = tape.gradient(results, sources, list(upstream), unconnected_gradients="zero")
+    return [tf.convert_to_tensor(x) for x in found]

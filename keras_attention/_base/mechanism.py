@@ -1,0 +1,278 @@
+"""What `AttentionBase` keeps to itself: whose projections run, their shapes, and a call's masks."""
+
+import inspect
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.expected import Expected
+from keras_attention._arguments.request import MemoryArguments, QueryArguments
+from keras_attention._arguments.segments import read_segments
+from keras_attention._backend.keras_private import sublayers
+from keras_attention._backend.portable import per_key, per_query
+from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, infer_shapes, wide_dtype
+from keras_attention._base.attend import Attend
+from keras_attention._base.held_biases import HeldBiases
+from keras_attention._base.layer import freeze_parts
+from keras_attention._base.memory import Layout, PreparedMemory
+from keras_attention._base.own_score import OwnScore
+from keras_attention._base.scale import LearnedScale
+from keras_attention._base.seeds import draw_dropout
+from keras_attention._core.heads import transposed
+from keras_attention._core.masks import clear_padding
+from keras_attention._core.modifiers import Band, Bias, Mask, SoftCap
+from keras_attention._core.positions import positions
+from keras_attention._core.problem import Modifier, Score
+from keras_attention._core.substitution import CurrentWeights
+
+FROM_INPUTS = "inputs"
+# The methods that make a mechanism, with how many arguments each takes after `self`.
+METHODS = {"project_query": 2, "project_memory": 3, "score_heads": 2, "project_output": 2}
+
+
+class Mechanism:
+    """A layer holds one. A subclass may have other uses for the layer's public attributes."""
+
+    def __init__(
+        self,
+        methods: Any,
+        num_heads: int | str | None,
+        heads_axis: bool,
+        uses_positions: bool,
+        position_bias: Any,
+        implementation: str,
+    ) -> None:
+        self.methods = methods  # the class whose `METHODS` run
+        self.has_projections, from_inputs = num_heads is not None, num_heads == FROM_INPUTS
+        self.heads = (
+            1 if num_heads is None or from_inputs else checks.integer("num_heads", num_heads)
+        )
+        if not checks.flag("heads_axis", heads_axis) and num_heads != 1:
+            checks.refuse("num_heads", "be 1, as `heads_axis` is False", num_heads)
+        shows_heads = self.has_projections and heads_axis and not from_inputs
+        self.expected = Expected(self.heads if shows_heads else None, from_inputs)
+        self.biases = HeldBiases(position_bias)
+        self.uses_positions = checks.flag("uses_positions", uses_positions) or bool(
+            self.biases.layers
+        )
+        self.may_tile = self.has_projections or implementation != "plain"
+        self.options = {"num_heads": num_heads}  # for the config, which leaves out defaults
+        self.options |= {} if heads_axis else {"heads_axis": False}
+        self.options |= {"uses_positions": True} if uses_positions else {}
+        self.input_heads: Any = 1  # of the keys that it was built for
+        self._layouts: dict[str, Layout] = {}  # by compute dtype
+
+    def build(self, layer: Any, query: Shape, value: Shape, key: Shape) -> None:
+        self.expected.build(query, value, key)
+        self.input_heads = key[1] if len(key) == 4 else 1
+        if any(not part.built for part in sublayers(layer)):
+            # The methods may call layers of their own, which must have weights before loading.
+            self._run_on(layer, *(ops.ones(x.shape, x.dtype) for x in self._one_position(layer)))
+        score = self.score(layer)
+        if isinstance(score, OwnScore) and layer.implementation != "plain" and self.may_tile:
+            layout = self.layout(layer)
+            score.check_it_can_be_tiled(self.heads, layout.query_width, layout.key_width)
+        freeze_parts(layer)
+        self.biases.attach(layer, self.expected.heads_of(query) or 1)
+        if layer.scale == "learned":
+            options = {"trainable": layer.trainable, "dtype": layer.dtype_policy}
+            start = self.layout(layer).key_width ** -0.5
+            layer.learned_scale = LearnedScale(start, name="learned_scale", **options)
+            layer.learned_scale.build()
+
+    def score(self, layer: Any) -> Score:
+        score_heads = self.methods.score_heads if self.has_projections else None
+        if make := getattr(score_heads, "make_score", None):
+            return make(layer)
+        return OwnScore(CurrentWeights(layer.weights), None, layer, score_heads)
+
+    def layout(self, layer: Any) -> Layout:
+        """Inferred once, from the projections of one position."""
+        dtype, expected = layer.compute_dtype, self.expected
+        if not self.has_projections:
+            widths = expected.query_width, expected.key_width, expected.value_width
+            return Layout(1, *widths, widths[2:], dtype, dtype)
+        if dtype not in self._layouts:
+            if expected.query_width is None:
+                refuse_unfinished_build(layer, "num_heads")
+            query, key, value, output = infer_shapes(
+                lambda *x: self._run_on(layer, *x), *self._one_position(layer)
+            )
+            self._layouts[dtype] = Layout(
+                None if expected.heads_in_inputs else key.shape[1],
+                query.shape[-1],
+                key.shape[-1],
+                None if value is None else value.shape[-1],
+                output.shape[2:],
+                key.dtype,
+                None if value is None else value.dtype,
+            )
+        return self._layouts[dtype]
+
+    def _one_position(self, layer: Any) -> list[Any]:
+        widths = self.expected.query_width, self.expected.key_width, self.expected.value_width
+        return [keras.KerasTensor((1, 1, width), layer.compute_dtype) for width in widths]
+
+    def _run_on(self, layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Any]:
+        """The projected query, key and value, and the output."""
+        heads = self.methods.project_query(layer, query, positions(1))
+        memory = self.methods.project_memory(layer, key, value, positions(1))
+        self.check_projections(heads, memory)
+        mix, _ = Attend(self.score(layer))(heads, *memory)
+        return [heads, *memory, self.methods.project_output(layer, mix, query)]
+
+    def check_projections(self, query: Tensor, memory: Any) -> None:
+        if self.expected.heads_in_inputs:
+            return
+        if len(query.shape) != 4 or query.shape[1] != self.heads:
+            rule = f"have shape (batch, {self.heads} heads, queries, width)"
+            checks.refuse_shape("project_query(query, positions)", rule, query.shape)
+        name = "project_memory(key, value, positions)"
+        if not isinstance(memory, tuple | list) or len(memory) != 2:
+            checks.refuse(name, "be a pair: the keys, and the values or None", type(memory))
+        for x in memory:
+            if x is not None and (len(x.shape) != 4 or x.shape[1] != memory[0].shape[1]):
+                rule = "give keys and values of shape (batch, heads, keys, width), with equal heads"
+                checks.refuse_shape(name, rule, x.shape)
+
+    def changes_width(self, base: Any) -> bool:
+        """Whether the output may have another width than the values."""
+        return any(
+            getattr(self.methods, x) is not getattr(base, x)
+            for x in ("project_memory", "project_output")
+        )
+
+    def is_positional(self, layer: Any) -> bool:
+        return self.uses_positions or layer.sliding_window is not None
+
+    def prepare(
+        self, layer: Any, given: MemoryArguments, offset: Tensor | None, checks_offset: bool = True
+    ) -> PreparedMemory:
+        key, value, mask = given.read(layer.compute_dtype)
+        batch, *_, keys, _ = dynamic_shape(key)
+        offset = inputs.read_offset(offset, keys, "key_offset") if checks_offset else offset
+        key, value = self.methods.project_memory(layer, key, value, positions(keys, offset))
+        return PreparedMemory(key, value, ops.ones((batch, keys), "bool") if mask is None else mask)
+
+    def attend(
+        self,
+        layer: Any,
+        asked: QueryArguments,
+        memory: PreparedMemory,
+        key_positions: Tensor | None = None,
+        attention_fn: Any = None,
+    ) -> Any:
+        """A call's result, on a memory that is projected already."""
+        attend = self.read(layer, asked, memory.key, memory.mask, key_positions)
+        queries = self.methods.project_query(layer, attend.query, attend.positions)
+        mix, weights = (attention_fn or Attend.__call__)(attend, queries, memory.key, memory.value)
+        output = self.methods.project_output(layer, mix, attend.query)
+        return self.result(layer, asked, attend, output, weights)
+
+    def result(
+        self, layer: Any, asked: QueryArguments, attend: Attend, output: Tensor, weights: Tensor
+    ) -> Any:
+        # Later layers would misread a mask on an output that has a heads axis.
+        mask = None if len(attend.query.shape) == 4 else attend.query_mask
+        has_heads = bool(self.expected.heads_of(attend.query.shape))
+        return asked.result(ops.cast(output, layer.compute_dtype), weights, mask, has_heads)
+
+    def read(
+        self,
+        layer: Any,
+        given: QueryArguments,
+        key: Tensor,
+        key_mask: Tensor | None,
+        key_positions: Tensor | None = None,
+    ) -> Attend:
+        """For queries against `key`, projected or not. Keys are at 0, 1, 2… by default."""
+        query, mask = inputs.read_sequence(given.query, given.query_mask, layer.compute_dtype)
+        examples, *_, keys, _ = dynamic_shape(key)
+        if query.shape[0] == 1:
+            query, mask = (inputs.for_each_example(x, examples) for x in (query, mask))
+        batch, *_, queries, _ = dynamic_shape(query)
+        shape = (batch, self.expected.heads_of(query.shape) or 1, queries, keys)
+
+        offset, window = given.query_offset, layer.sliding_window
+        from_zero = offset is None and key_positions is None
+        if given.use_causal_mask or self.is_positional(layer):
+            offset = inputs.read_offset(offset, queries)
+            key_positions = transposed(positions(keys)) if key_positions is None else key_positions
+        at = positions(queries, offset)
+
+        modifiers: list[Modifier] = []
+        if key_mask is not None:
+            modifiers.append(Mask(per_key(key_mask)))
+        if mask is not None:
+            modifiers.append(Mask(per_query(mask)))
+        if given.use_causal_mask or window:
+            modifiers.append(Band.of(at, key_positions, given.use_causal_mask, window, from_zero))
+        if given.segment_ids is not None:
+            modifiers.append(read_segments(given.segment_ids, queries, keys))
+        if given.attention_mask is not None:
+            modifiers.append(Mask(inputs.read_pairwise(given.attention_mask, "bool", shape)))
+        if layer.soft_cap:
+            modifiers.append(SoftCap(layer.soft_cap))
+        if given.attention_bias is not None:
+            dtype = wide_dtype(layer.compute_dtype)
+            modifiers.append(Bias(inputs.read_pairwise(given.attention_bias, dtype, shape)))
+        if self.biases.layers:
+            if not self.biases.is_attached:
+                refuse_unfinished_build(layer, "position_bias")
+            modifiers += self.biases.modifiers(at, key_positions)
+
+        scale = layer.scale or None
+        if scale == "learned":
+            if not hasattr(layer, "learned_scale"):
+                refuse_unfinished_build(layer, 'scale="learned"')
+            scale = layer.learned_scale.factor()
+        return Attend(
+            self.score(layer),
+            scale,
+            tuple(modifiers),
+            draw_dropout(layer.seed_generator, layer.dropout, shape) if given.training else None,
+            layer.implementation if self.may_tile else "plain",
+            bool(given.return_attention_scores),
+            clear_padding(query, mask),
+            mask,
+            at,
+        )
+
+
+def is_built_in(kind: type, base: type) -> bool:
+    """Whether it is, or derives from, one of this package's layers other than the `base`."""
+    parents = kind.__mro__[: kind.__mro__.index(base)]
+    return any(parent.__module__.startswith("keras_attention.") for parent in parents)
+
+
+def class_with_methods(kind: type, base: type) -> type:
+    """The class whose `METHODS` run, for a layer that has passed `num_heads`.
+
+    That is its own. But a subclass of a built-in layer may be older than these methods, and have
+    one of their names for something else. Its parent's methods run then.
+    """
+
+    def takes(method: Any, count: int) -> bool:
+        try:
+            inspect.signature(method).bind(*range(1 + count))
+        except TypeError:
+            return False
+        return True
+
+    if not is_built_in(kind, base):
+        return kind
+    return next(
+        parent
+        for parent in kind.__mro__
+        if issubclass(parent, base)
+        and all(takes(getattr(parent, x), n) for x, n in METHODS.items())
+    )
+
+
+def refuse_unfinished_build(layer: Any, option: str) -> None:
+    raise ValueError(
+        f"`{option}` needs {type(layer).__name__}.build to end with "
+        "`super().build(query_shape, value_shape, key_shape)`."
+    )

@@ -1,0 +1,52 @@
+"""The initializer, regularizer and constraint arguments of a layer."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+FAMILIES = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+class WeightOptions:
+    def __init__(self, **kinds: tuple[Any, Any, Any]) -> None:
+        """`kernel`, and `bias` if there is one, are each (initializer, regularizer, constraint)."""
+        self._options = {
+            (kind, option): family.get(value)
+            for kind, values in kinds.items()
+            for (option, family), value in zip(FAMILIES.items(), values, strict=True)
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            f"{kind}_{option}": FAMILIES[option].serialize(value)
+            for (kind, option), value in self._options.items()
+        }
+
+    def of(self, kind: str) -> dict[str, Any]:
+        """The options of one "kernel" or "bias"."""
+        options = {option: self._options[kind, option] for option in FAMILIES}
+        if isinstance(options["initializer"], keras.initializers.Initializer):
+            # One instance repeats its draws, which would start queries and keys alike.
+            options["initializer"] = options["initializer"].clone()
+        return options
+
+    def add(self, layer: Any, name: str, shape: tuple[int, ...]) -> Any:
+        """Adds a weight to `layer`: a bias if so named, else a kernel."""
+        options = self.of("bias" if name == "bias" else "kernel")
+        options["initializer"] = as_matrix(options["initializer"], shape, max(len(shape) - 1, 1))
+        return layer.add_weight(shape=shape, name=name, **options)
+
+
+def as_matrix(initializer: Any, shape: tuple[int, ...], input_axes: int = 1) -> Any:
+    """`VarianceScaling` would take a rank-3 kernel for a convolution's, and get its fans wrong."""
+    knows_its_axes = getattr(initializer, "input_axes", None) is not None
+    if knows_its_axes or not isinstance(initializer, keras.initializers.VarianceScaling):
+        return initializer
+    matrix = (math.prod(shape[:input_axes]), math.prod(shape[input_axes:]))
+    return lambda shape, dtype: ops.reshape(initializer(matrix, dtype=dtype), shape)

@@ -1,0 +1,93 @@
+"""A layer that says how it steps, by having `init_cache` and `step`."""
+
+from typing import Any
+
+from keras import layers, ops, tree
+
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.portable import pick, places
+from keras_attention._backend.tensors import Nest, Tensor, is_floating
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._generation.step.sites import Site
+from keras_attention._generation.strategies.general import SiteCache, Strategy
+from keras_attention._hooks.tap import Call
+from keras_attention._search.common import loop, map_tensors
+
+# Prompts differ in length, and `step` takes as many positions for every row. So each row takes
+# chunks of the first size for as long as its prompt has one left, and then of the next size.
+CHUNKS = (32, 4, 1)
+
+
+def declares_a_step(layer: Any) -> bool:
+    """A query-key layer's own `step` is only self-attention, so its call decides for it."""
+    methods = (getattr(type(layer), name, None) for name in ("init_cache", "step"))
+    if not isinstance(layer, layers.Layer) or not all(map(callable, methods)):
+        return False
+    return not (
+        isinstance(layer, AttentionBase) and layer.step.__module__.startswith("keras_attention.")
+    )
+
+
+class DeclaredStep(Strategy):
+    label = "by its own step"
+
+    def prefill(
+        self, site: Site, call: Call, read: Tensor, capacity: Tensor
+    ) -> tuple[Any, SiteCache]:
+        (x, mask), layer = input_of(call), call.layer
+        empty = map_tensors(ops.convert_to_tensor, layer.init_cache(ops.shape(x)[0], capacity))
+        progress = ops.zeros_like(read), empty
+        for size in CHUNKS:
+
+            def takes_more(progress: Nest, size: int = size) -> Tensor:
+                return progress[0] + size <= read
+
+            def take_chunk(progress: Nest, size: int = size) -> Nest:
+                (done, cache), takes = progress, takes_more(progress, size)
+                at = ops.minimum(ops.expand_dims(done, 1) + places(size), ops.shape(x)[1] - 1)
+                chunk_mask = None if mask is None else pick(ops.cast(mask, "int32"), at) > 0
+                # A row that waits is stepped from an empty cache, as its own might overflow.
+                _, new = step(layer, pick(x, at, axis=1), by_row(takes, cache, empty), chunk_mask)
+                return done + size * ops.cast(takes, "int32"), by_row(takes, new, cache)
+
+            if x.shape[1] is None or size < x.shape[1]:
+                progress = loop(lambda now: ops.any(takes_more(now)), take_chunk, progress)
+        return call.run(), SiteCache(progress[1])
+
+    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+        (x, mask), layer = input_of(call), call.layer
+        output, state = step(layer, x, cache.state, mask)
+        if layer.supports_masking:  # as calling the layer would
+            masks = layer.compute_mask(x, mask)
+            for y, own in zip(tree.flatten(output), tree.flatten(masks), strict=False):
+                if own is not None and get_keras_mask(y) is None:
+                    set_keras_mask(y, own)
+        return output, state
+
+
+def input_of(call: Call) -> tuple[Tensor, Tensor | None]:
+    """The first argument, cast as calling the layer would cast it, and its mask."""
+    named = call.arguments.get("kwargs", {})
+    x = next(iter([*call.arguments.get("args", ()), *named.values()]))
+    mask = get_keras_mask(x) if named.get("mask") is None else named["mask"]
+    return ops.cast(x, call.layer.input_dtype) if call.layer.autocast and is_floating(
+        x
+    ) else x, mask
+
+
+def step(layer: Any, x: Tensor, cache: Nest, mask: Tensor | None) -> tuple[Any, Nest]:
+    if mask is None:
+        return layer.step(x, cache)
+    set_keras_mask(x, mask)
+    return layer.step(x, cache, mask=mask)
+
+
+def by_row(takes_new: Tensor, new: Nest, old: Nest) -> Nest:
+    def choose(x: Tensor, y: Tensor) -> Tensor:
+        return (
+            x
+            if x is None
+            else ops.where(ops.reshape(takes_new, (-1, *[1] * (len(y.shape) - 1))), x, y)
+        )
+
+    return tree.map_structure(choose, new, old)

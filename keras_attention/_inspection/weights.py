@@ -1,0 +1,56 @@
+"""Gets the weights out of one attention call, ours or Keras's, without changing its result."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_attention._backend.keras_private import WEIGHING_METHODS, unfused
+from keras_attention._backend.modes import is_ragged
+from keras_attention._backend.tensors import static_shape, wide_dtype
+from keras_attention._hooks.tap import ASKED_BY_LISTENER, Call, listening
+from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
+
+# This one goes from projected queries, keys and values to the mix, and the weights or None. The
+# first argument of Keras's other two has the shape of the weights, as their result's last part has.
+MIXES_HEADS = WEIGHING_METHODS[0]
+
+
+def run_with_weights(call: Call) -> tuple[Any, Any]:
+    """What the caller asked for, and the weights."""
+    if call.name in WEIGHING_METHODS:
+        result = call.run()
+        weights = result[1] if isinstance(result, tuple) else result
+        if weights is None and call.name == MIXES_HEADS:
+            # Asking this very call for them would have changed the output of padded queries.
+            with listening(None):
+                _, weights = call._replace(layer=unfused(call.layer)).run()
+        return result, weights
+    if call.arguments.get("return_attention_scores"):
+        return (result := call.run()), result[-1]
+    *result, weights = call.run(return_attention_scores=ASKED_BY_LISTENER)
+    return (result[0] if len(result) == 1 else tuple(result)), weights
+
+
+def bytes_of_weights(call: Call) -> int:
+    layer = call.layer.attention if isinstance(call.layer, AttentionRNN) else call.layer
+    count = math.prod(map(int, shape_of_weights(call, layer)))
+    return count * np.dtype(wide_dtype(layer.compute_dtype)).itemsize
+
+
+def shape_of_weights(call: Call, layer: Any) -> tuple[Any, ...]:
+    def shape(x: Any) -> Any:
+        x = x[2] if isinstance(x, tuple) else x  # the mask of a cache, or of a prepared memory
+        return tuple(x.bounding_shape()) if is_ragged(x) else static_shape(x)
+
+    given = call.arguments
+    if call.name == MIXES_HEADS:
+        bound = call.bind()  # a subclass may take them as *args or **kwargs
+        given = dict(zip(("self", "query", "key"), bound.args, strict=False), **bound.kwargs)
+        along = getattr(layer, "attention_axes", None) or (1,)
+        return *given["query"].shape[:-1], *(given["key"].shape[axis] for axis in along)
+    first = shape(next(iter(given.values())))
+    if call.name in WEIGHING_METHODS:
+        return tuple(first)
+    memory = [shape(given[x]) for x in ("cache", "value", "memory", "prepared") if x in given]
+    return tuple(layer.compute_weights_shape(first, memory[0]) if memory else first[:-1])

@@ -1,0 +1,47 @@
+"""ALiBi: a bias that falls with distance."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._backend.tensors import Tensor, wide_dtype
+from keras_attention._base.layer import register
+from keras_attention._base.position_bias import PositionBias, hides_nothing
+
+
+@register
+class ALiBi(PositionBias):
+    """Attention with linear biases (Press, Smith and Lewis, 2022): -slope · |distance|.
+
+    Args:
+        num_heads: The attention's. Each head has the paper's slope.
+
+    Examples:
+        >>> ka.ALiBi(4).slopes.tolist()
+        [0.25, 0.0625, 0.015625, 0.00390625]
+    """
+
+    def __init__(self, num_heads: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.num_heads = checks.integer("num_heads", num_heads)
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """A geometric series down to 2⁻⁸. Heads past a power of two fall halfway between."""
+        whole = 1 << self.num_heads.bit_length() - 1
+        steps = np.concatenate([np.arange(whole) + 1, np.arange(self.num_heads - whole) + 0.5])
+        return 2 ** (-8 * steps / whole)
+
+    @hides_nothing
+    def bias(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        distance = ops.cast(
+            ops.abs(key_positions - query_positions), wide_dtype(self.compute_dtype)
+        )
+        return distance * ops.convert_to_tensor(
+            -self.slopes[:, None, None], wide_dtype(self.compute_dtype)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_heads": self.num_heads}

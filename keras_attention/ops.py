@@ -1,0 +1,5 @@
+"""Attention as functions, for use inside a layer of your own."""
+
+from keras_attention._layers.functions import dot_product_attention
+
+__all__ = ["dot_product_attention"]
