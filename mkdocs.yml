@@ -35,6 +35,7 @@ nav:
       - masks.md
       - positions.md
       - stateful.md
+      - extending.md
       - recipes.md
       - migration.md
       - inspection.md

@@ -83,10 +83,8 @@ def kernel(pattern: str, implementation: str, dtype: str) -> tuple[str, bool]:
         for found, wanted in zip(result, expected, strict=True)
     ]
     error, most = np.max(errors), max(ALLOWED[dtype], device_rounding())
-    return (
-        f"error {error:.0e} of {most:.0e} allowed; {''.join(used) or 'plain'} kernel; {', '.join(ways)}",
-        bool(error <= most),
-    )
+    how = f"{''.join(used) or 'plain'} kernel; {', '.join(ways)}"
+    return f"error {error:.0e} of {most:.0e} allowed; {how}", bool(error <= most)
 
 
 def generation(mixer: str) -> tuple[str, bool]:

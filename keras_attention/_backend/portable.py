@@ -120,7 +120,7 @@ class Rows(NamedTuple):
     dtype: Any
 
     def reserve(self) -> Tensor:
-        return tf.raw_ops.TensorListReserve(num_elements=self.count, **self._layout())
+        return tf.raw_ops.TensorListReserve(num_elements=self.count, **self._element())
 
     @staticmethod
     def write(handle: Tensor, index: Tensor, row: Tensor) -> Tensor:
@@ -129,9 +129,9 @@ class Rows(NamedTuple):
     def stack(self, handle: Tensor) -> Tensor:
         count = self.count if isinstance(self.count, int) else -1
         stacked = tf.raw_ops.TensorListStack(
-            input_handle=handle, num_elements=count, **self._layout()
+            input_handle=handle, num_elements=count, **self._element()
         )
         return with_shape(stacked, known((self.count, *self.shape)))
 
-    def _layout(self) -> dict[str, Any]:
+    def _element(self) -> dict[str, Any]:
         return {"element_shape": tf.stack(self.shape), "element_dtype": self.dtype}

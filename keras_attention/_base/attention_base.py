@@ -23,7 +23,7 @@ from keras_attention._backend.tensors import (
 )
 from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
 from keras_attention._base.layer import Layer, require_built
-from keras_attention._base.mechanism import METHODS, Mechanism, class_with_methods, is_built_in
+from keras_attention._base.mechanism import METHODS, Mechanism
 from keras_attention._base.memory import PreparedMemory
 from keras_attention._base.own_score import computed_by
 from keras_attention._base.scale import check_scale
@@ -93,11 +93,14 @@ class AttentionBase(Layer):
         self.sliding_window = checks.optional_integer("sliding_window", sliding_window)
         self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
         self.seed, self.seed_generator = read_seed_option(seed, draws=self.dropout > 0)
-        methods = (
-            AttentionBase if num_heads is None else class_with_methods(type(self), AttentionBase)
-        )
         self._base_mechanism = mechanism = Mechanism(
-            methods, num_heads, heads_axis, uses_positions, position_bias, implementation
+            type(self),
+            AttentionBase,
+            num_heads,
+            heads_axis,
+            uses_positions,
+            position_bias,
+            implementation,
         )
         if mechanism.expected.heads:
             self.num_heads = mechanism.heads
@@ -413,7 +416,7 @@ class AttentionBase(Layer):
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
         mechanism, last_axes = self._base_mechanism, tuple(value_shape[-1:])
-        if mechanism.expected.heads or mechanism.changes_width(AttentionBase):
+        if mechanism.expected.heads or mechanism.changes_width():
             if not self.built:
                 self.build(query_shape, value_shape, key_shape)
             last_axes = mechanism.layout(self).output_axes
@@ -443,7 +446,7 @@ class AttentionBase(Layer):
             "implementation": self.implementation if mechanism.may_tile else None,
         }
         config |= {name: value for name, value in optional.items() if value is not None}
-        if mechanism.has_projections and not is_built_in(type(self), AttentionBase):
+        if mechanism.is_custom:
             config |= mechanism.options
         return {**super().get_config(), **config}
 

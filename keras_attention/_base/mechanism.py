@@ -37,14 +37,17 @@ class Mechanism:
 
     def __init__(
         self,
-        methods: Any,
+        kind: type,
+        base: type,
         num_heads: int | str | None,
         heads_axis: bool,
         uses_positions: bool,
         position_bias: Any,
         implementation: str,
     ) -> None:
-        self.methods = methods  # the class whose `METHODS` run
+        self.base: Any = base
+        self.methods: Any = base if num_heads is None else class_with_methods(kind, base)
+        self.is_custom = num_heads is not None and not is_built_in(kind, base)
         self.has_projections, from_inputs = num_heads is not None, num_heads == FROM_INPUTS
         self.heads = (
             1 if num_heads is None or from_inputs else checks.integer("num_heads", num_heads)
@@ -67,8 +70,8 @@ class Mechanism:
     def build(self, layer: Any, query: Shape, value: Shape, key: Shape) -> None:
         self.expected.build(query, value, key)
         self.input_heads = key[1] if len(key) == 4 else 1
-        if any(not part.built for part in sublayers(layer)):
-            # The methods may call layers of their own, which must have weights before loading.
+        if self.is_custom or any(not part.built for part in sublayers(layer)):
+            # This names mistakes early, and builds sublayers, which need weights before loading.
             self._run_on(layer, *(ops.ones(x.shape, x.dtype) for x in self._one_position(layer)))
         score = self.score(layer)
         if isinstance(score, OwnScore) and layer.implementation != "plain" and self.may_tile:
@@ -137,10 +140,10 @@ class Mechanism:
                 rule = "give keys and values of shape (batch, heads, keys, width), with equal heads"
                 checks.refuse_shape(name, rule, x.shape)
 
-    def changes_width(self, base: Any) -> bool:
+    def changes_width(self) -> bool:
         """Whether the output may have another width than the values."""
         return any(
-            getattr(self.methods, x) is not getattr(base, x)
+            getattr(self.methods, x) is not getattr(self.base, x)
             for x in ("project_memory", "project_output")
         )
 

@@ -97,13 +97,13 @@ def test_with_a_window_the_cache_stops_growing(kind, monkeypatch):
 
 def test_segments_and_separate_keys_keep_the_cache():
     x = models.embed(tokens := models.ids())
-    documents = ops.cumsum(ops.cast(ops.equal(tokens, 5), "int32"), axis=1)
+    documents = ops.cumsum(ops.cast(ops.greater(tokens, 7), "int32"), axis=1)
     attention = ka.MultiHeadAttention(2, 4, sliding_window=5, name="own")
     x = attention(
         x, layers.Dense(3)(x), layers.Dense(2)(x), use_causal_mask=True, segment_ids=documents
     )
     model = sharp(models.finish(tokens, x))
     generator = ka.Generator(model, None, pad_id=0)
-    prompts = np.array([[1, 2, 3, 5, 4, 6], [5, 3, 5, 0, 0, 0]], "int32")
+    prompts = np.array([[1, 2, 3, 9, 4, 6], [8, 3, 9, 0, 0, 0]], "int32")
     assert_same(generator(prompts, 7), by_definition(model, prompts, None, 7))
     assert summary(generator)[0]["own"] == CACHE
