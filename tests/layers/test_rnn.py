@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_attention as ka
-from keras_attention._layers import rnn as rnn_module
+from keras_attention._layers.recurrent import attention_rnn as rnn_module
 from tests import reference
 from tests.helpers import (
     BATCH,
@@ -134,7 +134,7 @@ every_mode = pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 
 @pytest.fixture
 def many_keys(monkeypatch):
-    monkeypatch.setattr("keras_attention._core.attention.FEW_KEYS", KEYS - 1)
+    monkeypatch.setattr("keras_attention._core.kernels.one_query.FEW_KEYS", KEYS - 1)
 
 
 def kept_for_each_step(rnn):

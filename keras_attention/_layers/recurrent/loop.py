@@ -1,0 +1,89 @@
+"""A loop over the steps of a decoder, through which seeds go in and losses come out."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from keras import ops
+
+from keras_attention._arguments import inputs
+from keras_attention._backend.keras_private import all_layers, taking_losses
+from keras_attention._backend.modes import mean_of_replicas
+from keras_attention._backend.scan import scan
+from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._base.seeds import fixed_seed, next_seed
+from keras_attention._core.dropout import fold_in
+from keras_attention._hooks.patching import holding
+
+# Inside a loop: its steps' shares of a loss that is a mean over all the real steps.
+STEP_LOSSES: ContextVar[list[Tensor] | None] = ContextVar("step losses", default=None)
+
+
+def run_steps(
+    layer: Any,
+    step: Callable[..., tuple[Nest, list[Tensor]]],
+    state: Nest,
+    sequences: dict[str, Tensor | None],
+    output_specs: list[Any],
+    generator: Any,
+) -> tuple[Nest, list[Tensor]]:
+    """`scan` for `step(state, query_offset=t, **one step of each sequence)`.
+
+    A compiled loop can neither advance a seed `generator` nor let a loss out. So each step's seed
+    is made from one draw, and the steps' losses are summed and added to `layer`'s.
+    """
+    given = {name: x for name, x in sequences.items() if x is not None}
+    seed = None if generator is None else next_seed(generator)
+    has_losses = [False, False]  # those that are summed, and those that are averaged
+
+    def one_step(t: Tensor, carry: Nest, slices: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+        state, totals = carry
+        averaged: list[Tensor] = []
+        with (
+            fixed_seed(generator, None if seed is None else fold_in(seed, t)),
+            holding(STEP_LOSSES, averaged),
+            taking_losses(parts) as summed,
+        ):
+            state, outputs = step(state, query_offset=t, **dict(zip(given, slices, strict=True)))
+        totals = list(totals)
+        for i, losses in enumerate((summed, averaged)):
+            for loss in losses:
+                totals[i], has_losses[i] = totals[i] + ops.cast(ops.sum(loss), "float32"), True
+        return (state, tuple(totals)), outputs
+
+    parts, start = all_layers(layer), (state, (ops.zeros((), "float32"),) * 2)
+    (state, totals), outputs = scan(one_step, start, list(given.values()), output_specs, layer)
+    if has_losses[0]:
+        layer.add_loss(totals[0])
+    if has_losses[1]:
+        batch_and_steps = ops.shape(next(iter(given.values())))[:2]
+        layer.add_loss(totals[1] / count_real(given.get("query_mask"), batch_and_steps))
+    return state, outputs
+
+
+def add_mean_loss(layer: Any, losses: Tensor, mask: Tensor | None) -> None:
+    """One step's (batch,) `losses`, of which the mean over all the real steps counts."""
+    if (in_loop := STEP_LOSSES.get()) is not None:
+        in_loop.append(losses)
+    else:
+        layer.add_loss(
+            ops.sum(losses) / ops.cast(count_real(mask, ops.shape(losses)), losses.dtype)
+        )
+
+
+def count_real(mask: Tensor | None, shape: tuple[Tensor, ...]) -> Tensor:
+    """Keras averages the replicas' losses, so each must divide by their mean count of steps."""
+    count = math.prod(shape) if mask is None else ops.sum(ops.cast(mask, "int32"))
+    count = mean_of_replicas(ops.cast(count, "float32"))
+    return ops.where(count > 0, count, 1.0)
+
+
+def by_step(x: Tensor | None, dtype: str, steps: Tensor) -> Tensor | None:
+    """A tensor with a row for each query, such as a mask, as (batch, steps, heads, 1, columns)."""
+    if x is None:
+        return None
+    x = inputs.read_pairwise(x, dtype, (None, None, steps, None))
+    batch, heads, _, keys = ops.shape(x)
+    x = ops.broadcast_to(x, (batch, heads, steps, keys))
+    return ops.expand_dims(ops.swapaxes(x, 1, 2), 3)

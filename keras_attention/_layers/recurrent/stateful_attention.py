@@ -1,0 +1,310 @@
+"""`StatefulAttention`: additive attention whose every step sees where the earlier ones looked."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, NoReturn
+
+import keras
+from keras import ops
+
+from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.request import MemoryArguments, QueryArguments
+from keras_attention._backend.keras_private import sublayers
+from keras_attention._backend.portable import per_key, select, softmax
+from keras_attention._backend.tensors import Tensor, constant, dtype_of, wide_dtype, widen
+from keras_attention._base.attend import Attend
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.layer import register
+from keras_attention._base.memory import PreparedMemory
+from keras_attention._base.seeds import next_seed
+from keras_attention._core.attention import attention, hide, mixed
+from keras_attention._core.dropout import Draws, fold_in
+from keras_attention._core.heads import one_head
+from keras_attention._core.masks import keep_rows
+from keras_attention._core.problem import (
+    BY_QUERY,
+    QUERIES,
+    WHOLE,
+    Layout,
+    Part,
+    Problem,
+    modify,
+    tensor,
+)
+from keras_attention._core.recomputation import recomputed
+from keras_attention._core.substitution import CurrentWeights, substituted
+from keras_attention._hooks.tap import tappable
+from keras_attention._layers.bahdanau import BahdanauAttention
+from keras_attention._layers.recurrent.loop import add_mean_loss, by_step, run_steps
+from keras_attention._layers.recurrent.state_shapes import state_specs
+
+State = tuple[Tensor, ...]
+
+
+class AttentionStep(NamedTuple):
+    """What `StatefulAttention.weigh` is given. Tensors are float32 or wider.
+
+    Attributes:
+        scores: (batch, keys), scaled and with any bias added. A hidden key has -inf.
+        mask: (batch, keys), True where a key may be read.
+        query: (batch, width).
+        state: What `first_state`, or the last step, returned.
+        training: Whether the call is for training.
+        noise: (batch, keys). Standard normal in training, and else zeros.
+
+    Examples:
+        >>> class Sharp(ka.StatefulAttention):
+        ...     def weigh(self, step):
+        ...         return step.softmax(2 * step.scores), step.state
+        >>> tuple(Sharp(4)(np.ones((2, 5, 3)), np.ones((2, 7, 8))).shape)
+        (2, 5, 8)
+    """
+
+    scores: Tensor
+    mask: Tensor
+    query: Tensor
+    state: State
+    training: bool
+    noise: Tensor
+
+    def softmax(self, logits: Tensor | None = None) -> Tensor:
+        """Over the keys that may be read, of `logits`, which are the scores by default."""
+        return softmax(self.scores if logits is None else hide(logits, self.mask)[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class StepInputs(Part):
+    """All that one step's weights depend on."""
+
+    problem: Problem
+    query: Tensor = tensor(BY_QUERY)  # before its projection
+    state: State = tensor(WHOLE)
+    weights: tuple[Tensor, ...] = tensor(WHOLE)
+    seed: Tensor | None = tensor(WHOLE)  # in training
+
+
+@register
+class StatefulAttention(BahdanauAttention):
+    """Attention with a memory of your own: write `weigh`, and get all the rest.
+
+        scores = vᵀ tanh(query·W + key·U + b + state_terms(state))
+        weights, state = weigh(step)
+
+    It takes its queries in order, alone or in an `AttentionRNN`. Whatever `weigh` returns, a hidden
+    key gets a weight of 0, and a query that is padding, or may read nothing, keeps the state.
+
+    Its arguments are those of `BahdanauAttention`, whose four weights come first. Unless
+    `implementation` is `"plain"`, the backward pass runs each step again rather than keep its tanh.
+    A subclass creates weights in `build(query_shape, value_shape, key_shape=None)`, which begins by
+    calling the same method of this class.
+
+    Examples:
+        >>> class Restless(ka.StatefulAttention):
+        ...     def weigh(self, step):
+        ...         weights = step.softmax(step.scores - 5 * step.state[0])
+        ...         return weights, (weights,)
+        >>> tuple(Restless(4)(np.ones((2, 5, 3)), np.ones((2, 7, 8))).shape)
+        (2, 5, 8)
+    """
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(units, **kwargs)
+        self.seed_generator = keras.random.SeedGenerator(self.seed)  # also for `step.noise`
+
+    def first_state(self, mask: Tensor) -> State:
+        """A tuple of batch-first, floating-point tensors, for a memory's (batch, keys) mask.
+
+        The mask is 1.0 where a key is real. By default: weights that are all on the first real key.
+        """
+        return (mask * ops.cast(ops.cumsum(mask, axis=1) < 1.5, mask.dtype),)
+
+    def state_terms(self, state: State) -> Tensor | None:
+        """What is added inside the tanh, (batch, keys, units). By default, nothing."""
+        return None
+
+    def weigh(self, step: AttentionStep) -> tuple[Any, ...]:
+        """Returns `(weights, state)`. By default, the softmax, which is also the state.
+
+        A third result, (batch,), is averaged over the real steps and added to the losses.
+        """
+        weights = step.softmax()
+        return weights, (weights,)
+
+    def add_kernel(self, name: str, shape: tuple[int, ...]) -> Any:
+        """A weight with the layer's `kernel_initializer`, regularizer and constraint."""
+        return self._options.add(self, name, shape)
+
+    def get_initial_state(self, prepared: PreparedMemory) -> State:
+        """The state before the first query."""
+        mask = PreparedMemory.read(prepared).mask
+        state = self.first_state(ops.cast(mask, wide_dtype(self.compute_dtype)))
+        if not isinstance(state, tuple | list):
+            checks.refuse("first_state(mask)", "be a tuple of tensors", type(state))
+        return tuple(ops.cast(x, wide_dtype(self.compute_dtype)) for x in state)
+
+    @tappable
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+        attention_bias: Tensor | None = None,
+        query_offset: Tensor | None = None,
+        segment_ids: Any = None,
+    ) -> Any:
+        """As `AttentionBase.call`, with the queries taken in order."""
+        asked = QueryArguments(
+            query,
+            query_mask=query_mask,
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            query_offset=query_offset,
+            segment_ids=segment_ids,
+            use_causal_mask=use_causal_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+        )
+        mask = MemoryArguments(value, key, value_mask, key_mask).joined_mask()
+        prepared = AttentionBase.prepare(self, value, key, mask)
+        return StatefulAttention.attend(self, prepared=prepared, **asked._asdict())
+
+    @tappable
+    def attend(
+        self,
+        query: Tensor,
+        prepared: PreparedMemory,
+        *,
+        state: State | None = None,
+        return_attention_scores: bool = False,
+        **options: Any,
+    ) -> Any:
+        """As any layer's. Given a `state`, it goes on from that, and returns the new one second."""
+        dtype, last = wide_dtype(self.compute_dtype), state
+
+        def in_order(attend: Attend, *projected: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal last
+            if state is None:
+                first = self.get_initial_state(prepared)
+            else:
+                inputs.check_states("state", state, [x for x, _ in state_specs(self, prepared)])
+                first = tuple(ops.convert_to_tensor(x, dtype) for x in state)
+            whole = StepInputs(
+                attend.problem(*projected), one_head(widen(attend.query)), (), (), None
+            )
+            mix, weights, last = self._in_order(
+                whole, first, attend.query_mask, bool(options.get("training"))
+            )
+            return one_head(mix), one_head(weights)
+
+        result = super().attend(
+            query,
+            prepared,
+            return_attention_scores=return_attention_scores,
+            attention_fn=in_order,
+            **options,
+        )
+        if state is None:
+            return result
+        return (result[0], last, result[1]) if return_attention_scores else (result, last)
+
+    def attend_step(
+        self, query: Tensor, prepared: PreparedMemory, state: State, **options: Any
+    ) -> tuple[Tensor, Tensor | None, State]:
+        output, state, *weights = self.attend(query, prepared, state=state, **options)
+        return output, (weights or [None])[0], state
+
+    def init_cache(self, batch_size: Tensor, max_length: Tensor) -> NoReturn:
+        """Refused, as `step` is."""
+        self.step(None, None)
+
+    def step(self, x: Any, cache: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: the state has an entry for each key, so the memory cannot grow."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no cache, as its state needs the whole memory from the "
+            "start. Use `prepare`, `get_initial_state` and then `attend_step`."
+        )
+
+    def _in_order(self, whole: StepInputs, state: State, real: Tensor, training: bool) -> Any:
+        """The mix and the weights, with no heads axis, and the last state."""
+        problem = whole.problem
+        if problem.query.shape[2] == 0:
+            return *(ops.squeeze(x, 1) for x in attention(problem)[:2]), state
+        if problem.query.shape[2] == 1:
+            state, outputs = self._one_step(whole, state, real, training)
+            return *(ops.expand_dims(x, 1) for x in outputs), state
+
+        def moves(x: Tensor, layout: Layout) -> bool:
+            return QUERIES in layout and x.shape[2] != 1
+
+        def step(state: State, query_offset: Tensor, query_mask: Tensor = None, **row: Any) -> Any:
+            parts = iter(row.values())
+            now = whole.map(lambda x, layout: next(parts) if moves(x, layout) else x)
+            return self._one_step(now, state, query_mask, training)
+
+        batch, _, queries, _ = ops.shape(problem.query)
+        specs = [
+            ((batch, problem.value.shape[-1]), self.compute_dtype),
+            ((batch, ops.shape(problem.key)[2]), wide_dtype(self.compute_dtype)),
+        ]
+        moving = [x for x, layout in whole.tensors() if moves(x, layout)]
+        rows = {str(i): by_step(x, dtype_of(x), queries) for i, x in enumerate(moving)}
+        generator = self.seed_generator if training else None
+        state, outputs = run_steps(
+            self, step, state, {**rows, "query_mask": real}, specs, generator
+        )
+        return *outputs, state
+
+    def _one_step(
+        self, now: StepInputs, state: State, real: Tensor | None, training: bool
+    ) -> tuple[State, list[Tensor]]:
+        seed = fold_in(next_seed(self.seed_generator), 3) if training else None
+        without_values = dataclasses.replace(now.problem, value=None, dropout=None)
+        given = StepInputs(without_values, now.query, state, CurrentWeights(self.weights), seed)
+        has_all_weights = all(part.built for part in sublayers(self))
+        if self.implementation == "plain" or not has_all_weights:
+            weights, *rest = self._weigh_step(given)
+        else:
+            weights, *rest = recomputed(self._weigh_step, given)
+        for losses in rest[len(state) :]:
+            add_mean_loss(self, losses, real)
+        mix = mixed(per_key(weights), now.problem)
+        return tuple(rest[: len(state)]), [ops.squeeze(mix, (1, 2)), weights]
+
+    def _weigh_step(self, given: StepInputs) -> list[Tensor]:
+        """The weights, the new state, and any losses."""
+        problem, old = given.problem, given.state
+        with substituted(self, given.weights):
+            terms = self.state_terms(old)
+            key = problem.key if terms is None else problem.key + one_head(terms)
+            scores = problem.score(problem.query, key)
+            logits, allowed = modify(scores, problem.modifiers)
+            allowed = ops.logical_and(allowed, ops.ones_like(scores, "bool"))
+            logits, allowed, query = (
+                ops.squeeze(x, (1, 2)) for x in (logits, allowed, given.query)
+            )
+            logits, has_keys = hide(logits, allowed)
+            noise = ops.zeros_like(logits)
+            if given.seed is not None:
+                uniform = Draws.of(given.seed, ops.shape(logits)).uniform()
+                noise = ops.cast(math.sqrt(2) * ops.erfinv(2 * uniform - 1), dtype_of(logits))
+            result = self.weigh(
+                AttentionStep(logits, allowed, query, old, given.seed is not None, noise)
+            )
+        if not isinstance(result, tuple) or len(result) not in (2, 3):
+            checks.refuse("weigh(step)", "be `(weights, state)`", type(result))
+        weights, new, *losses = result
+        inputs.check_states("weigh(step)[0]", [weights], [tuple(logits.shape)])
+        inputs.check_states("weigh(step)[1]", new, [tuple(x.shape) for x in old])
+        zero = constant(0.0, logits)
+        return [
+            select(allowed, ops.cast(weights, zero.dtype), zero),
+            *(keep_rows(has_keys, *pair) for pair in zip(new, old, strict=True)),
+            *(keep_rows(has_keys, x, ops.zeros_like(x)) for x in losses),
+        ]
