@@ -9,8 +9,8 @@ from pathlib import Path
 FILES = [
     "test_colab.py",
     "test_convert.py",
-    "test_convert_copies.py",
-    "test_inspection_of_keras.py",
+    "test_copies.py",
+    "test_keras_layers.py",
     "test_keras_parity.py",
     "test_keras_private.py",
     "test_projections.py",
