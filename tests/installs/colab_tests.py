@@ -20,7 +20,6 @@ FILES = [
 FUNCTIONS = [
     # Saving and loading
     "test_config_round_trip",
-    "test_a_layer_s_files",
     "test_layers_inside_a_user_s_own_layer_load_in_a_new_process",
     "test_a_score_s_own_sublayers_are_built_saved_and_loaded",
     "test_a_shared_attention_loads_as_one_layer",
@@ -36,7 +35,6 @@ FUNCTIONS = [
     "test_a_reloaded_model_with_lora_and_then_quantized",
     "test_a_dict_has_the_inputs_names_or_the_model_s_own_keys",
     "test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it",
-    "test_cudnn_never_gets_a_mask_that_it_refuses",
     "test_the_export_takes_any_batch_and_lengths_without_this_package",
 ]
 

@@ -103,7 +103,7 @@ def phi3():
 def test_phi3_within_its_pretraining_length_needs_no_fallback(phi3):
     prompts, generator = decoding.PROMPTS[:1], ka.Generator(phi3, None, pad_id=-1)
     decoding.assert_same(generator(prompts, 20), decoding.by_definition(phi3, prompts, None, 20))
-    print(decoding.summary(generator))
+    assert not decoding.summary(generator)[1]
 
 
 @pytest.mark.fallback
