@@ -1,6 +1,7 @@
 """What the backends differ in when a whole search is compiled."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -49,11 +50,26 @@ def for_each_shape(
     return lambda argument: pure([x.value for x in variables], argument)
 
 
-def for_all_shapes(function: Callable[[Nest], Nest], specs: Nest) -> Callable[[Nest], Nest]:
-    """One graph on TensorFlow, and plain Python elsewhere. `specs` are `KerasTensor`s."""
+def for_all_shapes(
+    function: Callable[[Nest], Nest], specs: Nest, on_refusal: Callable[[Exception], None]
+) -> Callable[[Nest], Nest]:
+    """One graph on TensorFlow, and plain Python elsewhere. `specs` are `KerasTensor`s.
+
+    Code that decides by a length in Python cannot be one graph. It runs as Python too, and
+    `on_refusal` is given the error.
+    """
     if on_tensorflow():
         signature = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)
-        return tf.function(function, [signature], autograph=False)
+
+        @functools.cache
+        def traced() -> Callable[[Nest], Nest]:
+            try:
+                return tf.function(function, [signature], autograph=False).get_concrete_function()
+            except TypeError as error:
+                on_refusal(error)
+                return function
+
+        return lambda argument: traced()(argument)
 
     def as_python(argument: Nest) -> Nest:
         if not on_jax():

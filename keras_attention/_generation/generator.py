@@ -135,7 +135,7 @@ class Generator:
         width = max(len(name) for name, _ in rows)
         lines = [f"{name:{width}}  {how}" for name, how in rows]
         lines += filter(
-            None, [*runner.passes.findings.remarks, runner.limits.error, runner.xla_error]
+            None, [*runner.passes.findings.remarks, runner.limits.error, *runner.remarks]
         )
         if runner.reruns:
             lines.append(f"Calls that failed their check, and ran without a cache: {runner.reruns}")

@@ -31,7 +31,8 @@ FARTHEST_TRIAL = 2048  # for the end of a model's positions, where a graph's len
 class Runner:
     def __init__(self, passes: Passes, limits: Limits) -> None:
         self.passes, self.limits, model = passes, limits, passes.model
-        self.reruns, self.xla_error = 0, ""
+        self.reruns = 0
+        self.remarks: list[str] = []  # for the summary
         self.uses_xla = can_use_xla(model)
         self._compile()
 
@@ -42,10 +43,13 @@ class Runner:
             functools.partial(passes.without_cache, alone=True),
         )
         self._cached_in_xla = compiling.for_each_shape(self._cached_at_width, variables)
-        self._cached = compiling.for_all_shapes(
-            lambda given: self._run(passes.with_cache, given), specs
+        self._cached, self._uncached = (
+            compiling.for_all_shapes(functools.partial(self._run, x), specs, self._without_a_graph)
+            for x in (passes.with_cache, uncached)
         )
-        self._uncached = compiling.for_all_shapes(lambda given: self._run(uncached, given), specs)
+
+    def _without_a_graph(self, error: Exception) -> None:
+        self.remarks.append(f"It runs without a graph, which raised {in_one_line(error)}")
 
     def from_python(self, given: CallInputs) -> SearchResult:
         limit, batch = int(given.limit), len(given.prompts.lengths)
@@ -82,7 +86,7 @@ class Runner:
                 return self._cached_in_xla(given._replace(prompts=prompts)), budget
             except compiling.xla_refusals() as error:
                 self.uses_xla = False
-                self.xla_error = f"It runs without XLA, which raised {in_one_line(error)}"
+                self.remarks.append(f"It runs without XLA, which raised {in_one_line(error)}")
         return self._cached(given), budget
 
     def _without_a_cache(self, given: CallInputs, failed: Attempt | None) -> SearchResult:

@@ -1,9 +1,10 @@
 """`Generator` on imitations of what a GPU or a TPU does."""
 
+import importlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras.src.backend.tensorflow import rnn
 
 import keras_attention as ka
 from tests.generation import models
@@ -47,7 +48,7 @@ def test_cudnn_never_gets_a_mask_that_it_refuses(monkeypatch, tmp_path):
             rnn._assert_valid_mask(mask)
         raise NotImplementedError  # for which Keras runs its own loop
 
-    calls = []
+    calls, rnn = [], importlib.import_module("keras.src.backend.tensorflow.rnn")
     monkeypatch.setattr(rnn, "_is_gpu_available", lambda: True)
     monkeypatch.setattr(rnn, "_cudnn_gru", cudnn)
     monkeypatch.setattr(rnn, "_cudnn_lstm", cudnn)

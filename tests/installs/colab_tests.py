@@ -35,6 +35,9 @@ FUNCTIONS = [
     "test_a_reloaded_model_with_lora_and_then_quantized",
     "test_a_dict_has_the_inputs_names_or_the_model_s_own_keys",
     "test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it",
+    "test_cudnn_never_gets_a_mask_that_it_refuses",
+    "test_a_declared_step_and_a_mechanism_of_one_s_own_are_cached",
+    "test_its_shapes_are_inferred_and_it_saves_shows_maps_and_decodes",
     "test_the_export_takes_any_batch_and_lengths_without_this_package",
 ]
 

@@ -7,7 +7,7 @@ from unittest import mock
 import keras_attention as ka
 from tests import helpers
 
-MODULES = [ka, ka.inspection, ka.plotting, ka.text]
+MODULES = [ka, ka.inspection, ka.ops, ka.plotting, ka.text]
 SCRIPTS = ["bottleneck", "combine", "copy_task", "generate", "scaling", "translate", "weights"]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 

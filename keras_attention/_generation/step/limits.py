@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 from keras_attention._backend.modes import is_abstract
 from keras_attention._backend.tensors import Tensor
@@ -14,9 +14,11 @@ from keras_attention._generation.step.model import FLOAT32_ROUNDING, Model
 from keras_attention._generation.step.proof import Proof, in_one_line
 from keras_attention._generation.step.roles import close, values
 from keras_attention._generation.step.trial import Findings
+from keras_attention._generation.strategies.declared import DeclaredStep
 from keras_attention._hooks.patching import intercepting
 
 LONGEST_PROOF = 512  # a proof holds every layer's output at once
+LONGEST_PROMPT = 32  # of a trial that needs only one step
 
 
 class Limits:
@@ -74,13 +76,26 @@ class Limits:
 
     def _output(self, length: int, first: int) -> np.ndarray | None:
         """None past the end of a table of positions. Under XLA a lookup there would be silent."""
-        tokens = self.findings.random_tokens(length)[:1]
         try:
-            output = values(self.model.logits_of(self.model.on(self.findings.others, tokens)()))[0]
+            output = values(self.model.logits_of(self._run(length, first)))[0]
         except Exception as error:  # of any kind, as it is the user's code
             self.error = f"On {length:,} positions it raised {in_one_line(error)}"
             return None
         return None if np.isnan(output).any() else output[:first].copy()
+
+    def _run(self, length: int, first: int) -> Any:
+        """The model's result, for one row, in a text that is `length` long."""
+        plan, others = self.findings.plan, self.findings.others
+        tokens = self.findings.random_tokens(length)[:1]
+        if plan.needs_whole_length or any(
+            isinstance(x.strategy, DeclaredStep) for x in plan.served
+        ):
+            return self.model.on(others, tokens)()
+        # Only the recomputed calls see the length, and a single step runs those on all of it.
+        read = min(first, LONGEST_PROMPT) - 1
+        position = ops.convert_to_tensor([read], "int32")
+        caches = plan.prefill(self.model.on(others, tokens[:, : read + 1]), position, length)
+        return plan.step(self.model.on(others, tokens[:, read : read + 1]), caches, position)[0]
 
     def _changing_layer(self, length: int) -> Any:
         found = self.findings
