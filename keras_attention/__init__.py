@@ -9,6 +9,8 @@ from keras_attention._base.memory import PreparedMemory
 from keras_attention._base.position_bias import PositionBias
 from keras_attention._convert.convert import convert
 from keras_attention._generation.generator import Generator
+from keras_attention._generation.prompt_cache import PromptCache
+from keras_attention._generation.stepper import Stepper
 from keras_attention._layers.alibi import ALiBi
 from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.dot_product import ScaledDotProductAttention
@@ -46,11 +48,13 @@ __all__ = [
     "MultiHeadAttention",
     "PositionBias",
     "PreparedMemory",
+    "PromptCache",
     "RelativeBias",
     "Rotary",
     "ScaledDotProductAttention",
     "SearchResult",
     "StatefulAttention",
+    "Stepper",
     "beam_search",
     "convert",
     "greedy_search",

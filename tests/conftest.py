@@ -17,11 +17,11 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.util import tf_stack
 
-from keras_attention import SearchResult
 from keras_attention._base.own_score import OwnScore
 from keras_attention._core import kernels, scores
 from keras_attention._core.kernels import costs
-from keras_attention._generation.passes import Attempt, Passes
+from keras_attention._generation.passes import Passes
+from keras_attention._search.common import Texts
 from tests.sampling import covering
 
 # Tracing makes millions of objects, and each full collection would walk all of TensorFlow again.
@@ -54,9 +54,10 @@ def seeded():
 def no_fallback(request, monkeypatch):
     """`Generator` hides a broken cache by running the whole model, so here that gives no text."""
 
-    def nothing(passes, job, room, *, alone):
-        ids, lengths, scores = Attempt.empty(tf.shape(job.prompts.lengths)[0], job.limit).result
-        return SearchResult(ids - 1, lengths + 1, scores + math.nan)
+    def nothing(passes, given, sizes, *, alone):
+        rows = tf.shape(given.prompts.lengths)[0] * passes.options.num_results
+        texts = Texts.empty((rows,), given.limit, -1)
+        return texts._replace(lengths=texts.lengths + 1, scores=texts.scores + math.nan)
 
     if not request.node.get_closest_marker("fallback"):
         monkeypatch.setattr(Passes, "without_cache", nothing)

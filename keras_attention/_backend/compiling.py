@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import keras
+from keras import tree
 
 from keras_attention._backend.attributes import left_as_found
 from keras_attention._backend.keras_private import in_stateless_scope
 from keras_attention._backend.modes import on_jax, on_tensorflow, tf
-from keras_attention._backend.tensors import Nest
+from keras_attention._backend.tensors import Nest, is_floating
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -32,44 +33,90 @@ def unchanging(model: Any) -> Iterator[None]:
         yield
 
 
-def for_each_shape(
-    function: Callable[[Nest], Nest], variables: list[Any]
-) -> Callable[[Nest], Nest]:
-    """Compiled by XLA, where the backend has it. It reads the variables' present values."""
+def for_each_shape(function: Callable[..., Nest], variables: list[Any]) -> Callable[..., Nest]:
+    """`function(state, argument) -> (state, result)`, compiled by XLA where the backend has it.
+
+    It reads the variables' present values. It changes the state in place where it can, since a
+    copy of a cache would take as long as a step. So the old state must not be used again.
+    """
     if on_tensorflow():
-        return tf.function(function, jit_compile=True, autograph=False)
+        return in_place_on_tensorflow(function)
     if not on_jax():
         return function
     import jax
 
-    @jax.jit
-    def pure(values: list[Any], argument: Nest) -> Nest:
+    @functools.partial(jax.jit, donate_argnums=1)
+    def pure(values: list[Any], floats: Nest, rest: Nest, argument: Nest) -> Nest:
+        pairs = zip(tree.flatten(floats), tree.flatten(rest), strict=True)
+        state = tree.pack_sequence_as(rest, [y if x is None else x for x, y in pairs])
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
-            return function(argument)
+            return function(state, argument)
 
-    return lambda argument: pure([x.value for x in variables], argument)
+    def run(state: Nest, argument: Nest) -> Nest:
+        floats = tree.map_structure(lambda x: x if is_large(x) else None, state)
+        rest = tree.map_structure(lambda x: None if is_large(x) else x, state)
+        return pure([x.value for x in variables], floats, rest, argument)
+
+    return run
+
+
+def is_large(x: Any) -> bool:
+    """Whether it is worth changing in place. A GPU keeps no int32 variable."""
+    return x is not None and len(x.shape) > 2 and is_floating(x)
+
+
+def in_place_on_tensorflow(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """There XLA changes only variables in place, so the state's large tensors become variables."""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def compiled(state: Nest, argument: Nest) -> Nest:
+        new, result = function(as_tensors(state), argument)
+        pairs = [*zip(tree.flatten(state), tree.flatten(new), strict=True)]
+        for old, x in pairs:
+            if is_large(old):
+                old.assign(x)
+        return [None if is_large(old) else x for old, x in pairs], result
+
+    def run(state: Nest, argument: Nest) -> Nest:
+        flat = [
+            tf.Variable(x, trainable=False) if isinstance(x, tf.Tensor) and is_large(x) else x
+            for x in tree.flatten(state)
+        ]
+        small, result = compiled(tree.pack_sequence_as(state, flat), argument)
+        flat = [old if x is None else x for old, x in zip(flat, small, strict=True)]
+        return tree.pack_sequence_as(state, flat), result
+
+    return run
+
+
+def as_tensors(state: Nest) -> Nest:
+    """A state that a function of `for_each_shape` has returned, for any other use."""
+    if not on_tensorflow():
+        return state
+    return tree.map_structure(lambda x: x.value() if isinstance(x, tf.Variable) else x, state)
 
 
 def for_all_shapes(
     function: Callable[[Nest], Nest], specs: Nest, on_refusal: Callable[[Exception], None]
 ) -> Callable[[Nest], Nest]:
-    """One graph on TensorFlow, and plain Python elsewhere. `specs` are `KerasTensor`s.
+    """A graph on TensorFlow, and plain Python elsewhere. `specs` are `KerasTensor`s, or None.
 
     Code that decides by a length in Python cannot be one graph. It runs as Python too, and
     `on_refusal` is given the error.
     """
     if on_tensorflow():
-        signature = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)
+        signature = specs and [tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)]
+        chosen = [tf.function(function, signature, autograph=False, reduce_retracing=True)]
 
-        @functools.cache
-        def traced() -> Callable[[Nest], Nest]:
+        def run(argument: Nest) -> Nest:
             try:
-                return tf.function(function, [signature], autograph=False).get_concrete_function()
+                return chosen[0](argument)
             except TypeError as error:
+                result, chosen[0] = function(argument), function  # a real mistake raises again
                 on_refusal(error)
-                return function
+                return result
 
-        return lambda argument: traced()(argument)
+        return run
 
     def as_python(argument: Nest) -> Nest:
         if not on_jax():
@@ -88,5 +135,9 @@ def without_autograph(method: Method) -> Method:
 
 
 def xla_refusals() -> tuple[type[Exception], ...]:
-    """What a compiled function raises when it holds an operation that XLA lacks."""
-    return (tf.errors.InvalidArgumentError,) if on_tensorflow() else ()
+    """What a compiled function raises when it holds an operation that XLA lacks.
+
+    Code that decides by a tensor's value in Python raises the second, as it is traced.
+    """
+    refusals = ("InvalidArgumentError", "OperatorNotAllowedInGraphError")
+    return tuple(getattr(tf.errors, x) for x in refusals) if on_tensorflow() else ()

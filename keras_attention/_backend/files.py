@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_attention._backend.modes import tf
+from keras_attention._backend.modes import on_tensorflow, tf
 
 
 def write_file(path: str | os.PathLike[str], content: bytes) -> None:
@@ -45,14 +45,29 @@ def staged(folder: str) -> Iterator[str]:
             files.rmtree(scratch)
 
 
+def check_can_export() -> None:
+    if not on_tensorflow():
+        raise ValueError("`export` needs the TensorFlow backend. Load the `.keras` file there.")
+
+
+def traced(function: Callable[..., Any], signature: list[Any]) -> Any:
+    """A `tf.function` for inputs that are like these `KerasTensor`s, and have their names."""
+    specs = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in signature]
+    graph = tf.function(function, input_signature=specs, autograph=False)
+    graph.get_concrete_function()
+    return graph
+
+
 def save_served(
     path: str | os.PathLike[str],
-    serve: Callable[..., Any],
-    signature: list[Any],
+    signatures: dict[str, Any],
     layers: list[Any],
     seed_generators: list[Any],
 ) -> None:
-    """A SavedModel whose `serve`, and `serving_default`, compute with these layers."""
+    """A SavedModel whose `signatures` are `traced` functions that compute with these layers.
+
+    Each is also an attribute of the loaded object, where `serving_default` is called `serve`.
+    """
     root = tf.Module()
     # It holds only the variables, vocabularies and lookup tables that its root can reach.
     root.weights = [v.value for layer in layers for v in layer.variables]
@@ -61,8 +76,7 @@ def save_served(
     root.resources = [
         x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)
     ]
-    signature = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in signature]
-    root.serve = tf.function(serve, input_signature=signature, autograph=False)
-    root.serve.get_concrete_function()
+    for name, function in signatures.items():
+        setattr(root, "serve" if name == "serving_default" else name, function)
     with staged(os.fspath(path)) as scratch:
-        tf.saved_model.save(root, scratch, signatures={"serving_default": root.serve})
+        tf.saved_model.save(root, scratch, signatures=signatures)

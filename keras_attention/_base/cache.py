@@ -93,6 +93,13 @@ class CacheView:
                 None if window is None else slot_positions(self.after.index, self.length)
             )
 
+    @property
+    def key_positions(self) -> Tensor:
+        """(batch, 1, 1, keys), of `memory`. `positions` is None where they are just 0, 1, 2…."""
+        if self.positions is None:
+            return slot_positions(self.after.index, self.length)
+        return self.positions
+
     def by_key(self, bias: Any) -> Tensor | None:
         """A bias for each slot as one for each key of `memory`."""
         if bias is None or not self.is_joined:
@@ -119,14 +126,9 @@ class CacheView:
         self.fits = ops.logical_and(self.fits, self.after.index <= given)
         message = "`segment_ids` must have an id for every position so far, the cached ones too."
         whole = require(ops.all(self.fits), message, then=whole)
-        keys_at = (
-            slot_positions(self.after.index, self.length)
-            if self.positions is None
-            else self.positions
-        )
         if not is_pair(ids):
             of_queries = pick(whole, ops.minimum(self.at[:, 0, :, 0], given - 1))
-        return of_queries, pick(whole, ops.minimum(keys_at[:, 0, 0], given - 1))
+        return of_queries, pick(whole, ops.minimum(self.key_positions[:, 0, 0], given - 1))
 
 
 def slot_positions(index: Tensor, length: Tensor) -> Tensor:

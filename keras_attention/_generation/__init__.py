@@ -1,1 +1,1 @@
-"""`Generator`, which searches over a step that is derived from the model."""
+"""`Stepper`, a step that is derived from a model, and `Generator`, which searches over it."""

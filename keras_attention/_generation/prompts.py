@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_attention._arguments.inputs import check_padding_mask
 from keras_attention._backend.modes import is_abstract, require
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Tensor, to_numpy
@@ -18,18 +19,29 @@ class Prompts(NamedTuple):
     usable: Tensor  # (batch,): False where a check failed that did not raise
 
     @classmethod
-    def read(cls, given: Tensor, pad_id: int | None, vocabulary: int, filler: int) -> "Prompts":
+    def read(
+        cls, given: Tensor, mask: Tensor | None, pad_id: int | None, vocabulary: int, filler: int
+    ) -> "Prompts":
+        """A `mask` of the real tokens takes the place of `pad_id`."""
+        hint = f" If {pad_id} is a real token, give another `pad_id`, or None."
+        if mask is not None:
+            check_padding_mask("padding_mask", ops.cast(mask, "int32"), (*given.shape, None))
+            real, hint = ops.not_equal(ops.cast(mask, "int32"), 0), " Its mask is all zeros."
+        else:
+            real = ops.equal(given, given) if pad_id is None else ops.not_equal(given, pad_id)
         if given.shape[1] == 0:
             given = ops.pad(given, ((0, 0), (0, 1)))
-            pad_id, hint = 0, ""
-        else:
-            hint = f" If {pad_id} is a real token, give another `pad_id`, or None."
+            real, hint = ops.not_equal(given, given), ""
         width = ops.shape(given)[1]
         at = places(width)
-        real = ops.equal(given, given) if pad_id is None else ops.not_equal(given, pad_id)
-        first = ops.min(ops.where(real, at, width), axis=1, initial=LAST_POSITION)
-        lengths = ops.max(ops.where(real, at + 1, 0), axis=1, initial=0) - first
-        moved = pick(given, ops.minimum(ops.expand_dims(first, 1) + at, width - 1))
+        if mask is not None:
+            lengths = ops.sum(ops.cast(real, "int32"), axis=1)
+            _, order = ops.top_k(ops.cast(ops.where(real, width - at, -at), "float32"), width)
+        else:  # a `pad_id` between two tokens stays
+            first = ops.min(ops.where(real, at, width), axis=1, initial=LAST_POSITION)
+            lengths = ops.max(ops.where(real, at + 1, 0), axis=1, initial=0) - first
+            order = ops.minimum(ops.expand_dims(first, 1) + at, width - 1)
+        moved = pick(given, ops.cast(order, "int32"))
         tokens = ops.where(at < ops.expand_dims(lengths, 1), moved, filler)
         prompts = cls(ops.clip(tokens, 0, vocabulary - 1), ops.maximum(lengths, 1), lengths > 0)
         message = f"A prompt is empty. Each needs a token, such as the start token.{hint}"
@@ -68,5 +80,5 @@ def warn_of_dropped_zeros(given: Tensor) -> None:
             "Zeros at either end of a prompt are dropped as padding, but this model does not mask "
             "id 0, so it may be a real token. Give `Generator` `pad_id=0` if 0 pads, and otherwise "
             "the id that does, or `pad_id=None`.",
-            stacklevel=4,
+            stacklevel=6,
         )

@@ -13,12 +13,14 @@ from keras_attention._search.common import (
     SearchResult,
     Step,
     Stopping,
+    Texts,
     advance,
     blank_failures,
     log_probabilities,
     loop,
     map_tensors,
     read_start,
+    repeat_rows,
     write,
 )
 from keras_attention._search.exporting import announce
@@ -29,8 +31,9 @@ class Beams(NamedTuple):
     last_ids: Tensor  # (batch · beams,)
     state: Nest  # (batch · beams, ...)
     ids: Tensor  # (batch, beams, max_new_tokens): the hypotheses that go on
-    log_probs: Tensor  # (batch, beams): -inf for a beam that holds none
-    finished: SearchResult
+    token_scores: Tensor  # of those, under the model
+    log_probs: Tensor  # (batch, beams), after the rules: -inf for a beam that holds none
+    finished: Texts
     broken: Tensor  # (batch,): a hypothesis met NaN
 
 
@@ -73,16 +76,14 @@ def beam_search(
         >>> result.ids.numpy()[0, 0].tolist(), tuple(result.scores.shape)
         ([2, 1, 0, 0], (1, 2))
     """
-    stop, options = (
-        Stopping.read(end_id, max_new_tokens),
-        BeamOptions.read(beam_size, length_penalty),
-    )
-    return follow_beams(step, state, start_ids, stop, constants, options)[0]
+    stop = Stopping.read(end_id, max_new_tokens)
+    options = BeamOptions.read(beam_size, length_penalty)
+    return follow_beams(step, state, start_ids, stop, constants, options, Rules())[0].result
 
 
 class BeamOptions(NamedTuple):
     size: int
-    length_penalty: float
+    length_penalty: Tensor
 
     @classmethod
     def read(cls, beam_size: Any, length_penalty: Any) -> "BeamOptions":
@@ -101,68 +102,77 @@ def follow_beams(
     stop: Stopping,
     constants: Nest,
     options: BeamOptions,
-    rules: Rules | None = None,
-) -> tuple[SearchResult, Tensor]:
-    """The result, and whether the search came to its end within the budget."""
+    rules: Rules,
+) -> tuple[Texts, Tensor]:
+    """The texts, and whether the search came to its end within the budget."""
     state, start_ids = read_start(state, start_ids)
     batch, beams = ops.shape(start_ids)[0], options.size
     announce(stop.ends, beams)
 
-    def for_each_beam(nest: Nest) -> Nest:
-        rows = ops.arange(batch * beams, dtype="int32") // beams
-        return map_tensors(lambda x: ops.take(x, rows, axis=0), nest)
+    def choices_after(now: Beams, logits: Tensor, own: Tensor, state: Nest) -> Tensor:
+        if rules.logits_fn is not None:
+            ids = ops.reshape(now.ids, (batch * beams, -1))
+            new = rules.changed(logits, ids, ops.zeros_like(now.last_ids) + now.position)
+            # A banned token leaves the others as they are, and a favoured one stays below 0.
+            totals = (ops.logsumexp(x, axis=-1, keepdims=True) for x in (logits, new))
+            new = ops.cast(new - ops.maximum(*totals), "float32")
+            own = ops.where(ops.logical_and(is_possible(own), is_possible(new)), new, -math.inf)
+        return rules.rank(own, state, now.position)
 
     def extend(now: Beams) -> Beams:
         logits, state = advance(step, now.last_ids, now.state, beam_constants, stop)
-        choices, broken = log_probabilities(logits)
-        choices = choices if rules is None else rules(choices, state, now.position)
+        own, broken = log_probabilities(logits)
         # An empty beam's state means nothing, and may give NaN.
         broken = ops.logical_and(ops.reshape(broken, (batch, beams)), ops.isfinite(now.log_probs))
+        choices = choices_after(now, logits, own, state)
         log_probs, parents, tokens = best_continuations(now.log_probs, choices)
+        rows = flat_rows(parents, beams)
+        gains = ops.take(ops.reshape(own, (-1,)), rows * ops.shape(own)[1] + tokens, axis=0)
         ids = write(select(now.ids, parents), now.position, tokens)
+        token_scores = write(select(now.token_scores, parents), now.position, gains)
+
         length = now.position + 1
-        ends = ops.logical_or(stop.is_end(tokens), length >= stop.limit)
+        ends = ops.logical_or(stop.has_ended(ids, now.position, tokens), length >= stop.limit)
         scores = ops.where(ends, log_probs / options.divisor(length), -math.inf)
-        finished = best_of(now.finished, SearchResult(ids, ops.zeros_like(tokens) + length, scores))
-        log_probs = ops.where(ends, -math.inf, log_probs)
+        ended = Texts(ids, ops.zeros_like(tokens) + length, scores, token_scores)
+        finished, log_probs = best_of(now.finished, ended), ops.where(ends, -math.inf, log_probs)
         # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
-        kindest_length = stop.limit if options.length_penalty > 0 else length + 1
-        hope = ops.max(log_probs, axis=1, keepdims=True) / options.divisor(kindest_length)
-        rows = ops.reshape(flat_rows(parents, beams), (-1,))
+        kindest = ops.maximum(options.divisor(stop.limit), options.divisor(length + 1))
+        hope = ops.max(log_probs, axis=1, keepdims=True) / kindest
         return Beams(
             position=length,
             last_ids=ops.reshape(tokens, (-1,)),
-            state=map_tensors(lambda x: ops.take(x, rows, axis=0), state),
+            state=map_tensors(lambda x: ops.take(x, ops.reshape(rows, (-1,)), axis=0), state),
             ids=ids,
+            token_scores=token_scores,
             # A row that cannot improve is emptied, so that what others still need cannot break it.
             log_probs=ops.where(hope > finished.scores[:, -1:], log_probs, -math.inf),
             finished=finished,
             broken=ops.logical_or(now.broken, ops.any(broken, axis=1)),
         )
 
-    beam_constants = for_each_beam(constants)
-    ids = ops.zeros((batch, beams, stop.width), "int32") + stop.filler
-    zeros = ops.zeros((batch, beams), "float32")
-    start = Beams(
-        position=ops.zeros((), "int32"),
-        last_ids=for_each_beam(start_ids),
-        state=for_each_beam(state),
-        ids=ids,
-        log_probs=ops.where(ops.arange(beams) > 0, -math.inf, zeros),  # all start alike: use one
-        finished=SearchResult(ids, ops.cast(zeros, "int32"), zeros - math.inf),
-        broken=ops.zeros((batch,), "bool"),
-    )
-
     def is_open(now: Beams) -> Tensor:
         return ops.any(is_possible(now.log_probs))
 
-    last = loop(
-        lambda now: ops.logical_and(now.position < stop.budget, is_open(now)), extend, start
+    def goes_on(now: Beams) -> Tensor:
+        return ops.logical_and(now.position < stop.budget, is_open(now))
+
+    beam_constants = repeat_rows(constants, beams)
+    empty = Texts.empty((batch, beams), stop.width, stop.filler)
+    start = Beams(
+        position=ops.zeros((), "int32"),
+        last_ids=repeat_rows(start_ids, beams),
+        state=repeat_rows(state, beams),
+        ids=empty.ids,
+        token_scores=empty.token_scores,
+        log_probs=ops.where(ops.arange(beams) > 0, -math.inf, empty.scores),  # all start alike
+        finished=empty._replace(scores=empty.scores - math.inf),
+        broken=ops.zeros((batch,), "bool"),
     )
+    last = loop(goes_on, extend, start)
     scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
-    return blank_failures(last.finished._replace(scores=scores), stop), ops.logical_not(
-        is_open(last)
-    )
+    texts = blank_failures(last.finished._replace(scores=scores), stop)
+    return texts, ops.logical_not(is_open(last))
 
 
 def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -175,11 +185,11 @@ def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tenso
     return best, indices // vocabulary, indices % vocabulary
 
 
-def best_of(a: SearchResult, b: SearchResult) -> SearchResult:
+def best_of(a: Texts, b: Texts) -> Texts:
     """The better half of two sets of hypotheses, best first."""
-    ids, lengths, scores = (ops.concatenate(pair, axis=1) for pair in zip(a, b, strict=True))
-    scores, best = ops.top_k(scores, a.scores.shape[1])
-    return SearchResult(select(ids, best), select(lengths, best), scores)
+    both = Texts(*(ops.concatenate(pair, axis=1) for pair in zip(a, b, strict=True)))
+    _, best = ops.top_k(both.scores, a.scores.shape[1])
+    return Texts(*(select(x, best) for x in both))
 
 
 def flat_rows(indices: Tensor, beams: int) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 from keras import ops, tree
 
 from keras_attention._arguments import checks
@@ -11,8 +12,6 @@ from keras_attention._backend.portable import is_minus_infinity
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of, same_shape, widen
 
 Step: TypeAlias = Callable[[Tensor, Nest, Nest], tuple[Tensor, Nest]]
-# Changes the scores of the next tokens, given the new state and how many tokens a row has made.
-Rules: TypeAlias = Callable[[Tensor, Nest, Tensor], Tensor]
 Carry = TypeVar("Carry")
 
 
@@ -35,29 +34,95 @@ class SearchResult(NamedTuple):
     scores: Tensor  # (batch,)
 
 
+class Texts(NamedTuple):
+    """A `SearchResult`, with each token's log-probability under the model."""
+
+    ids: Tensor
+    lengths: Tensor
+    scores: Tensor
+    token_scores: Tensor  # shaped as `ids`, and 0 past the end
+
+    @classmethod
+    def empty(cls, leading: tuple[Tensor, ...], width: Tensor, filler: Tensor) -> "Texts":
+        ids, lengths = ops.zeros((*leading, width), "int32") + filler, ops.zeros(leading, "int32")
+        return cls(ids, lengths, ops.zeros(leading, "float32"), ops.zeros_like(ids, "float32"))
+
+    @property
+    def result(self) -> SearchResult:
+        return SearchResult(*self[:3])
+
+    def of_width(self, width: int, filler: int) -> "Texts":
+        """Cut, or filled up. There is no beam axis."""
+        padding = (0, 0), (0, max(width - self.ids.shape[1], 0))
+        return self._replace(
+            ids=ops.pad(self.ids[:, :width], padding, constant_values=filler),
+            token_scores=ops.pad(self.token_scores[:, :width], padding),
+        )
+
+
+class Rules(NamedTuple):
+    """What a search does to the scores of the next tokens, before it chooses among them."""
+
+    # First: `logits_fn(logits, ids, lengths)`, of the new text so far.
+    logits_fn: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    # Then: `rank(scores, state, made)`, given the new state and how many tokens a row has made.
+    rank: Callable[[Tensor, Nest, Tensor], Tensor] = lambda scores, state, made: scores
+
+    def changed(self, logits: Tensor, ids: Tensor, lengths: Tensor) -> Tensor:
+        if self.logits_fn is None:
+            return logits
+        new = self.logits_fn(logits, ids, lengths)
+        if not ops.is_tensor(new) or not same_shape(tuple(new.shape), tuple(logits.shape)):
+            rule = f"return a tensor of the shape of `logits`, {tuple(logits.shape)}"
+            checks.refuse("logits_fn", rule, getattr(new, "shape", new))
+        return ops.cast(new, dtype_of(logits))
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
     return tree.map_structure(lambda x: None if x is None else function(x), nest)
+
+
+def repeat_rows(nest: Nest, times: int) -> Nest:
+    """Each row of each tensor, `times` in a row."""
+
+    def repeat(x: Tensor) -> Tensor:
+        return ops.take(x, ops.arange(ops.shape(x)[0] * times, dtype="int32") // times, axis=0)
+
+    return nest if times == 1 else map_tensors(repeat, nest)
+
+
+def only_if(condition: Tensor, change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`change(x)`, or x. An option that is a tensor is compiled once for all its values."""
+    if isinstance(condition, bool):
+        return change(x) if condition else x
+    return ops.cond(condition, lambda: change(x), lambda: x)
 
 
 class Stopping(NamedTuple):
     """When a search stops."""
 
     ends: tuple[Tensor, ...]
+    filler: Tensor  # the id that follows a text's end
     limit: Tensor  # the most tokens
     width: Tensor  # of the result. XLA must know it, but need not know `limit`
     budget: Tensor  # the search gives up after this many tokens, which are at most `limit`
+    sequences: tuple[tuple[int, ...], ...] = ()  # each ends a text, as an end token does
 
     @classmethod
     def read(cls, end_id: Any, max_new_tokens: Any) -> "Stopping":
+        ends = read_ids("end_id", end_id)
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
-        return cls(read_ids("end_id", end_id), limit, limit, limit)
+        return cls(ends, ends[0] if ends else 0, limit, limit, limit)
 
-    @property
-    def filler(self) -> Tensor:
-        return self.ends[0] if self.ends else 0
-
-    def is_end(self, tokens: Tensor) -> Tensor:
-        return among(tokens, self.ends)
+    def has_ended(self, ids: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
+        """Whether each text of `ids` ends with its token at `position`, which is in `tokens`."""
+        ended = among(tokens, self.ends)
+        for sequence in self.sequences:
+            at = position + 1 - len(sequence) + ops.arange(len(sequence), dtype="int32")
+            last = ops.take(ids, ops.maximum(at, 0), axis=len(ids.shape) - 1)
+            same = ops.logical_and(ops.equal(last, np.array(sequence, "int32")), at >= 0)
+            ended = ops.logical_or(ended, ops.all(same, axis=-1))
+        return ended
 
 
 def read_ids(name: str, ids: Any) -> tuple[Tensor, ...]:
@@ -124,10 +189,14 @@ def of_tokens(log_probs: Tensor, tokens: Tensor) -> Tensor:
     return ops.take(ops.reshape(log_probs, (-1,)), starts + tokens, axis=0)
 
 
-def blank_failures(result: SearchResult, stop: Stopping) -> SearchResult:
-    found = ops.isfinite(result.scores)
-    ids = ops.where(ops.expand_dims(found, -1), result.ids, stop.filler)
-    return SearchResult(ids, ops.where(found, result.lengths, 0), result.scores)
+def blank_failures(texts: Texts, stop: Stopping) -> Texts:
+    found = ops.isfinite(texts.scores)
+    return Texts(
+        ops.where(ops.expand_dims(found, -1), texts.ids, stop.filler),
+        ops.where(found, texts.lengths, 0),
+        texts.scores,
+        ops.where(ops.expand_dims(found, -1), texts.token_scores, 0.0),
+    )
 
 
 def loop(go_on: Callable[[Carry], Tensor], body: Callable[[Carry], Carry], start: Carry) -> Carry:

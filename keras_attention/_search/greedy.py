@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_attention._backend.portable import argmax
+from keras_attention._backend.portable import argmax, is_possible
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.seeds import read_seed
 from keras_attention._search.common import (
@@ -14,6 +14,7 @@ from keras_attention._search.common import (
     SearchResult,
     Step,
     Stopping,
+    Texts,
     advance,
     blank_failures,
     log_probabilities,
@@ -28,10 +29,10 @@ from keras_attention._search.sampling import Sampling, fresh_seed
 
 class Progress(NamedTuple):
     position: Tensor
-    last_ids: Tensor
+    last_ids: Tensor  # the filler, in a row that had ended before
     running: Tensor
     state: Nest
-    result: SearchResult
+    texts: Texts
 
 
 def greedy_search(
@@ -64,7 +65,8 @@ def greedy_search(
         >>> ka.greedy_search(count_down, None, [3], end_id=0, max_new_tokens=4).ids.numpy().tolist()
         [[2, 1, 0, 0]]
     """
-    return follow_one(step, state, start_ids, Stopping.read(end_id, max_new_tokens), constants)[0]
+    search = OneByOne(step, Stopping.read(end_id, max_new_tokens), constants)
+    return search.run(state, start_ids)[0].result
 
 
 def sample_search(
@@ -100,56 +102,54 @@ def sample_search(
     """
     stop = Stopping.read(end_id, max_new_tokens)
     announce(stop.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
-    sampling, seed = (
-        Sampling.read(temperature, top_k, top_p),
-        fresh_seed() if seed is None else read_seed(seed),
-    )
-    return follow_one(
-        step, state, start_ids, stop, constants, lambda x, _, made: sampling(x, seed, made)
-    )[0]
+    sampling = Sampling.read(temperature, top_k, top_p)
+    seed = fresh_seed() if seed is None else read_seed(seed)
+    rules = Rules(rank=lambda scores, _, made: sampling(scores, seed, made))
+    return OneByOne(step, stop, constants, rules).run(state, start_ids)[0].result
 
 
-def follow_one(
-    step: Step,
-    state: Nest,
-    start_ids: Tensor,
-    stop: Stopping,
-    constants: Nest,
-    rules: Rules | None = None,
-) -> tuple[SearchResult, Tensor]:
-    """The result, and whether the search came to its end within the budget."""
-    state, start_ids = read_start(state, start_ids)
-    batch = ops.shape(start_ids)[0]
-    announce(stop.ends)
+class OneByOne(NamedTuple):
+    """Follows one text for each row. A stream calls `extend` itself, and `run` loops over it."""
 
-    def extend(now: Progress) -> Progress:
-        logits, state = advance(step, now.last_ids, now.state, constants, stop)
+    step: Step
+    stop: Stopping
+    constants: Nest
+    rules: Rules = Rules()
+
+    def run(self, state: Nest, start_ids: Tensor) -> tuple[Texts, Tensor]:
+        """The texts, and whether the search came to its end within the budget."""
+        announce(self.stop.ends)
+
+        def goes_on(now: Progress) -> Tensor:
+            return ops.logical_and(now.position < self.stop.budget, ops.any(now.running))
+
+        last = loop(goes_on, self.extend, begin(*read_start(state, start_ids), self.stop))
+        all_ended = ops.logical_not(ops.any(last.running))
+        is_done = ops.logical_or(last.position >= self.stop.limit, all_ended)
+        return blank_failures(last.texts, self.stop), is_done
+
+    def extend(self, now: Progress) -> Progress:
+        stop, rules, old = self.stop, self.rules, now.texts
+        logits, state = advance(self.step, now.last_ids, now.state, self.constants, stop)
         log_probs, broken = log_probabilities(logits)
-        ranking = log_probs if rules is None else rules(logits, state, now.position)
+        ranking = rules.rank(rules.changed(logits, old.ids, old.lengths), state, now.position)
         tokens = argmax(ranking)
-        gain = ops.max(ranking, axis=-1)
-        if rules is not None:  # which may have left no token at all
-            gain = ops.where(ops.isfinite(gain), of_tokens(log_probs, tokens), -math.inf)
-        gain = ops.where(broken, math.nan, gain)
+        has_a_choice = is_possible(ops.max(ranking, axis=-1))  # the rules may have left none
+        gain = ops.where(has_a_choice, of_tokens(log_probs, tokens), -math.inf)
+        gain = ops.where(now.running, ops.where(broken, math.nan, gain), 0.0)
         choosing = ops.logical_and(now.running, ops.isfinite(gain))
         tokens = ops.where(choosing, tokens, stop.filler)
-        result = SearchResult(
-            ids=write(now.result.ids, now.position, tokens),
-            lengths=now.result.lengths + ops.cast(now.running, "int32"),
-            scores=now.result.scores + ops.where(now.running, gain, 0.0),
+        texts = Texts(
+            ids=write(old.ids, now.position, tokens),
+            lengths=old.lengths + ops.cast(now.running, "int32"),
+            scores=old.scores + gain,
+            token_scores=write(old.token_scores, now.position, gain),
         )
-        running = ops.logical_and(choosing, ops.logical_not(stop.is_end(tokens)))
-        return Progress(now.position + 1, tokens, running, state, result)
+        goes_on = ops.logical_not(stop.has_ended(texts.ids, now.position, tokens))
+        return Progress(now.position + 1, tokens, ops.logical_and(choosing, goes_on), state, texts)
 
-    def unfinished(now: Progress) -> Tensor:
-        return ops.logical_and(now.position < stop.budget, ops.any(now.running))
 
-    empty = SearchResult(
-        ids=ops.zeros((batch, stop.width), "int32") + stop.filler,
-        lengths=ops.zeros((batch,), "int32"),
-        scores=ops.zeros((batch,), "float32"),
-    )
-    start = Progress(ops.zeros((), "int32"), start_ids, ops.ones((batch,), "bool"), state, empty)
-    last = loop(unfinished, extend, start)
-    is_done = ops.logical_or(last.position >= stop.limit, ops.logical_not(ops.any(last.running)))
-    return blank_failures(last.result, stop), is_done
+def begin(state: Nest, start_ids: Tensor, stop: Stopping) -> Progress:
+    rows = ops.shape(start_ids)[:1]
+    texts = Texts.empty(rows, stop.width, stop.filler)
+    return Progress(ops.zeros((), "int32"), start_ids, ops.ones(rows, "bool"), state, texts)

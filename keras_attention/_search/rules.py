@@ -8,14 +8,14 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.portable import pick, places
-from keras_attention._backend.tensors import Tensor
-from keras_attention._search.common import Stopping, read_ids
+from keras_attention._backend.tensors import Tensor, dtype_of
+from keras_attention._search.common import Stopping, among, only_if, read_ids
 
 
 class TextRules(NamedTuple):
-    repetition_penalty: float
+    repetition_penalty: Tensor
     no_repeat_ngram_size: int | None
-    min_new_tokens: int
+    min_new_tokens: Tensor
     suppress_ids: tuple[int, ...]
 
     @classmethod
@@ -33,8 +33,11 @@ class TextRules(NamedTuple):
         """`tokens` has each row's prompt and text up to its index `last`, and `made` are new."""
         vocabulary, last = scores.shape[-1], ops.expand_dims(last, 1)
         at = places(ops.shape(tokens)[1])
-        if self.repetition_penalty != 1:
-            scores = self.penalize(scores, marked(tokens, at <= last, vocabulary))
+        scores = only_if(
+            self.repetition_penalty != 1,
+            lambda x: self.penalize(x, marked(tokens, at <= last, vocabulary)),
+            scores,
+        )
         if size := self.no_repeat_ngram_size:
             # A token is ruled out if it has once followed what the text now ends with.
             repeats = ops.logical_and(at >= size - 1, at <= last)
@@ -43,20 +46,17 @@ class TextRules(NamedTuple):
                 now = pick(tokens, ops.maximum(last + 1 - back, 0))
                 repeats = ops.logical_and(repeats, ops.equal(before, now))
             scores = ops.where(marked(tokens, repeats, vocabulary), -math.inf, scores)
-        if self.min_new_tokens and stop.ends:
-            is_end = stop.is_end(ops.arange(vocabulary, dtype="int32"))
-            scores = ops.where(
-                ops.logical_and(is_end, made < self.min_new_tokens), -math.inf, scores
-            )
+        if stop.ends:
+            is_end = among(ops.arange(vocabulary, dtype="int32"), stop.ends)
+            too_early = ops.logical_and(is_end, made < self.min_new_tokens)
+            scores = ops.where(too_early, -math.inf, scores)
         if self.suppress_ids:
             scores = ops.where(np.isin(np.arange(vocabulary), self.suppress_ids), -math.inf, scores)
         return scores
 
     def penalize(self, scores: Tensor, seen: Tensor) -> Tensor:
-        lower = ops.where(
-            scores < 0, scores * self.repetition_penalty, scores / self.repetition_penalty
-        )
-        return ops.where(seen, lower, scores)
+        factor = ops.cast(self.repetition_penalty, dtype_of(scores))
+        return ops.where(seen, ops.where(scores < 0, scores * factor, scores / factor), scores)
 
 
 def marked(tokens: Tensor, chosen: Tensor, vocabulary: int) -> Tensor:

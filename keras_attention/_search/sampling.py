@@ -7,43 +7,62 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.modes import random_seed
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.portable import places
+from keras_attention._backend.tensors import Tensor, dtype_of
 from keras_attention._core.dropout import Draws, fold_in
+from keras_attention._search.common import only_if
 from keras_attention._search.exporting import EXPORT
 
 
 class Sampling(NamedTuple):
-    temperature: float
-    top_k: int | None
-    top_p: float | None
+    """Each option is a number or a tensor."""
+
+    temperature: Tensor
+    top_k: Tensor | None
+    top_p: Tensor
+    min_p: Tensor
 
     @classmethod
-    def read(cls, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
+    def read(cls, temperature: Any, top_k: Any, top_p: Any, min_p: Any = None) -> "Sampling":
         checks.not_negative("temperature", temperature)
         if top_p is not None and not (checks.is_number(top_p) and 0 < top_p <= 1):
             checks.refuse("top_p", "be a number above 0 and up to 1, or None", top_p)
-        if not temperature and (top_k, top_p) != (None, None):
-            checks.refuse("temperature", "be above 0, as `top_k` and `top_p` sample", temperature)
-        return cls(float(temperature), checks.optional_integer("top_k", top_k), top_p)
+        if min_p is not None and not (checks.is_number(min_p) and 0 <= min_p <= 1):
+            checks.refuse("min_p", "be a number from 0 to 1, or None", min_p)
+        if not temperature and (top_k, top_p, min_p) != (None, None, None):
+            rule = "be above 0, as `top_k`, `top_p` and `min_p` apply to sampling"
+            checks.refuse("temperature", rule, temperature)
+        top_k = checks.optional_integer("top_k", top_k)
+        return cls(float(temperature), top_k, float(top_p or 1), float(min_p or 0))
 
     def __call__(self, logits: Tensor, seed: Tensor, step: Tensor) -> Tensor:
-        if not self.temperature:
-            return logits
-        uniform = Draws.of(fold_in(seed, step), ops.shape(logits)).uniform()
-        return self.narrow(logits) - ops.log(-ops.log(uniform))
+        def with_noise(logits: Tensor) -> Tensor:
+            uniform = Draws.of(fold_in(seed, step), ops.shape(logits)).uniform()
+            return ops.cast(self.narrow(logits) - ops.log(-ops.log(uniform)), dtype_of(logits))
+
+        return only_if(self.temperature > 0, with_noise, logits)
 
     def narrow(self, logits: Tensor) -> Tensor:
         """Tempered, and -inf for what may not be drawn. Tokens that tie stay or go together."""
         logits = ops.cast(logits, "float32") / self.temperature
-        if self.top_k is None and self.top_p in (None, 1):
-            return logits
-        vocabulary = logits.shape[-1] or ops.shape(logits)[-1]
-        count = min(self.top_k, vocabulary) if self.top_k else vocabulary
-        best, _ = ops.top_k(logits, count)
-        if self.top_p not in (None, 1):
-            shares = ops.exp(ops.log_softmax(best, axis=-1))
-            best = ops.where(ops.cumsum(shares, axis=-1) - shares < self.top_p, best, math.inf)
-        return ops.where(logits >= ops.min(best, axis=-1, keepdims=True), logits, -math.inf)
+        logits = only_if(self.top_k is not None or self.top_p < 1, self._likeliest, logits)
+        return only_if(self.min_p > 0, self._near_the_likeliest, logits)
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        count = logits.shape[-1] or ops.shape(logits)[-1]
+        best, _ = ops.top_k(
+            logits, min(self.top_k, count) if isinstance(self.top_k, int) else count
+        )
+        kept = places(ops.shape(best)[-1]) < (count if self.top_k is None else self.top_k)
+        shares = ops.exp(ops.log_softmax(ops.where(kept, best, -math.inf), axis=-1))
+        before = ops.cumsum(shares, axis=-1) - shares
+        kept = ops.logical_and(kept, ops.logical_or(before < self.top_p, self.top_p >= 1))
+        least = ops.min(ops.where(kept, best, math.inf), axis=-1, keepdims=True)
+        return ops.where(logits >= least, logits, -math.inf)
+
+    def _near_the_likeliest(self, logits: Tensor) -> Tensor:
+        least = ops.max(logits, axis=-1, keepdims=True) + ops.log(self.min_p)
+        return ops.where(logits >= least, logits, -math.inf)
 
 
 def fresh_seed() -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_attention._arguments import checks
-from keras_attention._backend.files import save_served
+from keras_attention._backend import files
 from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor
 from keras_attention._search.exporting import exporting
@@ -99,7 +99,9 @@ def export_generator(
 
     layers = [*tf.nest.flatten(model), reader.layer, writer.layer]
     signature = [tf.TensorSpec((None,), tf.string, name="text")]
-    save_served(path, serve, signature, layers, export.seed_generators)
+    files.save_served(
+        path, {"serving_default": files.traced(serve, signature)}, layers, export.seed_generators
+    )
 
 
 def measure(text: Tensor, reader: Codec, max_length: int) -> Tensor:

@@ -18,6 +18,7 @@ CACHE, STATE, ONCE, AGAIN = (
     "computed once",
     "recomputed over the whole sequence at every step (slow)",
 )
+RECENT = "from its recent inputs"
 register = keras.saving.register_keras_serializable(package="decoding")
 
 

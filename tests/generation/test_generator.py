@@ -13,6 +13,7 @@ from tests.generation.models import (
     CACHE,
     ONCE,
     PROMPTS,
+    RECENT,
     SOURCE,
     STATE,
     VOCABULARY,
@@ -47,7 +48,7 @@ CASES = {
         1,
         dict.fromkeys(["rnn", "alone"], f"{STATE}, from a prepared memory"),
     ),
-    "convolutional": (models.convolutional, PROMPTS, None, {"causal": AGAIN}),
+    "convolutional": (models.convolutional, PROMPTS, None, {"causal": RECENT}),
     "subclassed": (models.subclassed, PROMPTS, None, {"own": CACHE}),
 }
 
@@ -98,7 +99,7 @@ def test_it_follows_weights_that_start_at_zero_and_change_later_and_changes_none
     generator(PROMPTS, 3)
     weights = sharp(model).get_weights()
     assert_same(generator(PROMPTS, 5), by_definition(model, PROMPTS, None, 5))
-    assert summary(generator) == ({**summary(generator)[0], "mixing": AGAIN}, False)
+    assert summary(generator) == ({**summary(generator)[0], "mixing": RECENT}, False)
     assert_close(model.get_weights(), weights, 0)
 
 

@@ -127,12 +127,12 @@ def test_the_cache_follows_the_text_and_not_max_new_tokens(mode, options, monkey
 def test_under_xla_a_text_that_outgrows_its_cache_is_finished_in_a_larger_one(monkeypatch):
     model, widths = sharp(models.convolutional()), []
     model.layers[-1].bias.assign(50 * np.eye(VOCABULARY)[9])
-    at_width = runner.Runner._cached_at_width
-    monkeypatch.setattr(
-        runner.Runner,
-        "_cached_at_width",
-        lambda self, job: widths.append(job.prompts.tokens.shape[1]) or at_width(self, job),
-    )
+
+    def with_cache(self, given, sizes, original=passes.Passes.with_cache):
+        widths.append(sizes.capacity)
+        return original(self, given, sizes)
+
+    monkeypatch.setattr(passes.Passes, "with_cache", with_cache)
     monkeypatch.setattr(runner, "FIRST_BUDGET", 2)
     ids, lengths, _ = ka.Generator(model, 9, pad_id=0, min_new_tokens=40)(PROMPTS, 10**5)
     assert widths == [32, 128]

@@ -5,10 +5,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from keras_attention._backend.keras_private import all_layers
+from keras_attention._backend.tensors import Shape
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.proof import paired
 from keras_attention._generation.step.roles import Flat, close, values
-from keras_attention._generation.step.sites import Record, Site
+from keras_attention._generation.step.sites import LAYER_CALL, Record, Site
 
 
 def name_of(layer: Any) -> str:
@@ -20,9 +21,30 @@ def refuse_stateful(model: Model) -> None:
         if getattr(layer, "stateful", False) is True:
             raise ValueError(
                 f"{name_of(layer)} has `stateful=True`, so its result depends on earlier calls. "
-                "`Generator` carries the state itself: build the model with `stateful=False`, and "
+                "The cache carries the state instead: build the model with `stateful=False`, and "
                 "copy the weights with `set_weights`."
             )
+
+
+def refuse_other_rate(root: Site, whole: Record, length: int, output: Shape) -> NoReturn:
+    """For a model that does not give one output for each of the `length` positions."""
+
+    def changes_the_rate(site: Site, call: Record) -> bool:
+        given = [x for x, role in zip(call.given, site.given, strict=False) if role and role.varies]
+        made = next((x for x in call.made if x is not None), None)
+        if not given or made is None or len(given[0].shape) < 2 or given[0].shape[1] < length:
+            return False
+        if len(made.shape) < min(len(given[0].shape), 3):
+            return True
+        return not length <= made.shape[1] < 2 * given[0].shape[1]
+
+    calls = [site for site, call in paired(root, whole) if changes_the_rate(site, call)]
+    layers = [site.layer for site in calls if site.method == LAYER_CALL] or [root.layer]
+    raise ValueError(
+        f"{name_of(layers[-1])} changes the number of positions: on {length} of them, the model "
+        f"gives an output of shape {output}. A step needs one output for each position. Use a "
+        "stride of 1 and `return_sequences=True`, or step only the layers before or after it."
+    )
 
 
 def refuse_unstable(

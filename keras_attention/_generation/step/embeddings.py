@@ -9,7 +9,7 @@ from keras import layers, ops
 from keras_attention._backend.tensors import dtype_of
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.roles import values
-from keras_attention._generation.step.sites import Record
+from keras_attention._generation.step.sites import Record, record
 
 
 def readers(record: Record, ids: np.ndarray) -> Iterator[Record]:
@@ -26,28 +26,26 @@ def embeddings_of(record: Record, ids: np.ndarray) -> list[Any]:
     return [layer for layer in called if isinstance(layer, layers.Embedding)]
 
 
-def size_for(record: Record, ids: np.ndarray) -> int | None:
-    """The size of the first embedding that was given these ids."""
-    return next((layer.input_dim for layer in embeddings_of(record, ids)), None)
+def is_masked(record: Record, ids: Any) -> bool:
+    """Whether a layer made a Keras mask from these ids, as `mask_zero=True` does."""
+    return any(mask is not None for x in readers(record, values(ids)) for mask in x.made[1::2])
 
 
-def is_masked(record: Record, tokens: np.ndarray) -> bool:
-    """Whether a layer made a Keras mask from the tokens, as `mask_zero=True` does."""
-    return any(mask is not None for x in readers(record, tokens) for mask in x.made[1::2])
+def sizes(model: Model, flat: list[Any], first: Record) -> dict[int, int]:
+    """For each input that an embedding reads, how many ids there are. `first` is a call on `flat`."""
 
-
-def sizes_for_others(
-    model: Model, others: list[Any], tokens: np.ndarray, first: Record
-) -> list[int | None]:
-    """For each other input, the size of the smallest embedding that reads it."""
-
-    def size(i: int, x: Any) -> int | None:
+    def embeddings_reading(i: int) -> list[Any]:
+        x = flat[i]
         if dtype_of(x) == "string" or not (candidates := embeddings_of(first, values(x))):
-            return None
+            return []
+        if model.targets == [i] and not model.others:
+            return candidates
         # Two inputs may hold the same ids, so this one gets others.
         changed = np.full(tuple(x.shape), 0 if values(x).all() else 1)
-        second = model.record([*others[:i], ops.cast(changed, x.dtype), *others[i + 1 :]], tokens)
-        sure = [layer for layer in embeddings_of(second, changed) if layer in candidates]
-        return min((layer.input_dim for layer in sure), default=None)
+        inputs = [*flat[:i], ops.cast(changed, x.dtype), *flat[i + 1 :]]
+        second = record(lambda: model.inputs.call(inputs))
+        return [layer for layer in embeddings_of(second, changed) if layer in candidates]
 
-    return [size(i, x) for i, x in enumerate(others)]
+    found = {i: [x.input_dim for x in embeddings_reading(i)] for i in model.targets + model.others}
+    # A later embedding may read something else that equals the trial's one repeated token.
+    return {i: own[0] if i in model.targets else min(own) for i, own in found.items() if own}

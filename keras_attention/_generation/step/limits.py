@@ -1,7 +1,8 @@
 """What the short trial cannot show: how a model behaves on longer texts."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,52 +10,106 @@ from keras import layers, ops
 
 from keras_attention._backend.modes import is_abstract
 from keras_attention._backend.tensors import Tensor
-from keras_attention._generation.step.causes import first_difference
+from keras_attention._generation.step.causes import first_difference, name_of
 from keras_attention._generation.step.model import FLOAT32_ROUNDING, Model
-from keras_attention._generation.step.proof import Proof, in_one_line
-from keras_attention._generation.step.roles import close, values
+from keras_attention._generation.step.proof import Cuts, Proof, in_one_line
+from keras_attention._generation.step.roles import close, flatten, values
+from keras_attention._generation.step.sites import Site
 from keras_attention._generation.step.trial import Findings
 from keras_attention._generation.strategies.declared import DeclaredStep
+from keras_attention._generation.strategies.general import Recompute
 from keras_attention._hooks.patching import intercepting
 
-LONGEST_PROOF = 512  # a proof holds every layer's output at once
+# A proof holds every layer's output at once. It takes as many positions as fit in these bytes.
+PROOF_BYTES, PROOF_LENGTHS = 2**29, (128, 256, 512, 1024)
 LONGEST_PROMPT = 32  # of a trial that needs only one step
+FARTHEST_TRIAL = 2048  # for the end of a model's positions, where the length is not known
 
 
 class Limits:
-    """Tries each length once, when a call first needs it."""
+    """Tries each length once, when a call first needs it. That may give `findings` a new plan."""
 
-    def __init__(self, model: Model, findings: Findings) -> None:
-        self.model, self.findings = model, findings
+    def __init__(self, model: Model, findings: Findings, padding: int | None) -> None:
+        """`padding` is the token that a proof takes for padding."""
+        self.model, self.findings, self.padding = model, findings, padding
         self.positions = model.length or findings.fixed_length  # the most, if that is known
         # Past this length the earlier outputs change, as with Phi-3's rotary scaling.
         self.steady: int | None = None
         self.unsteady_layer: Any = None
         self.error = ""  # which showed where the positions end
-        self._tried = self._proven = findings.trial_length
+        self.proven = 0  # the length of the longest proof
+        self.inexact_layer: Any = None  # whose steps differ at padded positions, and only there
+        self._tried = model.trial_length
 
     def clip(self, length: int) -> int:
         """The nearest length at which a cache gives the whole model's result."""
         return min(length, self.positions or length, self.steady or length)
 
-    def explore(self, length: int) -> bool:
-        """Tries the model up to `length` tokens. Returns whether that changed its plan."""
-        if self.findings.fixed_length:
-            return False
+    def why_unsteady(self) -> str:
+        layer = name_of(self.unsteady_layer)
+        return f"{layer} changes its earlier outputs once the input has over {self.steady:,} tokens"
+
+    def describe(self) -> list[str]:
+        """The lines of a summary."""
+        rows = self.findings.plan.describe()
+        width = max(len(name) for name, _ in rows)
+        lines = [*(f"{name:{width}}  {how}" for name, how in rows), *self.findings.remarks]
+        if self.proven:
+            lines.append(f"The step was proven on {self.proven:,} random positions.")
+        if self.inexact_layer:
+            layer = name_of(self.inexact_layer)
+            lines.append(f"At padded positions, {layer} gives other outputs than in a whole call.")
+        return [*lines, self.error] if self.error else lines
+
+    def explore(self, length: int) -> None:
+        """For a text of this length, which will be checked."""
         self._try_up_to(length)
         # Coarse rounding hides a wrong step from the check of a text's score, but not from this.
-        longest = self.clip(min(length, LONGEST_PROOF))
-        if self.findings.tolerance <= FLOAT32_ROUNDING or longest <= self._proven:
-            return False
-        found, self._proven = self.findings, longest
-        with found.trial_scope():
-            tokens = found.random_tokens(longest)
-            changed = Proof(self.model, found.plan, found.others, tokens, found.tolerance).mend()
+        if self.findings.tolerance > FLOAT32_ROUNDING and length > self.model.trial_length:
+            self.prove(length)
+
+    def prove(self, length: int, special_ids: Sequence[int] = ()) -> None:
+        """For steps that will not be checked: all through a random text, with some padding."""
         self._try_up_to(length)
-        return changed
+        found = self.findings
+        longest = found.fixed_length or self.clip(min(length, self._longest_proof))
+        if (longest := max(longest, self.model.trial_length)) <= self.proven:
+            return
+        tokens, plan = found.random_tokens(longest), found.plan.copy()
+        # A model may treat one id apart, such as the end of a document.
+        special = [*special_ids, *found.usable_ids[:3], found.usable_ids[-1]]
+        special = [x for x in special if x in found.usable_ids][: max(longest - 8, 0)]
+        tokens[0, 4 : 4 + len(special)] = special
+        if self.padding is not None and longest > 8:
+            tokens[0, 2], tokens[1, :2], tokens[0, -4], tokens[1, -2] = [self.padding] * 4
+        with found.trial_scope():
+            proof = Proof(self.model, plan, found.others, tokens, found.tolerance, self.padding)
+            if proof.mend(Cuts.from_the_start(longest)):
+                self.findings = found._replace(plan=plan)
+        self.proven, self.inexact_layer = longest, next((x.layer for x in proof.inexact), None)
+        self._try_up_to(length)
+
+    @functools.cached_property
+    def _longest_proof(self) -> int:
+        def size(site: Site, length: int) -> float:
+            made = zip(flatten(site.example), site.made, strict=False)
+            growth = length / self.model.trial_length
+            own = (
+                4 * math.prod(x.shape) * growth ** len(y.time)
+                for x, y in made
+                if x is not None and y
+            )
+            return sum(size(x, length) for x in site.children.values()) or sum(own)
+
+        fitting = [n for n in PROOF_LENGTHS if size(self.findings.plan.root, n) <= PROOF_BYTES]
+        return max(fitting, default=PROOF_LENGTHS[0])
 
     def _try_up_to(self, length: int) -> None:
-        if self.positions or length <= self._tried or not self.findings.plan.sees_whole_length:
+        plan = self.findings.plan
+        seeing = [x.strategy for x in plan.served if x.strategy.sees_length]
+        if not plan.needs_whole_length and all(isinstance(x, DeclaredStep) for x in seeing):
+            length = min(length, FARTHEST_TRIAL) if seeing else 0  # these are told their size
+        if self.positions or length <= self._tried:
             return
         with self.findings.trial_scope(), intercepting(layers.Embedding, "call", look_up):
             start = self._tried
@@ -77,7 +132,7 @@ class Limits:
     def _output(self, length: int, first: int) -> np.ndarray | None:
         """None past the end of a table of positions. Under XLA a lookup there would be silent."""
         try:
-            output = values(self.model.logits_of(self._run(length, first)))[0]
+            output = values(self._reached(self._run(length, first)))[0]
         except Exception as error:  # of any kind, as it is the user's code
             self.error = f"On {length:,} positions it raised {in_one_line(error)}"
             return None
@@ -87,15 +142,23 @@ class Limits:
         """The model's result, for one row, in a text that is `length` long."""
         plan, others = self.findings.plan, self.findings.others
         tokens = self.findings.random_tokens(length)[:1]
-        if plan.needs_whole_length or any(
-            isinstance(x.strategy, DeclaredStep) for x in plan.served
-        ):
+        seeing = [x.strategy for x in plan.served if x.strategy.sees_length]
+        if plan.needs_whole_length or not all(isinstance(x, Recompute) for x in seeing):
             return self.model.on(others, tokens)()
         # Only the recomputed calls see the length, and a single step runs those on all of it.
         read = min(first, LONGEST_PROMPT) - 1
-        position = ops.convert_to_tensor([read], "int32")
-        caches = plan.prefill(self.model.on(others, tokens[:, : read + 1]), position, length)
-        return plan.step(self.model.on(others, tokens[:, read : read + 1]), caches, position)[0]
+        at = ops.convert_to_tensor([[read]], "int32")
+        caches = plan.prefill(self.model.on(others, tokens[:, : read + 1]), at[0], length)
+        return plan.step(self.model.on(others, tokens[:, read : read + 1]), caches, at)[0]
+
+    def _reached(self, result: Any) -> Tensor:
+        """The first chosen output that runs along the tokens."""
+        chosen = self.model.chosen(result)
+        roles = {
+            id(x): role
+            for x, role in zip(flatten(result), self.findings.plan.root.made, strict=True)
+        }
+        return next((x for x in chosen if roles[id(x)].time), chosen[0])
 
     def _changing_layer(self, length: int) -> Any:
         found = self.findings

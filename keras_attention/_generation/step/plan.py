@@ -1,15 +1,15 @@
-"""Runs a model by its sites' strategies: once on the prompts, and then a position at a time."""
+"""Runs a model by its sites' strategies: once on the prompts, and then on the next positions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import keras
 from keras import tree
 
 from keras_attention._backend.keras_private import set_keras_mask
-from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._backend.tensors import Tensor
 from keras_attention._generation.step.sites import LAYER_CALL, Site, tapping_every_call, visiting
-from keras_attention._generation.strategies.declared import DeclaredStep
 from keras_attention._generation.strategies.general import Recompute, SiteCache
 from keras_attention._hooks.tap import Call
 
@@ -17,12 +17,13 @@ from keras_attention._hooks.tap import Call
 Watch = Callable[[Site, Call, Callable[[], Any]], Any]
 
 
-class Plan(NamedTuple):
-    roots: dict[Any, Site]  # the model's own call
+@dataclass(frozen=True, eq=False)
+class Plan:
+    key: Any  # of the model's own call
+    root: Site
 
-    @property
-    def root(self) -> Site:
-        return next(iter(self.roots.values()))
+    def copy(self) -> "Plan":
+        return Plan(self.key, self.root.copy())
 
     @property
     def served(self) -> list[Site]:
@@ -33,20 +34,28 @@ class Plan(NamedTuple):
         return any(site.strategy.needs_whole_length(site) for site in self.served)
 
     @property
-    def sees_whole_length(self) -> bool:
-        """Whether some call runs on all positions, and so may have a table that ends."""
-        return self.needs_whole_length or any(
-            isinstance(x.strategy, Recompute | DeclaredStep) for x in self.served
-        )
+    def reach(self) -> int | None:
+        """The size of a cache that never fills, or None if every one does."""
+        reaches = [site.strategy.reach(site) for site in self.served]
+        return None if None in reaches else max(reaches, default=0)
+
+    def rewinds(self, batch: int, size: int) -> bool:
+        return all(site.strategy.rewinds(site, batch, size) for site in self.served)
 
     def prefill(
-        self, run: Callable[[], Any], read: Tensor, capacity: Tensor, watch: Watch | None = None
+        self,
+        run: Callable[[], Any],
+        read: Tensor,
+        size: Tensor,
+        watch: Watch | None = None,
+        is_empty: bool = False,
     ) -> dict[int, SiteCache]:
-        """`run` calls the model on the prompts."""
+        """`run` calls the model on the prompts. `is_empty` says that `read` is all zeros."""
         caches = {}
 
         def serve(site: Site, call: Call) -> Any:
-            result, caches[site.number] = site.strategy.prefill(site, call, read, capacity)
+            fill = site.strategy.begin if is_empty else site.strategy.prefill
+            result, caches[site.number] = fill(site, call, read, size)
             return result
 
         self._run(run, serve, watch)
@@ -56,23 +65,22 @@ class Plan(NamedTuple):
         self,
         run: Callable[[], Any],
         caches: dict[int, SiteCache],
-        position: Tensor,
+        at: Tensor,
         watch: Watch | None = None,
-    ) -> tuple[Any, dict[int, Nest]]:
-        """`run` calls the model on one token a row. Returns its result, and the new states."""
-        states = {number: x.state for number, x in caches.items()}
+    ) -> tuple[Any, dict[int, SiteCache]]:
+        """`run` calls the model on the positions `at`. Returns its result, and the new caches."""
+        new = dict(caches)
 
         def serve(site: Site, call: Call) -> Any:
-            result, states[site.number] = site.strategy.step(
-                site, call, caches[site.number], position
-            )
+            result, state = site.strategy.step(site, call, caches[site.number], at)
+            new[site.number] = caches[site.number]._replace(state=state)
             # Keras's attention erases its inputs' masks, and later layers rely on it.
             for x, erased in zip(tree.flatten(call.arguments), site.erased, strict=False):
                 if erased:
                     set_keras_mask(x, None)
             return result
 
-        return self._run(run, serve, watch), states
+        return self._run(run, serve, watch), new
 
     def _run(
         self, run: Callable[[], Any], serve: Callable[[Site, Call], Any], watch: Watch | None
@@ -86,7 +94,7 @@ class Plan(NamedTuple):
 
             return own_way() if watch is None else watch(site, call, own_way)
 
-        with tapping_every_call(), visiting(self.roots, handle):
+        with tapping_every_call(), visiting({self.key: self.root}, handle):
             return run()
 
     def describe(self) -> list[tuple[str, str]]:

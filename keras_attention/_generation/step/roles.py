@@ -8,7 +8,7 @@ from keras import ops, tree
 
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.portable import pick
+from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor, is_floating, to_floats, to_numpy
 
 Flat = list[Tensor | None]  # for each leaf of a nest: its tensor and its mask, or None
@@ -93,29 +93,34 @@ class Role(NamedTuple):
     def _lacks_rows(self, x: Tensor) -> bool:
         return bool(self.time) and not self.batched and (0 in self.time or x.shape[0] != 1)
 
-    def at(self, x: Tensor, position: Tensor) -> Tensor:
-        """Each row's own position. A table with no batch axis gains one."""
+    def pick(self, x: Tensor, at: Tensor) -> Tensor:
+        """Each row's own positions, (batch, steps). A table with no batch axis gains one."""
         x = ops.expand_dims(x, 0) if (shift := self._lacks_rows(x)) else x
         for axis in self.time:
-            x = pick(x, ops.expand_dims(position, 1), axis + shift)
+            x = pick(x, at, axis + shift)
         return x
 
-    def values_at(self, x: np.ndarray, position: np.ndarray) -> np.ndarray:
-        """`at` in NumPy, which makes a trial a good deal quicker."""
+    def pick_values(self, x: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """`pick` in NumPy, which makes a trial a good deal quicker."""
         x = x[None] if (shift := self._lacks_rows(x)) else x
         for axis in self.time:
-            x = np.take_along_axis(x, position.reshape(-1, *[1] * (x.ndim - 1)), axis + shift)
+            rows = np.broadcast_to(x, (len(at), *x.shape[1:]))
+            x = np.stack([y.take(i, axis + shift - 1) for y, i in zip(rows, at, strict=True)])
         return x
 
 
-def at(roles: list[Any], flat: Flat, position: Tensor) -> Flat:
+def picked(roles: list[Any], flat: Flat, at: Tensor) -> Flat:
     pairs = zip(roles, flat, strict=True)
-    return [x if role is None or x is None else role.at(x, position) for role, x in pairs]
+    return [x if role is None or x is None else role.pick(x, at) for role, x in pairs]
 
 
-def put(buffer: Tensor, new: Tensor, axis: int, position: Tensor) -> Tensor:
-    """`buffer`, with `new` at each row's own position along an axis."""
-    shape = [-1 if i == axis else 1 for i in range(len(buffer.shape))]
-    places = ops.reshape(ops.arange(ops.shape(buffer)[axis], dtype="int32"), shape)
-    here = ops.equal(places, ops.reshape(position, (-1, *(1 for _ in shape[1:]))))
+def put(buffer: Tensor, new: Tensor, axis: int, at: Tensor) -> Tensor:
+    """`buffer`, with `new` at each row's own run of positions along an axis."""
+    offsets, steps = places(ops.shape(buffer)[axis]) - at[:, :1], ops.shape(at)[1]
+    if at.shape[1] != 1:
+        new = pick(new, ops.clip(offsets, 0, steps - 1), axis)
+    others = [i for i in range(1, len(buffer.shape)) if i != axis]
+    for i in others:
+        offsets = ops.expand_dims(offsets, i)
+    here = ops.logical_and(offsets >= 0, offsets < steps)
     return ops.where(here, ops.cast(new, buffer.dtype), buffer)

@@ -4,11 +4,11 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
-from keras import layers, tree
+from keras import layers
 
 from keras_attention._backend.keras_private import CHECK_OF_INPUTS, WEIGHING_METHODS, view
 from keras_attention._backend.modes import is_traced
@@ -97,11 +97,6 @@ class Record:
     erased: list[bool] = field(default_factory=list)  # which of the given leaves lost their masks
     children: dict[Any, "Record"] = field(default_factory=dict)
 
-    @property
-    def settings(self) -> list[Any]:
-        """The numbers among its arguments, of which one may be the length."""
-        return [x for x in tree.flatten(self.call.arguments) if isinstance(x, int | float)]
-
 
 def record(run: Callable[[], Any]) -> Record:
     def into(found: dict[Any, Record]) -> Listener:
@@ -136,11 +131,19 @@ class Site:
     parent: "Site | None"
     given: list[Any]  # a `Role`, or None, for each entry of the flattened arguments
     erased: list[bool]
-    knows_length: bool  # by an argument that is no tensor
+    # Which leaves of its arguments are the length, as a number. None if others depend on it too.
+    lengths_at: tuple[int, ...] | None
+    example: Nest  # its result in the trial
     made: list[Any] = field(default_factory=list)
     children: dict[Any, "Site"] = field(default_factory=dict)
     strategy: Any = None  # None to run its own code on the one position
     remark: str = ""  # why it is recomputed, or why its own `step` is not used
+    has_tried_own_cache: bool = False
+
+    def copy(self, parent: "Site | None" = None) -> "Site":
+        twin = replace(self, parent=parent)
+        twin.children = {key: child.copy(twin) for key, child in self.children.items()}
+        return twin
 
     def in_use(self) -> Iterable["Site"]:
         """Itself, and those below it that are still called."""

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import tree
 
 from keras_attention._backend import compiling
 from keras_attention._backend.attributes import left_as_found
 from keras_attention._backend.tensors import is_floating
-from keras_attention._generation.step import causes, embeddings, sites
+from keras_attention._generation.step import causes, sites
+from keras_attention._generation.step.first_call import first_call, takes_keras_mask
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.plan import Plan
-from keras_attention._generation.step.proof import Proof, in_one_line
+from keras_attention._generation.step.proof import Cuts, Proof, in_one_line
 from keras_attention._generation.step.roles import Flat, Lengths, Role, values
 from keras_attention._generation.step.sites import Record, Site
 from keras_attention._generation.strategies.attention import (
@@ -23,30 +25,28 @@ from keras_attention._generation.strategies.attention import (
     KerasSelfAttention,
     SelfAttention,
 )
+from keras_attention._generation.strategies.convolution import Convolution
 from keras_attention._generation.strategies.declared import DeclaredStep, declares_a_step
 from keras_attention._generation.strategies.general import ComputeOnce, Recompute
+from keras_attention._generation.strategies.hub import Positions
 from keras_attention._generation.strategies.recurrent import (
     Decoder,
     Recurrence,
     StatefulCrossAttention,
 )
+from keras_attention._hooks.tap import Call
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 from keras_attention._layers.recurrent.stateful_attention import StatefulAttention
 
-LONG, SHORT = 9, 6
+SHORT = 6  # the length of the second trial
 
 
 class Findings(NamedTuple):
     plan: Plan
-    trial_length: int
-    fixed_length: int | None  # if it takes no other
+    fixed_length: int | None  # if the model takes no other
     remarks: list[str]  # for the summary
-    input_ids: int | None  # how many its embedding has
-    output_ids: int
-    other_ids: list[int | None]  # for each other input, the size of the embedding that reads it
+    output: np.ndarray  # the first of the chosen ones, in a trial
     masks_zero: bool
-    gives_probabilities: bool
-    gives_log_probabilities: bool
     tolerance: float
     others: list[Any]  # one row of each other input, which the model takes
     usable_ids: np.ndarray  # tokens that the model takes, and that are no padding
@@ -62,7 +62,8 @@ def random_tokens(ids: np.ndarray, length: int) -> np.ndarray:
     return ids[np.stack([choices, (choices + 1) % len(ids)])]
 
 
-def derive(model: Model, pad_id: int | None) -> Findings:
+def derive(model: Model, pad_id: int | None, with_masks: bool = False) -> Findings:
+    """`with_masks` says that the steps will be given masks, which may hide any position."""
     causes.refuse_stateful(model)
     with compiling.right_now():
         stand_ins, tolerance = random_for_zeros(model.layer.trainable_variables), model.rounding()
@@ -74,29 +75,22 @@ def derive(model: Model, pad_id: int | None) -> Findings:
                 yield
 
     with trial_scope():
-        token = 1 + (pad_id == 1)
-        others, length, first = first_call(model, token)
-        output_ids = model.logits_of(first.result).shape[-1]
-        given = np.full((1, length), token)
-        input_ids = embeddings.size_for(first, given)
-        ids = np.arange(1, min(output_ids, input_ids or output_ids), dtype="int32")
+        others, first, masks_zero = first_call(model, 1 + (pad_id == 1), tolerance)
+        ids = model.usable_tokens(first.result)
         ids = ids[ids != pad_id] if np.any(ids != pad_id) else np.zeros(1, "int32")
-        tokens = random_tokens(ids, length)
-        remarks: list[str] = []
-        plan, is_fixed = first_plan(model, others, tokens, tolerance, remarks)
-        Proof(model, plan, others, tokens, tolerance).mend()
-        output = values(first.made[0])
+        tokens, remarks = random_tokens(ids, model.trial_length), list[str]()
+        if with_masks:
+            outputs = model.chosen(model.on(others, tokens)())
+            model.needs_positive_numbers = any(np.isnan(values(x)).any() for x in outputs)
+            model.takes_keras_mask = takes_keras_mask(model, others, tokens, tolerance)
+        plan, is_fixed = first_plan(model, others, tokens, tolerance, remarks, with_masks)
+        Proof(model, plan, others, tokens, tolerance).mend(Cuts.after_prompts(model.trial_length))
         return Findings(
             plan=plan,
-            trial_length=length,
-            fixed_length=length if is_fixed else None,
+            fixed_length=model.trial_length if is_fixed else None,
             remarks=remarks,
-            input_ids=input_ids,
-            output_ids=output_ids,
-            other_ids=embeddings.sizes_for_others(model, others, given, first),
-            masks_zero=embeddings.is_masked(first, given),
-            gives_probabilities=are_probabilities(output, tolerance),
-            gives_log_probabilities=are_probabilities(np.exp(np.minimum(output, 1)), tolerance),
+            output=values(model.chosen(first.result)[0]),
+            masks_zero=masks_zero,
             tolerance=tolerance,
             others=others,
             usable_ids=ids,
@@ -114,56 +108,58 @@ def random_for_zeros(weights: list[Any]) -> list[tuple[Any, Any]]:
     ]
 
 
-def are_probabilities(x: np.ndarray, tolerance: float) -> bool:
-    return bool((x >= 0).all() and np.allclose(x.sum(-1), 1, atol=min(10 * tolerance, 0.1)))
-
-
-def first_call(model: Model, token: int) -> tuple[list[Any], int, Record]:
-    """The smallest other inputs and length that the model takes, and its call on those."""
-    errors = []
-    lengths = [model.length] if model.length else [LONG, *model.built_lengths, 3]
-    for size, length in itertools.product(model.sizes, lengths):
-        others = model.random_inputs(size)
-        try:
-            return others, length, model.record(others, np.full((1, length), token, "int32"))
-        except Exception as error:  # of any kind, as it is the user's code
-            errors.append(error)
-    raise ValueError(
-        f"'{model.layer.name}' failed on random inputs. `Generator` needs the input "
-        f"{model.target_name} to hold the tokens, and no other input to share their "
-        f"length; name another with `target`. The error was: {errors[0]}"
-    ) from errors[0]
-
-
 def first_plan(
-    model: Model, others: list[Any], tokens: np.ndarray, tolerance: float, remarks: list[str]
+    model: Model,
+    others: list[Any],
+    tokens: np.ndarray,
+    tolerance: float,
+    remarks: list[str],
+    with_masks: bool,
 ) -> tuple[Plan, bool]:
     """A plan that has yet to be proven, and whether the model takes only one length."""
     long, length = model.record(others, tokens), tokens.shape[1]
+    chosen = model.chosen(long.result)
 
     def compared_at(short: int) -> Site:
         lengths = Lengths(length, short, (short + 1) // 2)
         start = tokens[:1, :short]
         other_ending = np.where(np.arange(short) < lengths.alike, start, tokens[1:, :short])
         records = [long, *(model.record(others, x) for x in (start, other_ending))]
-        return sites_of(records, lengths, tolerance)
+        return sites_of(records, lengths, tolerance, masks_among(model, long) if with_masks else [])
+
+    def outputs_of(root: Site) -> list[tuple[Any, Role]]:
+        """The chosen ones that the tokens reach, or all of them if they reach none."""
+        pairs = [
+            x for x in zip(long.made, root.made, strict=True) if any(x[0] is y for y in chosen)
+        ]
+        return [(x, role) for x, role in pairs if role.varies] or pairs
 
     try:
         root = compared_at(min(SHORT, max(length - 1, 1)))
     except Exception as error:  # of any kind, as it is the user's code
         remarks.append(f"It runs on {length} positions, as fewer raised {in_one_line(error)}")
         root = None
-    is_fixed = root is None or not root.made[0].causal or not root.made[0].time
+    is_fixed = root is None or not all(role.causal and role.time for _, role in outputs_of(root))
     if root is None or (is_fixed and model.length):
         root = compared_at(length)
-    if not root.made[0].causal:
-        causes.refuse_unstable(model, root, others, tokens, tolerance)
-    return Plan({sites.Keys().next(long.call): root}), is_fixed
+    for output, role in outputs_of(root):
+        if role.varies and output.shape[1:2] != (length,):
+            causes.refuse_other_rate(root, long, length, tuple(output.shape))
+        if not role.causal:
+            causes.refuse_unstable(model, root, others, tokens, tolerance)
+    return Plan(sites.Keys().next(long.call), root), is_fixed
 
 
-def sites_of(trials: list[Record], lengths: Lengths, tolerance: float) -> Site:
+def masks_among(model: Model, call: Record) -> list[Any]:
+    """The masks that the model was given. They hide nothing in a trial, and so seem constant."""
+    shape = (2, model.trial_length)
+    inputs = [x for x in call.given[::2] if model.masks and x is not None and x.shape == shape]
+    return [*call.given[1::2], *(x for x in inputs if np.all(values(x) == 1))]
+
+
+def sites_of(trials: list[Record], lengths: Lengths, tolerance: float, masks: list[Any]) -> Site:
     """The tree of calls that the three trials share, each with a first guess at its strategy."""
-    reached: set[int] = set()  # the tensors that were computed from the tokens
+    reached = {id(x) for x in masks if x is not None}  # the tensors that depend on the tokens
     numbers = itertools.count()
 
     def roles(flats: list[Flat]) -> list[Any]:
@@ -174,9 +170,15 @@ def sites_of(trials: list[Record], lengths: Lengths, tolerance: float) -> Site:
 
     def site_of(records: list[Record], parent: Site | None) -> Site:
         own, given = records[0], roles([x.given for x in records])
-        knows_length = own.settings != records[1].settings
         site = Site(
-            next(numbers), own.call.name, own.call.layer, parent, given, own.erased, knows_length
+            number=next(numbers),
+            method=own.call.name,
+            layer=own.call.layer,
+            parent=parent,
+            given=given,
+            erased=own.erased,
+            lengths_at=lengths_among(own.call, records[1].call, lengths),
+            example=own.result,
         )
         # Calls that the trials do not share, as in a loop over positions, are the parent's.
         counts = [Counter(name for name, _ in x.children) for x in records]
@@ -184,19 +186,33 @@ def sites_of(trials: list[Record], lengths: Lengths, tolerance: float) -> Site:
             if len({count[key[0]] for count in counts}) == 1:
                 site.children[key] = site_of([x.children[key] for x in records], site)
         if not own.children and any(role and role.varies for role in given):
-            reached.update(id(x) for x in own.made[::2] if not any(x is y for y in own.given))
+            made = own.made if masks else own.made[::2]
+            reached.update(
+                id(x) for x in made if x is not None and not any(x is y for y in own.given)
+            )
         site.made = roles([x.made for x in records])
-        site.strategy = first_guess(site, own)
+        site.strategy = first_guess(site, own, lengths.long)
         return site
 
     return site_of(trials, None)
 
 
-def first_guess(site: Site, own: Record) -> Any:
+def lengths_among(long: Call, short: Call, lengths: Lengths) -> tuple[int, ...] | None:
+    """`Site.lengths_at`, from one call in two trials."""
+    pairs = enumerate(
+        zip(tree.flatten(long.arguments), tree.flatten(short.arguments), strict=False)
+    )
+    changed = {i: (a, b) for i, (a, b) in pairs if isinstance(a, int | float) and a != b}
+    return tuple(changed) if all(x == lengths[:2] for x in changed.values()) else None
+
+
+def first_guess(site: Site, own: Record, length: int) -> Any:
     if site.parent and ComputeOnce.fits(site):
         return ComputeOnce()
     if site.method == sites.LAYER_CALL:
-        return DeclaredStep() if declares_a_step(site.layer) else None
+        if declares_a_step(site.layer):
+            return DeclaredStep()
+        return Positions() if Positions.fits(own.call) else Convolution.of(own, length)
     given = own.call.arguments
     roles = {id(x): role for x, role in zip(own.given, site.given, strict=False) if role}
     memory = [roles.get(id(given.get(name))) for name in ("value", "key", "memory")]
@@ -206,7 +222,8 @@ def first_guess(site: Site, own: Record) -> Any:
     if site.method == sites.RECURRENCE:
         return Recurrence()
     if not isinstance(site.layer, StatefulAttention | AttentionRNN):
-        return SelfAttention() if reads_tokens else CrossAttention()
+        has_segments = given.get("segment_ids") is not None
+        return SelfAttention(has_segments) if reads_tokens else CrossAttention()
     if not reads_tokens:
         return Decoder() if isinstance(site.layer, AttentionRNN) else StatefulCrossAttention()
     if not Recompute.fits(site):

@@ -10,7 +10,14 @@ from keras_attention._arguments.request import split_arguments
 from keras_attention._arguments.segments import is_pair, sides
 from keras_attention._backend.keras_private import window_of
 from keras_attention._backend.portable import per_key, pick
-from keras_attention._backend.tensors import Nest, Tensor, as_tensor, smaller, to_numpy
+from keras_attention._backend.tensors import (
+    Nest,
+    Tensor,
+    as_tensor,
+    dynamic_shape,
+    smaller,
+    to_numpy,
+)
 from keras_attention._base.attend import Attend
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.cache import CacheView, KeyValueCache, cache_of, slot_positions
@@ -24,6 +31,7 @@ from keras_attention._generation.step.roles import put
 from keras_attention._generation.step.sites import Site
 from keras_attention._generation.strategies.general import SiteCache, Strategy, prolong
 from keras_attention._hooks.tap import Call
+from keras_attention._search.common import map_tensors
 
 
 def joined_mask(call: Call, *names: str) -> Tensor | None:
@@ -68,20 +76,31 @@ def readable(call: Call, mask: Tensor) -> Tensor:
 class CrossAttention(Strategy):
     label = "from a prepared memory"
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         memory = prepare(call)  # first, as the call may erase masks
         return call.run(), SiteCache(rows=memory)
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
-        return attend(call, cache.rows, position, attention_mask=pairs_of(call)), None
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
+        return attend(call, cache.rows, at[:, 0], attention_mask=pairs_of(call)), None
 
 
 class CachedAttention(Strategy):
     """Causal self-attention. With a sliding window its cache rolls, and never grows past that."""
 
     label = "from a cache"
+
+    def begin(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        def zeros(x: Tensor) -> Tensor:  # which leave the model's weights out of an export's graph
+            return ops.zeros((ops.shape(read)[0], *dynamic_shape(x)[1:]), x.dtype)
+
+        result, cache = self.prefill(site, call, read, size)
+        return result, SiteCache(map_tensors(zeros, cache.state))
+
+    def reach(self, site: Site) -> int | None:
+        return window_of(site.layer)
+
+    def rewinds(self, site: Site, batch: int, size: int) -> bool:
+        return size <= (window_of(site.layer) or size)
 
     def objection(self, call: Call) -> str | None:
         """Whether `readable` is right about the mask. No rounding can hide a fault from this."""
@@ -97,42 +116,52 @@ class CachedAttention(Strategy):
         return "has an `attention_mask` that hides more than later positions and padding"
 
     @staticmethod
-    def filled(call: Call, memory: PreparedMemory, read: Tensor, capacity: Tensor) -> KeyValueCache:
+    def filled(call: Call, memory: PreparedMemory, read: Tensor, size: Tensor) -> KeyValueCache:
         window = window_of(call.layer)
-        slots = capacity if window is None else smaller(capacity, min(window, 2**31 - 1))
+        slots = size if window is None else smaller(size, min(window, 2**31 - 1))
         return cache_of(memory._replace(mask=readable(call, memory.mask)), read, slots)
 
     @staticmethod
-    def own_weight(weights: Tensor, position: Tensor) -> Tensor:
-        """A step sees only the diagonal of any tensor that has two time axes."""
-        return pick(weights, ops.expand_dims(position % ops.shape(weights)[-1], 1))
+    def resumed(cache: KeyValueCache, at: Tensor) -> KeyValueCache:
+        """Without any positions that it has been wound back over."""
+        held = slot_positions(at[:, 0], ops.shape(cache.mask)[1])[:, 0, 0]
+        return cache._replace(mask=cache.mask & (held < at[:, :1]), index=at[:, 0])
+
+    @staticmethod
+    def among_themselves(weights: Tensor, at: Tensor) -> Tensor:
+        """Of any tensor that has two time axes, a step sees only its own positions on both."""
+        return pick(weights, at % ops.shape(weights)[-1])
 
 
 class SelfAttention(CachedAttention):
     """By the layer's own `step`. Beside its cache, the state has any `segment_ids` so far."""
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
-        cache = self.filled(call, prepare(call), read, capacity)
+    def __init__(self, has_segments: bool) -> None:
+        self.has_segments = has_segments
+
+    def reach(self, site: Site) -> int | None:
+        return None if self.has_segments else super().reach(site)
+
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        cache = self.filled(call, prepare(call), read, size)
         if (ids := call.arguments.get("segment_ids")) is not None:
-            ids = prolong(sides(ids)[1], 1, capacity)
-            ids = ops.broadcast_to(ids, (ops.shape(read)[0], capacity))
+            ids = prolong(sides(ids)[1], 1, size)
+            ids = ops.broadcast_to(ids, (ops.shape(read)[0], size))
         return call.run(), SiteCache((cache, ids))
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         asked, new = split_arguments(call.method, (), call.arguments)
         own, ids = cache.state
         segments = None
         if ids is not None:
             of_queries, of_keys = sides(asked.segment_ids)
-            segments = ids = put(ids, of_keys, 1, position)
+            segments = ids = put(ids, of_keys, 1, at)
             segments = (of_queries, ids) if is_pair(asked.segment_ids) else ids
-        every_row = ops.ones((ops.shape(position)[0], 1), "bool")
+        every_row = ops.ones(ops.shape(at), "bool")
         output, own, *weights = AttentionBase.step(
             call.layer,
             asked.query,
-            own._replace(index=position),
+            self.resumed(own, at),
             joined_mask(call, "query_mask"),
             asked.attention_bias,
             return_attention_scores=asked.return_attention_scores,
@@ -143,7 +172,7 @@ class SelfAttention(CachedAttention):
                 call, all_of(every_row, joined_mask(call, "value_mask", "key_mask"))
             ),
         )
-        return (output, self.own_weight(weights[0], position)) if weights else output, (own, ids)
+        return (output, self.among_themselves(weights[0], at)) if weights else output, (own, ids)
 
 
 class KerasSelfAttention(CachedAttention):
@@ -155,16 +184,15 @@ class KerasSelfAttention(CachedAttention):
         batch, _, keys, _ = ops.shape(key)
         return PreparedMemory(key, value, ops.ones((batch, keys), "bool"))
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
-        return call.run(), SiteCache(self.filled(call, self.memory_of(call), read, capacity))
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        return call.run(), SiteCache(self.filled(call, self.memory_of(call), read, size))
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         new, window = self.memory_of(call), window_of(call.layer)
         new = new._replace(mask=readable(call, new.mask))
-        view = CacheView(cache.state._replace(index=position), new, window)
-        band = Band.of(view.at, slot_positions(view.after.index, view.length), True, window)
+        view = CacheView(self.resumed(cache.state, at), new, window)
+        band = Band.of(view.at, view.key_positions, True, window)
         attend = Attend(DotProduct(), True, (Mask(per_key(view.memory.mask)), band))
         mix, weights = attend(swap_heads_and_length(call.arguments["query"]), *view.memory[:2])
-        return (swap_heads_and_length(mix), self.own_weight(weights, position)), view.after
+        weights = self.among_themselves(view.by_slot(weights), at)
+        return (swap_heads_and_length(mix), weights), view.after

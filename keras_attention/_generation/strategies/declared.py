@@ -6,10 +6,11 @@ from keras import layers, ops, tree
 
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.portable import pick, places
-from keras_attention._backend.tensors import Nest, Tensor, is_floating
+from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.attention_base import AttentionBase
+from keras_attention._core.masks import keep_rows
 from keras_attention._generation.step.sites import Site
-from keras_attention._generation.strategies.general import SiteCache, Strategy
+from keras_attention._generation.strategies.general import SiteCache, WithState, input_of
 from keras_attention._hooks.tap import Call
 from keras_attention._search.common import loop, map_tensors
 
@@ -28,33 +29,34 @@ def declares_a_step(layer: Any) -> bool:
     )
 
 
-class DeclaredStep(Strategy):
+class DeclaredStep(WithState):
     label = "by its own step"
+    sees_length = True
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
-        (x, mask), layer = input_of(call), call.layer
-        empty = map_tensors(ops.convert_to_tensor, layer.init_cache(ops.shape(x)[0], capacity))
+    def begin(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        return call.run(), SiteCache(empty_cache(call, size))
+
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        (x, mask), layer, empty = input_of(call), call.layer, empty_cache(call, size)
         progress = ops.zeros_like(read), empty
-        for size in CHUNKS:
+        for steps in CHUNKS:
 
-            def takes_more(progress: Nest, size: int = size) -> Tensor:
-                return progress[0] + size <= read
+            def takes_more(progress: Nest, steps: int = steps) -> Tensor:
+                return progress[0] + steps <= read
 
-            def take_chunk(progress: Nest, size: int = size) -> Nest:
-                (done, cache), takes = progress, takes_more(progress, size)
-                at = ops.minimum(ops.expand_dims(done, 1) + places(size), ops.shape(x)[1] - 1)
+            def take_chunk(progress: Nest, steps: int = steps) -> Nest:
+                (done, cache), takes = progress, takes_more(progress, steps)
+                at = ops.minimum(ops.expand_dims(done, 1) + places(steps), ops.shape(x)[1] - 1)
                 chunk_mask = None if mask is None else pick(ops.cast(mask, "int32"), at) > 0
                 # A row that waits is stepped from an empty cache, as its own might overflow.
                 _, new = step(layer, pick(x, at, axis=1), by_row(takes, cache, empty), chunk_mask)
-                return done + size * ops.cast(takes, "int32"), by_row(takes, new, cache)
+                return done + steps * ops.cast(takes, "int32"), by_row(takes, new, cache)
 
-            if x.shape[1] is None or size < x.shape[1]:
+            if x.shape[1] is None or steps < x.shape[1]:
                 progress = loop(lambda now: ops.any(takes_more(now)), take_chunk, progress)
         return call.run(), SiteCache(progress[1])
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         (x, mask), layer = input_of(call), call.layer
         output, state = step(layer, x, cache.state, mask)
         if layer.supports_masking:  # as calling the layer would
@@ -65,14 +67,9 @@ class DeclaredStep(Strategy):
         return output, state
 
 
-def input_of(call: Call) -> tuple[Tensor, Tensor | None]:
-    """The first argument, cast as calling the layer would cast it, and its mask."""
-    named = call.arguments.get("kwargs", {})
-    x = next(iter([*call.arguments.get("args", ()), *named.values()]))
-    mask = get_keras_mask(x) if named.get("mask") is None else named["mask"]
-    return ops.cast(x, call.layer.input_dtype) if call.layer.autocast and is_floating(
-        x
-    ) else x, mask
+def empty_cache(call: Call, size: Tensor) -> Nest:
+    cache = call.layer.init_cache(ops.shape(input_of(call)[0])[0], size)
+    return map_tensors(ops.convert_to_tensor, cache)
 
 
 def step(layer: Any, x: Tensor, cache: Nest, mask: Tensor | None) -> tuple[Any, Nest]:
@@ -83,11 +80,4 @@ def step(layer: Any, x: Tensor, cache: Nest, mask: Tensor | None) -> tuple[Any, 
 
 
 def by_row(takes_new: Tensor, new: Nest, old: Nest) -> Nest:
-    def choose(x: Tensor, y: Tensor) -> Tensor:
-        return (
-            x
-            if x is None
-            else ops.where(ops.reshape(takes_new, (-1, *[1] * (len(y.shape) - 1))), x, y)
-        )
-
-    return tree.map_structure(choose, new, old)
+    return tree.map_structure(lambda x, y: x if x is None else keep_rows(takes_new, x, y), new, old)

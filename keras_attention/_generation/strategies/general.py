@@ -1,38 +1,51 @@
-"""How a call is served when its own code on one position will not do.
+"""How a call is served when its own code, run on the new positions alone, will not do.
 
-`prefill` sees the call on whole prompts, and keeps what it needs. `step` sees it on one position.
+`prefill` sees the call on whole prompts, and keeps what it needs. `step` sees it on the next
+positions, whose numbers are in `at`, (batch, steps).
 """
 
 from typing import Any, NamedTuple
 
-from keras import ops
+from keras import ops, tree
 
-from keras_attention._backend.tensors import Nest, Tensor
-from keras_attention._generation.step.roles import Flat, at, flatten, put, refill
+from keras_attention._backend.keras_private import get_keras_mask
+from keras_attention._backend.tensors import Nest, Tensor, is_floating
+from keras_attention._generation.step.roles import Flat, flatten, picked, put, refill
 from keras_attention._generation.step.sites import Site
 from keras_attention._hooks.tap import Call
 
 
 class SiteCache(NamedTuple):
-    """What a prefill leaves for the steps of one call."""
+    """What a prefill leaves for the steps of one call: nests of tensors."""
 
-    state: Nest = None  # batch-first tensors that each step changes
-    rows: Nest = None  # batch-first tensors that steps only read
-    shared: Any = None  # anything that is the same for all rows
+    state: Nest = None  # batch-first, and changed by each step
+    rows: Nest = None  # batch-first, and only read
+    shared: Nest = None  # the same for all rows, and only read
 
 
 class Strategy:
-    label: str
+    label: str  # for the summary
+    sees_length = False  # whether the layer's own code gets to see how long the text is
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
-        """The call's result. Each row's first step comes after `read` positions."""
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        """The call's result, and a cache of `size` that has each row's first `read` positions."""
         raise NotImplementedError
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
-        """The call's result at each row's `position`, and the new state."""
+    def begin(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        """`prefill` where `read` is all zeros, which may be simpler."""
+        return self.prefill(site, call, read, size)
+
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
+        """The call's result, and the new state."""
         raise NotImplementedError
+
+    def reach(self, site: Site) -> int | None:
+        """The size of a cache that never fills, or None if every one does."""
+        return 0
+
+    def rewinds(self, site: Site, batch: int, size: int) -> bool:
+        """Whether a step may start at an earlier position than the last one ended at."""
+        return True
 
     def needs_whole_length(self, site: Site) -> bool:
         """Whether `prefill` must see as many positions as there will ever be."""
@@ -43,13 +56,28 @@ class Strategy:
         return None
 
 
-def keep(nest: Nest, flat: Flat, roles: list[Any]) -> SiteCache:
+class WithState(Strategy):
+    """Its state sums up the past, so it never fills, and cannot be wound back."""
+
+    def rewinds(self, site: Site, batch: int, size: int) -> bool:
+        return False
+
+
+def input_of(call: Call) -> tuple[Tensor, Tensor | None]:
+    """A layer's first argument, cast as calling the layer would cast it, and its mask."""
+    named = call.arguments.get("kwargs", {})
+    x = next(iter([*call.arguments.get("args", ()), *named.values()]))
+    mask = get_keras_mask(x) if named.get("mask") is None else named["mask"]
+    if call.layer.autocast and is_floating(x):
+        x = ops.cast(x, call.layer.input_dtype)
+    return x, mask
+
+
+def keep(flat: Flat, roles: list[Any]) -> SiteCache:
     is_row = [role is not None and role.batched for role in roles]
-    rows, shared = (
-        [x if own == side else None for x, own in zip(flat, is_row, strict=True)]
-        for side in (True, False)
-    )
-    return SiteCache(None, rows, (nest, shared))
+    rows = [x if own else None for x, own in zip(flat, is_row, strict=True)]
+    shared = [None if own else x for x, own in zip(flat, is_row, strict=True)]
+    return SiteCache(None, rows, shared)
 
 
 def first_of(*flats: Flat) -> Flat:
@@ -73,24 +101,25 @@ class ComputeOnce(Strategy):
         unreached = not any(role and role.varies for role in (*site.given, *made))
         return unreached and bool(made) and all(role.causal for role in made)
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         result = call.run()
-        return result, keep(result, flatten(result), site.made)
+        return result, keep(flatten(result), site.made)
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
-        nest, shared = cache.shared
-        return refill(nest, at(site.made, first_of(cache.rows, shared), position)), None
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
+        return refill(site.example, picked(site.made, first_of(cache.rows, cache.shared), at)), None
 
     def needs_whole_length(self, site: Site) -> bool:
         return any(role and role.time for role in site.made)
+
+    def reach(self, site: Site) -> int | None:
+        return None if self.needs_whole_length(site) else 0
 
 
 class Recompute(Strategy):
     """Its inputs go into buffers, and it runs on those. That is right for any causal call."""
 
     label = "recomputed over the whole sequence at every step (slow)"
+    sees_length = True
 
     @staticmethod
     def buffered(site: Site) -> list[bool]:
@@ -105,30 +134,38 @@ class Recompute(Strategy):
         given = zip(site.given, cls.buffered(site), strict=True)
         known = all(x.causal and (own or not x.varies) for x, own in given if x)
         first = next(filter(None, site.made), None)
-        return known and first is not None and first.causal
+        return known and site.lengths_at is not None and first is not None and first.causal
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         flat = flatten(call.arguments)
         buffers = [
-            prolong(x, role.time[0], capacity) if own and x is not None else None
+            prolong(x, role.time[0], size) if own and x is not None else None
             for x, role, own in zip(flat, site.given, self.buffered(site), strict=True)
         ]
         others = [x if buffer is None else None for x, buffer in zip(flat, buffers, strict=True)]
-        return call.run(), keep(call.arguments, others, site.given)._replace(state=buffers)
+        return call.run(), keep(others, site.given)._replace(state=buffers)
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         buffers = [
-            old if old is None or new is None else put(old, new, role.time[0], position)
+            old if old is None or new is None else put(old, new, role.time[0], at)
             for old, new, role in zip(cache.state, flatten(call.arguments), site.given, strict=True)
         ]
-        nest, shared = cache.shared
         # Copies, since masks stick to tensors, and one tensor may be two arguments.
-        flat = first_of([None if x is None else ops.copy(x) for x in buffers], cache.rows, shared)
-        result = call._replace(arguments=refill(nest, flat)).run()
-        return refill(result, at(site.made, flatten(result), position)), buffers
+        copies = [None if x is None else ops.copy(x) for x in buffers]
+        arguments = refill(call.arguments, first_of(copies, cache.rows, cache.shared))
+        sizes = (
+            ops.shape(x)[y.time[0]]
+            for x, y in zip(buffers, site.given, strict=True)
+            if x is not None
+        )
+        leaves, size = tree.flatten(arguments), next(sizes, None)
+        leaves = [size if i in (site.lengths_at or ()) else x for i, x in enumerate(leaves)]
+        result = call._replace(arguments=tree.pack_sequence_as(arguments, leaves)).run()
+        return refill(result, picked(site.made, flatten(result), at)), buffers
 
     def needs_whole_length(self, site: Site) -> bool:
         given = zip(site.given, self.buffered(site), strict=True)
-        return site.knows_length or any(x and x.time and not own for x, own in given)
+        return any(role and role.time and not own for role, own in given)
+
+    def reach(self, site: Site) -> int | None:
+        return None

@@ -1,17 +1,20 @@
 """Recurrent layers and stateful attention, carried by their states."""
 
+import functools
 from typing import Any
 
 from keras import ops, tree
 
 from keras_attention._backend.keras_private import set_keras_mask, view
-from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._backend.scan import in_python, scan
+from keras_attention._backend.tensors import Nest, Tensor, dtype_of
 from keras_attention._core.masks import all_of, keep_rows
 from keras_attention._generation.step.sites import Site
 from keras_attention._generation.strategies.attention import attend, joined_mask, pairs_of, prepare
-from keras_attention._generation.strategies.general import SiteCache, Strategy
+from keras_attention._generation.strategies.general import SiteCache, WithState
 from keras_attention._hooks.tap import Call
 from keras_attention._layers.recurrent import cells
+from keras_attention._layers.recurrent.loop import by_step
 
 
 def up_to(read: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -20,53 +23,68 @@ def up_to(read: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
     return all_of(early, None if mask is None else ops.cast(mask, "bool"))
 
 
-class Recurrence(Strategy):
+def in_order(step: Any, state: Nest, sequences: list[Tensor], layer: Any, specs: list[Any]) -> Any:
+    """`scan`, but a single position needs no loop."""
+    if sequences[0].shape[1] == 1:
+        return in_python(step, state, sequences)
+    return scan(step, state, sequences, specs, layer)
+
+
+class Recurrence(WithState):
     """The loop of a `keras.layers.RNN`."""
 
     label = "by its state"
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         result = call.run(mask=up_to(read, call.arguments["sequences"], call.arguments["mask"]))
-        return result, SiteCache(list(result[2]) if tree.is_nested(result[2]) else [result[2]])
+        return result, SiteCache(as_list(result[2]))
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
-        layer, mask = call.layer, call.arguments["mask"]
-        output, states = cells.advance(
-            layer.cell, call.arguments["sequences"][:, 0], cache.state, False
-        )
-        real = None if mask is None else ops.reshape(ops.cast(mask, "bool"), (-1, 1))
-        states = tree.map_structure(lambda x, old: keep_rows(real, x, old), states, cache.state)
-        if real is not None:
-            earlier = cells.top_state(layer.cell, cache.state)
-            output = ops.where(
-                real, output, ops.zeros_like(output) if layer.zero_output_for_mask else earlier
-            )
-        return (output, ops.expand_dims(output, 1), states), states
+    def begin(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        cache = SiteCache(as_list(call.arguments["initial_state"]))
+        return self.step(site, call, cache, None)[0], cache
+
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
+        layer, x, mask = call.layer, call.arguments["sequences"], call.arguments["mask"]
+
+        def one(_: Tensor, old: Nest, inputs: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+            output, states = cells.advance(layer.cell, inputs[0], old, False)
+            real = None if mask is None else inputs[1] > 0
+            states = tree.map_structure(functools.partial(keep_rows, real), states, old)
+            if mask is None:
+                return states, [output]
+            if layer.zero_output_for_mask:
+                return states, [keep_rows(real, output, ops.zeros_like(output))]
+            return states, [keep_rows(real, output, cells.top_state(layer.cell, old))]
+
+        sequences = [x] if mask is None else [x, ops.cast(mask, "float32")]
+        spec = (ops.shape(x)[0], *site.example[0].shape[1:]), dtype_of(site.example[0])
+        states, (outputs,) = in_order(one, cache.state, sequences, layer, [spec])
+        return (outputs[:, -1], outputs, states), states
 
 
-class StatefulCrossAttention(Strategy):
+def as_list(states: Nest) -> list[Nest]:
+    return list(states) if tree.is_nested(states) else [states]
+
+
+class StatefulCrossAttention(WithState):
     label = "by its state, from a prepared memory"
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         memory, given = prepare(call), call.arguments
         mask = up_to(read, given["query"], given.get("query_mask"))
         first = call.layer.get_initial_state(memory)
         _, state, *_ = attend(call, memory, 0, state=first, query_mask=mask)
         return call.run(), SiteCache(state, memory)
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         mask = pairs_of(call)
         output, state, *weights = attend(
-            call, cache.rows, position, state=cache.state, attention_mask=mask
+            call, cache.rows, at[:, 0], state=cache.state, attention_mask=mask
         )
         return (output, *weights) if weights else output, state
 
 
-class Decoder(Strategy):
+class Decoder(WithState):
     """`AttentionRNN`."""
 
     label = StatefulCrossAttention.label
@@ -77,9 +95,7 @@ class Decoder(Strategy):
         extras = (*(states if call.layer.return_state else ()), *weights)
         return (output, *extras) if extras else output
 
-    def prefill(
-        self, site: Site, call: Call, read: Tensor, capacity: Tensor
-    ) -> tuple[Any, SiteCache]:
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         given = call.arguments
         mask = up_to(read, given["inputs"], given.get("inputs_mask"))
         output, *rest = call._replace(layer=view(call.layer, return_state=True)).run(
@@ -90,14 +106,32 @@ class Decoder(Strategy):
         prepared = call.layer.attention.prepare(given["memory"], given.get("key"), mask)
         return self.as_asked(call, output, rest, weights), SiteCache(rest, prepared)
 
-    def step(self, site: Site, call: Call, cache: SiteCache, position: Tensor) -> tuple[Any, Nest]:
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         given = call.arguments
-        x, mask = given["inputs"][:, 0], given.get("inputs_mask")
-        set_keras_mask(x, None if mask is None else ops.squeeze(mask, 1))
-        names = ("return_attention_scores", "attention_mask", "attention_bias")
-        options = {name: given[name] for name in names if name in given}
-        output, states, *weights = call.layer.step(
-            x, cache.state, cache.rows, query_offset=position, **options
+        x, asked = given["inputs"], given.get("return_attention_scores", False)
+        mask = given.get("inputs_mask")
+        named = {
+            "x": x,
+            "at": at,
+            "mask": None if mask is None else ops.cast(mask, "float32"),
+            "attention_mask": by_step(given.get("attention_mask"), "bool", ops.shape(x)[1]),
+            "attention_bias": by_step(given.get("attention_bias"), "float32", ops.shape(x)[1]),
+        }
+        named = {name: x for name, x in named.items() if x is not None}
+
+        def one(_: Tensor, states: Nest, inputs: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+            own = dict(zip(named, inputs, strict=True))
+            set_keras_mask(x := own.pop("x"), own.pop("mask") > 0 if "mask" in own else None)
+            options = {"query_offset": own.pop("at"), "return_attention_scores": asked}
+            output, states, *weights = call.layer.step(x, states, cache.rows, **options, **own)
+            return states, [output, *weights]
+
+        example, (batch, keys) = tree.flatten(site.example), ops.shape(cache.rows.mask)
+        specs = [((batch, example[0].shape[-1]), dtype_of(example[0]))]
+        if asked:
+            specs.append(((batch, *example[-1].shape[1:-2], keys), dtype_of(example[-1])))
+        states, (output, *weights) = in_order(
+            one, cache.state, [*named.values()], call.layer, specs
         )
-        weights = [ops.expand_dims(x, -2) for x in weights]
-        return self.as_asked(call, ops.expand_dims(output, 1), states, weights), states
+        weights = [ops.moveaxis(x, 1, -2) for x in weights]
+        return self.as_asked(call, output, states, weights), states

@@ -1,0 +1,104 @@
+"""The compiled pieces of a stream, between which Python holds the cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_attention._backend import compiling
+from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._generation.compiler import Compiler
+from keras_attention._generation.passes import Passes
+from keras_attention._generation.prompts import Prompts
+from keras_attention._generation.searching import CallInputs, Search, Sizes
+from keras_attention._generation.step.derived import Cache
+from keras_attention._search.common import Texts
+from keras_attention._search.greedy import Progress, begin
+
+CHUNK = 32  # tokens that are read at once. One size serves all turns, so none compiles again.
+
+
+class Pieces(NamedTuple):
+    """For a cache of one `size`. A method that returns a cache has used up the one it was given."""
+
+    compiler: Compiler
+    passes: Passes
+    size: int
+
+    def empty(self, others: list[Tensor], batch: int) -> Cache:
+        def run(_: None, given: tuple[list[Tensor], Tensor]) -> tuple[None, Cache]:
+            return None, self.passes.derived.empty(given[0], ops.shape(given[1])[0], self.size)
+
+        cache: Cache = self._run("empty", run, None, (others, ops.zeros((batch,))))[1]
+        return cache
+
+    def prefill(self, others: list[Tensor], prompts: Prompts) -> Cache:
+        def run(_: None, given: tuple[list[Tensor], Prompts]) -> tuple[None, Cache]:
+            return None, self.passes.prefill(*given, self.size)
+
+        cache: Cache = self._run("prefill", run, None, (others, prompts))[1]
+        return cache
+
+    def feed(self, cache: Cache, tokens: np.ndarray, done: np.ndarray, goal: np.ndarray) -> Cache:
+        """Reads each row's `tokens` from `done` up to `goal`.
+
+        A cache that can be wound back takes whole chunks, and then forgets the excess.
+        """
+
+        def run(states: Nest, rest: tuple[Tensor, Cache]) -> tuple[Nest, None]:
+            _, cache = self.passes.derived.step([rest[0]], rest[1]._replace(states=states))
+            return cache.states, None
+
+        rewinds = self.passes.findings.plan.rewinds(len(goal), self.size)
+        while (left := int((goal - done).max())) > 0:
+            steps = min(CHUNK, self.size) if rewinds or left >= CHUNK else 1
+            start = np.minimum(done, self.size - steps)
+            chunk = np.take_along_axis(tokens, start[:, None] + np.arange(steps), axis=1)
+            rest = as_ids(chunk), cache._replace(position=as_ids(start), states={})
+            states, _ = self._run(("chunk", steps), run, cache.states, rest)
+            cache, done = cache._replace(states=states), np.minimum(start + steps, goal)
+        return cache._replace(position=as_ids(goal))
+
+    def begin(self, given: CallInputs, cache: Cache) -> Progress:
+        search = self._search(given, cache)
+        return begin(*search.start(None), search.stop)
+
+    def extend(self, given: CallInputs, cache: Cache, now: Progress) -> tuple[Cache, Progress]:
+        """One more token."""
+
+        def run(states: Nest, rest: tuple[CallInputs, Cache, Progress]) -> tuple[Nest, Progress]:
+            given, cache, now = rest
+            search = self._search(given, cache).one_by_one(cache.rows)
+            now = search.extend(now._replace(state=now.state._replace(inner=states)))
+            return now.state.inner, now._replace(state=now.state._replace(inner=None))
+
+        rest = given, cache._replace(states={}), now
+        states, now = self._run(("token", self.passes.options), run, cache.states, rest)
+        return cache._replace(position=now.state.position, states=states), now
+
+    def search(self, given: CallInputs, cache: Cache) -> Texts:
+        """A whole search, which leaves the cache as it is."""
+
+        def run(_: None, both: tuple[CallInputs, Cache]) -> tuple[None, Texts]:
+            return None, self._search(*both).run(both[1].states, both[1].rows)[0]
+
+        both = given, compiling.as_tensors(cache)
+        texts: Texts = self._run(("search", self.passes.options), run, None, both)[1]
+        return texts
+
+    def _search(self, given: CallInputs, cache: Cache) -> Search:
+        sizes = Sizes(self.size, self.size)
+        return self.passes.search(given, sizes, self.passes.stepping(cache.shared))
+
+    def _run(self, key: Any, function: Callable[..., Any], state: Nest, argument: Nest) -> Any:
+        def unchanging(state: Nest, argument: Nest) -> Any:
+            with compiling.unchanging(self.passes.model.layer):
+                return function(state, argument)
+
+        key = key, self.passes.findings.plan, self.size
+        return self.compiler.run(key, unchanging, state, argument)
+
+
+def as_ids(x: np.ndarray) -> Tensor:
+    return ops.convert_to_tensor(x.astype("int32"))

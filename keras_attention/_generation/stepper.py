@@ -1,0 +1,278 @@
+"""`Stepper`: a model that was written for whole sequences, run a chunk at a time."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_attention._arguments import checks, inputs
+from keras_attention._backend import compiling, files
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.modes import is_abstract, require
+from keras_attention._backend.tensors import Nest, Tensor, constant, is_floating, same_shape
+from keras_attention._base.layer import check_model
+from keras_attention._core.masks import all_of, keep_rows
+from keras_attention._core.positions import LAST_POSITION
+from keras_attention._generation.flat_cache import CacheLayout
+from keras_attention._generation.language_model import check_has_call
+from keras_attention._generation.step.derived import DerivedStep
+from keras_attention._generation.step.inputs import Inputs, is_declared
+from keras_attention._generation.step.limits import FARTHEST_TRIAL, Limits
+from keras_attention._generation.step.model import Model
+from keras_attention._generation.step.trial import derive
+
+ROOM = "cache_room"  # how many positions each row can take in all
+
+
+class Stepper:
+    """Runs a causal model on the next few positions, with a cache that is derived from the model.
+
+    However you cut the input, the outputs equal those of one call on the whole of it. The model may
+    read tokens or numbers. It is refused if it reads later positions, or does not give one output
+    for each position.
+
+    Args:
+        model: A built Keras model or layer. Its weights may change later.
+        target: The name or the index of the input that grows, (batch, length, ...). A list names
+            several that grow together. By default it is the last input that is no mask.
+
+    Examples:
+        >>> x = keras.Input((None, 3))
+        >>> y = keras.layers.GRU(4, return_sequences=True)(x)
+        >>> stepper = ka.Stepper(keras.Model(x, y))
+        >>> cache = stepper.init_cache(batch_size=1, max_length=16)
+        >>> outputs, cache = stepper.step(np.ones((1, 5, 3)), cache)
+        >>> tuple(outputs.shape)
+        (1, 5, 4)
+    """
+
+    def __init__(self, model: Any, target: str | int | Sequence[str | int] | None = None) -> None:
+        check_has_call(model)
+        check_model(model)
+        found = Inputs.of(model, by_name=True)
+        named = target if isinstance(target, list | tuple) and target else [target]
+        targets = [*dict.fromkeys(map(found.number_of, named))]
+        self._model = Model(found, [i for i in targets if not found.may_be_mask(i)] or targets)
+        self._limits = Limits(self._model, derive(self._model, None, with_masks=True), padding=0)
+        self._layouts: dict[frozenset[str], CacheLayout] = {}
+        if any(len(role.time) > 1 for role in self._limits.findings.plan.root.made if role):
+            raise ValueError(
+                f"An output of '{model.name}' has two axes that grow, as attention weights do. Leave "
+                "it out, and read the weights with `inspection.attention_maps`."
+            )
+
+    @compiling.without_autograph
+    def init_cache(
+        self, batch_size: Tensor, max_length: Tensor, others: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """An empty cache for `step`: a dict of batch-first tensors, whose shapes never change.
+
+        The first cache of each size takes a few seconds, as the step is proven on random inputs.
+
+        Args:
+            batch_size: How many sequences run side by side.
+            max_length: The most positions that each will have. If every layer reaches back a
+                bounded way, and `max_length` covers any window, the cache never fills.
+            others: The model's other inputs by name, such as a translator's source.
+        """
+        batch = checks.integer_or_tensor("batch_size", batch_size)
+        room = checks.integer_or_tensor("max_length", max_length)
+        room = room if is_abstract(room) else int(room)
+        room = self._fitted(room)
+        derived = DerivedStep(self._model, self._limits.findings.plan)
+        size = self._limits.findings.fixed_length or room
+        cache = derived.empty(self._read_others(others, batch), batch, size)
+        layout = CacheLayout.of(derived, cache)
+        if (reach := derived.plan.reach) is not None:
+            room = ops.where(room >= min(reach, LAST_POSITION), LAST_POSITION, room)
+        flat = {**layout.flattened(cache), ROOM: ops.zeros_like(cache.position) + room}
+        self._layouts[frozenset(flat)] = layout
+        return flat
+
+    @compiling.without_autograph
+    def step(
+        self, chunk: Nest, cache: Mapping[str, Tensor], mask: Tensor | None = None
+    ) -> tuple[Nest, dict[str, Tensor]]:
+        """The model's outputs for the next positions, and the cache after them.
+
+        Running past `max_length` raises. XLA cannot raise, so there the outputs are NaN.
+
+        Args:
+            chunk: The target's next positions, (batch, steps, ...). With several targets, a dict
+                of those by name.
+            cache: From `init_cache`, or from the last `step`. It is left as it is.
+            mask: (batch, steps), False at padding. The model gets it as its `padding_mask` input,
+                as a Keras mask, or as the id 0 if it has `mask_zero=True`.
+        """
+        layout = self._layouts.get(frozenset(cache)) if isinstance(cache, Mapping) else None
+        if layout is None:
+            rule = "be the result of this stepper's `init_cache` or `step`"
+            checks.refuse("cache", rule, [*cache] if isinstance(cache, Mapping) else type(cache))
+        before, room = layout.nested(dict(cache)), ops.convert_to_tensor(cache[ROOM])
+        targets, mask = self._read_chunk(chunk, mask, before.position)
+        if targets[0].shape[1] == 0:
+            one = [ops.zeros((ops.shape(x)[0], 1, *x.shape[2:]), x.dtype) for x in targets]
+            outputs, _ = layout.derived.step(one, before)
+            return self._of_positions(layout, outputs, lambda x: x[:, :0]), dict(cache)
+        if layout.derived.plan.reach == 0:
+            outputs, after = layout.derived.step(targets, before, mask)
+        else:
+            fits = before.position <= room - ops.shape(targets[0])[1]
+            message = (
+                "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
+            )
+            before = before._replace(position=require(ops.all(fits), message, before.position))
+            outputs, after = layout.derived.step(targets, before, mask)
+            outputs = self._of_positions(layout, outputs, lambda x: nan_unless(fits, x))
+        return outputs, {**layout.flattened(after), ROOM: room}
+
+    def summary(self, print_fn: Callable[[str], Any] = print) -> None:
+        """Prints how each layer is computed, and whether a cache can fill."""
+        reach = self._limits.findings.plan.reach
+        last = "A cache fills at its `max_length`."
+        if reach is not None:
+            last = f"A cache never fills, if its `max_length` is at least {max(reach, 1):,}."
+        print_fn("\n".join([*self._limits.describe(), last]))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        max_length: int,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        with_mask: bool = False,
+    ) -> None:
+        """Saves a SavedModel that needs TensorFlow alone, and converts to LiteRT and ONNX.
+
+        Its signature `init_cache` takes `batch_size` and the model's other inputs, and returns the
+        cache's tensors by name. `step` takes those and the targets. It returns the outputs, and
+        each of the cache's tensors with `next_` before its name.
+
+        Args:
+            path: The folder to write.
+            max_length: As in `init_cache`.
+            batch_size: Fixes the batch size, which `init_cache` then does not take.
+            steps: Fixes the number of positions in a chunk.
+            with_mask: Whether `step` also takes a boolean `mask`.
+        """
+        files.check_can_export()
+        max_length, model = checks.integer("max_length", max_length), self._model
+        batch = checks.optional_integer("batch_size", batch_size)
+        steps, spec = checks.optional_integer("steps", steps), keras.KerasTensor
+        first = [spec((batch, *x.shape[1:]), x.dtype, name=x.name) for x in model.other_specs]
+        first += [] if batch else [spec((), "int32", name="batch_size")]
+
+        def init_cache(*given: Tensor) -> dict[str, Tensor]:
+            others = {x.name: y for x, y in zip(model.other_specs, given, strict=False)}
+            return self.init_cache(batch or given[-1], max_length, others)
+
+        start = files.traced(init_cache, first)
+        cache = start.get_concrete_function().structured_outputs
+        targets = [model.specs[i] for i in model.targets]
+        signature = [spec((batch, steps, *x.shape[2:]), x.dtype, name=x.name) for x in targets]
+        signature += [spec((batch, steps), "bool", name="mask")] * with_mask
+        signature += [spec((batch, *x.shape[1:]), x.dtype, name=name) for name, x in cache.items()]
+
+        def step(*given: Tensor) -> dict[str, Tensor]:
+            named = {x.name: y for x, y in zip(signature, given, strict=True)}
+            chunk, old = {x.name: named[x.name] for x in targets}, {x: named[x] for x in cache}
+            outputs, new = self.step(chunk, old, named["mask"] if with_mask else None)
+            if not isinstance(outputs, dict) or outputs.keys() & named.keys():
+                outputs = {f"output_{i}": x for i, x in enumerate(tree.flatten(outputs))}
+            return {**outputs, **{f"next_{name}": x for name, x in new.items()}}
+
+        signatures = {"init_cache": start, "step": files.traced(step, signature)}
+        files.save_served(path, signatures, [model.layer], [])
+
+    def _fitted(self, length: Tensor) -> Tensor:
+        """Proves the step for this `max_length`, and refuses one that the model cannot take."""
+        limits = self._limits
+        limits.prove(length if isinstance(length, int) else FARTHEST_TRIAL)
+        if (most := limits.clip(LAST_POSITION)) == LAST_POSITION:
+            return length
+        cause = (
+            limits.why_unsteady() if most == limits.steady else f"The model has {most:,} positions"
+        )
+        message = f"{cause}, so `max_length` must be at most {most:,}. {limits.error}"
+        if isinstance(length, int) and length > most:
+            raise ValueError(message)
+        return length if isinstance(length, int) else require(length <= most, message, length)
+
+    def _read_others(self, others: Any, batch: Tensor) -> list[Tensor]:
+        model = self._model
+        if not model.others and not others:
+            return []
+        if not isinstance(others, Mapping) or not others or not model.others:
+            names = [x.name for x in model.other_specs]
+            rule = f"be a dict of the model's other inputs, {names}"
+            checks.refuse(
+                "others", rule, [*others] if isinstance(others, Mapping) else type(others)
+            )
+        found = model.inputs.read("others", dict(others), model.others)
+        for i, x in found.items():
+            if isinstance(batch, int):
+                inputs.check_batch(model.specs[i].name, tuple(x.shape), "batch_size", (batch,))
+        return [self._converted(i, found[i]) for i in model.others]
+
+    def _read_chunk(self, chunk: Nest, mask: Any, position: Tensor) -> tuple[list[Tensor], Tensor]:
+        model = self._model
+        if len(model.targets) > 1 and not isinstance(chunk, Mapping):
+            checks.refuse("chunk", f"be a dict of the targets, {model.target_names}", type(chunk))
+        if isinstance(chunk, list) and len(model.targets) == 1:
+            chunk = np.asarray(chunk)
+        inputs.check_concrete("step", chunk, mask)
+        found = model.inputs.read("chunk", chunk, [*model.masks, *model.targets], model.masks)
+        leading = tuple(found[model.targets[0]].shape[:2])
+        for i in model.targets:
+            name, expected = model.specs[i].name, (*leading, *model.specs[i].shape[2:])
+            inputs.check_batch(name, tuple(found[i].shape), "cache", tuple(position.shape))
+            if not same_shape(tuple(found[i].shape), expected):
+                checks.refuse_shape(name, f"have the shape {expected}", found[i].shape)
+        inputs.check_padding_mask("mask", mask, (*leading, None))
+        masks = [ops.not_equal(ops.cast(found[i], "int32"), 0) for i in model.masks if i in found]
+        mask = inputs.mask_of(found[model.targets[0]], mask)
+        mask = all_of(*masks, None if mask is None else inputs.read_mask(mask))
+        targets = {i: self._converted(i, found[i]) for i in model.targets}
+        if mask is not None and self._limits.findings.masks_zero:
+            ids = [
+                i for i, x in targets.items() if i in (model.id_counts or {}) and len(x.shape) == 2
+            ]
+            targets |= {i: ops.where(mask, targets[i], constant(0, targets[i])) for i in ids}
+        elif mask is not None and not (model.masks or model.takes_keras_mask):
+            rule = "be left out, as the model has no mask input, and goes wrong on a Keras mask"
+            checks.refuse("mask", rule, tuple(mask.shape))
+        return [*targets.values()], mask
+
+    def _converted(self, i: int, x: Any) -> Tensor:
+        model, name = self._model, self._model.specs[i].name
+        if not is_declared(model.layer) and is_floating(x) and not is_floating(model.specs[i]):
+            raise ValueError(
+                f"{name!r} was taken for ids, as a subclassed model declares no dtypes, but it holds "
+                "floats. Pass integers, or wrap the model: `keras.Model(x, model(x))`, where `x` is "
+                "a `keras.Input`."
+            )
+        x = model.inputs.converted(i, x)
+        if count := (model.id_counts or {}).get(i):
+            message = f"The input {name!r} has an id outside its vocabulary, 0 to {count - 1:,}."
+            x = require(ops.all((x >= -count) & (x < count)), message, then=x)
+        return x
+
+    @staticmethod
+    def _of_positions(layout: CacheLayout, outputs: Nest, change: Callable[..., Tensor]) -> Nest:
+        """`change` applied to the outputs that run along the positions."""
+        pairs = zip(tree.flatten(outputs), layout.derived.plan.root.made[::2], strict=True)
+        changed = [change(x) if role and role.time else x for x, role in pairs]
+        return tree.pack_sequence_as(outputs, changed)
+
+
+def nan_unless(fits: Tensor, x: Tensor) -> Tensor:
+    if not is_floating(x):
+        return x
+    checked = keep_rows(fits, x, ops.full_like(x, math.nan))
+    set_keras_mask(checked, get_keras_mask(x))
+    return checked
