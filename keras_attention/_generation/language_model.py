@@ -18,14 +18,13 @@ model of their own, as its `train_step` does. For an `encoder` and a `decoder`:
     tokens = keras.Input((None,), dtype="int32")
     model = keras.Model([source, tokens], model.decoder(tokens, model.encoder(source)))
 """
-ONE_HOT = """. If that holds one-hot tokens, give the model ids, and `Generator` `pad_id=None`:
+ONE_HOT = """
 
-    inputs = [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs]
-    inputs[{i}] = keras.Input((None,), dtype="int32")
+    inputs = [{inputs}]
     one_hot = [keras.ops.one_hot(x, {width}) if x is inputs[{i}] else x for x in inputs]
     model = keras.Model(inputs, model({given}))
 """
-ONE_HOT_SUBCLASS = """. If that holds one-hot tokens, give the model ids, and `Generator` `pad_id=None`:
+ONE_HOT_ALONE = """
 
     ids = keras.Input((None,), dtype="int32")
     model = keras.Model(ids, model(keras.ops.one_hot(ids, {width})))
@@ -120,9 +119,13 @@ def check_tokens(inputs: Inputs, i: int) -> None:
         f"{spec.shape}"
     )
     if len(spec.shape) == 3 and is_floating(spec):
-        given = "one_hot" if tree.is_nested(inputs.structure) else "one_hot[0]"
-        if isinstance(inputs.structure, dict):
-            given = "keras.tree.pack_sequence_as(model.input, one_hot)"
-        lines = ONE_HOT if is_declared(inputs.layer) else ONE_HOT_SUBCLASS
-        message += lines.format(i=i, width=spec.shape[2], given=given)
+        is_dict = isinstance(inputs.structure, dict)
+        given = "*one_hot" if len(inputs.arguments) > 1 and not is_dict else "one_hot"
+        if is_dict:
+            given = "**" * inputs.by_name + f"dict(zip({sorted(inputs.structure)}, one_hot))"
+        lines = ONE_HOT if len(inputs.specs) > 1 or is_dict else ONE_HOT_ALONE
+        message += ". If it is one-hot, wrap the model so, and give `Generator` `pad_id=None`:\n"
+        shapes = [((None,), "int32") if x is spec else (x.shape[1:], x.dtype) for x in inputs.specs]
+        listed = ", ".join(f'keras.Input({shape}, dtype="{dtype}")' for shape, dtype in shapes)
+        message += lines.format(inputs=listed, i=i, width=spec.shape[2], given=given)
     raise ValueError(message)

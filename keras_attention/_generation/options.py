@@ -95,15 +95,16 @@ class Options(NamedTuple):
             checks.refuse("logits_fn", rule, given["logits_fn"])
         pad_id, seed = generator.pad_id, given["seed"]
         return cls(
-            plain(read_ids("end_id", given["end_id"])),
-            read_sequences(given["stop_sequences"]),
-            None if pad_id is None else checks.integer("pad_id", pad_id, -(2**31)),
-            given["logits_fn"],
-            count,
-            *beams,
-            *sampling,
-            *rules._replace(suppress_ids=plain(rules.suppress_ids)),
-            None if seed is None else checks.integer("seed", seed, minimum=0),
+            ends=plain(read_ids("end_id", given["end_id"])),
+            stop_sequences=read_sequences(given["stop_sequences"]),
+            pad_id=None if pad_id is None else checks.integer("pad_id", pad_id, -(2**31)),
+            logits_fn=given["logits_fn"],
+            num_results=count,
+            beam_size=beams.size,
+            length_penalty=beams.length_penalty,
+            seed=None if seed is None else checks.integer("seed", seed, minimum=0),
+            **sampling._asdict(),
+            **rules._replace(suppress_ids=plain(rules.suppress_ids))._asdict(),
         )
 
     @property
@@ -151,7 +152,7 @@ def read_sequences(given: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def read_names(given: Any, options: Options, taken: list[str]) -> list[str]:
-    """The options that are to be an export's inputs, beside the model's, whose names are `taken`."""
+    """The options that an export takes as inputs. The model's own inputs have `taken` names."""
     names = [*dict.fromkeys([given] if isinstance(given, str) else given)]
     if not all(name in INPUTS_OF_EXPORTS and name not in taken for name in names):
         rule = f"be among {[name for name in INPUTS_OF_EXPORTS if name not in taken]}"

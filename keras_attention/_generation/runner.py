@@ -51,8 +51,8 @@ class Runner:
             if not self._has_warned_of_softmax:
                 warnings.warn(
                     "The model ends in a softmax, so `repetition_penalty` applies to "
-                    "log-probabilities. That gives another text than it does on logits. To penalize "
-                    "the logits, give `Generator` a model that ends before the softmax.",
+                    "log-probabilities. That gives another text than it does on logits. To "
+                    "penalize the logits, give `Generator` a model that ends before the softmax.",
                     stacklevel=4,
                 )
             self._has_warned_of_softmax = True

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,9 +20,10 @@ from keras_attention._core.masks import all_of, keep_rows
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._generation.flat_cache import CacheLayout
 from keras_attention._generation.language_model import check_has_call
+from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.derived import DerivedStep
 from keras_attention._generation.step.inputs import Inputs, is_declared
-from keras_attention._generation.step.limits import FARTHEST_TRIAL, Limits
+from keras_attention._generation.step.limits import FARTHEST_TRIAL, PROOF_LENGTHS, Limits
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
 
@@ -61,8 +63,8 @@ class Stepper:
         self._layouts: dict[frozenset[str], CacheLayout] = {}
         if any(len(role.time) > 1 for role in self._limits.findings.plan.root.made if role):
             raise ValueError(
-                f"An output of '{model.name}' has two axes that grow, as attention weights do. Leave "
-                "it out, and read the weights with `inspection.attention_maps`."
+                f"An output of '{model.name}' has two axes that grow, as attention weights do. "
+                "Leave it out, and read the weights with `inspection.attention_maps`."
             )
 
     @compiling.without_autograph
@@ -192,7 +194,9 @@ class Stepper:
     def _fitted(self, length: Tensor) -> Tensor:
         """Proves the step for this `max_length`, and refuses one that the model cannot take."""
         limits = self._limits
-        limits.prove(length if isinstance(length, int) else FARTHEST_TRIAL)
+        longest = length if isinstance(length, int) else FARTHEST_TRIAL
+        may_be_endless = limits.findings.plan.reach is not None
+        limits.prove(max(longest, PROOF_LENGTHS[0]) if may_be_endless else longest)
         if (most := limits.clip(LAST_POSITION)) == LAST_POSITION:
             return length
         cause = (
@@ -237,6 +241,13 @@ class Stepper:
         masks = [ops.not_equal(ops.cast(found[i], "int32"), 0) for i in model.masks if i in found]
         mask = inputs.mask_of(found[model.targets[0]], mask)
         mask = all_of(*masks, None if mask is None else inputs.read_mask(mask))
+        if self._limits.padding_leaks and (mask is not None or self._limits.findings.masks_zero):
+            warnings.warn(
+                f"At padded positions, {name_of(self._limits.inexact_layer)} gives other outputs in "
+                "steps than in a whole call, and a later layer reads those. So after padding, the "
+                "outputs differ. Use `ka.MultiHeadAttention`, or multiply the padding by zero.",
+                stacklevel=4,
+            )
         targets = {i: self._converted(i, found[i]) for i in model.targets}
         if mask is not None and self._limits.findings.masks_zero:
             ids = [
@@ -252,9 +263,9 @@ class Stepper:
         model, name = self._model, self._model.specs[i].name
         if not is_declared(model.layer) and is_floating(x) and not is_floating(model.specs[i]):
             raise ValueError(
-                f"{name!r} was taken for ids, as a subclassed model declares no dtypes, but it holds "
-                "floats. Pass integers, or wrap the model: `keras.Model(x, model(x))`, where `x` is "
-                "a `keras.Input`."
+                f"{name!r} was taken for ids, as a subclassed model declares no dtypes, but it "
+                "holds floats. Pass integers, or wrap the model: `keras.Model(x, model(x))`, "
+                "where `x` is a `keras.Input`."
             )
         x = model.inputs.converted(i, x)
         if count := (model.id_counts or {}).get(i):

@@ -130,6 +130,14 @@ def convolutional():
     return keras.Sequential([ids(), *parts])
 
 
+def signal_model():
+    """Numbers in and out, through layers that each reach back a bounded way."""
+    signal = keras.Input((None, 3), name="signal")
+    x = layers.Conv1D(WIDTH, 3, padding="causal", name="convolution")(signal)
+    x += ka.MultiHeadAttention(2, 4, sliding_window=4, rotary_base=9.0)(x, x, use_causal_mask=True)
+    return randomize(keras.Model(signal, layers.GRU(2, return_sequences=True)(x)))
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()

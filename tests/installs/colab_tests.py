@@ -10,6 +10,7 @@ FILES = [
     "test_colab.py",
     "test_convert.py",
     "test_copies.py",
+    "test_hub_generation.py",
     "test_keras_layers.py",
     "test_keras_parity.py",
     "test_keras_private.py",

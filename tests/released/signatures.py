@@ -8,7 +8,16 @@ import keras_attention as ka
 from tests import helpers
 
 MODULES = [ka, ka.inspection, ka.ops, ka.plotting, ka.text]
-SCRIPTS = ["bottleneck", "combine", "copy_task", "generate", "scaling", "translate", "weights"]
+SCRIPTS = [
+    "bottleneck",
+    "chat",
+    "combine",
+    "copy_task",
+    "generate",
+    "scaling",
+    "translate",
+    "weights",
+]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

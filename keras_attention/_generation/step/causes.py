@@ -30,7 +30,9 @@ def refuse_other_rate(root: Site, whole: Record, length: int, output: Shape) -> 
     """For a model that does not give one output for each of the `length` positions."""
 
     def changes_the_rate(site: Site, call: Record) -> bool:
-        given = [x for x, role in zip(call.given, site.given, strict=False) if role and role.varies]
+        given: list[Any] = [
+            x for x, role in zip(call.given, site.given, strict=False) if role and role.varies
+        ]
         made = next((x for x in call.made if x is not None), None)
         if not given or made is None or len(given[0].shape) < 2 or given[0].shape[1] < length:
             return False

@@ -42,7 +42,7 @@ class DerivedStep(NamedTuple):
         size: Tensor,
         is_empty: bool = False,
     ) -> Cache:
-        """A cache of `size` that has the first `read` positions of each row, from one whole pass."""
+        """A cache of `size` with the first `read` positions of each row, from one whole pass."""
         with compiling.unchanging(self.model.layer):
             found = self.plan.prefill(
                 lambda: self.model(others, targets), read, size, None, is_empty

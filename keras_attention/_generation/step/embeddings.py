@@ -32,7 +32,7 @@ def is_masked(record: Record, ids: Any) -> bool:
 
 
 def sizes(model: Model, flat: list[Any], first: Record) -> dict[int, int]:
-    """For each input that an embedding reads, how many ids there are. `first` is a call on `flat`."""
+    """The number of ids of each input that an embedding reads. `first` is a call on `flat`."""
 
     def embeddings_reading(i: int) -> list[Any]:
         x = flat[i]

@@ -22,8 +22,10 @@ def first_call(model: Model, token: int, tolerance: float) -> FirstCall:
     """Also tells the `model` its masks, its trial's length and the sizes of its embeddings."""
     errors = []
     named = [i for i in model.others if model.inputs.may_be_mask(i)]
+    choices = subsets(named, model)
     for size, length in itertools.product(model.sizes_to_try, model.lengths_to_try):
-        for model.masks in subsets(named, model):
+        for masks in choices:
+            model.masks = masks
             others, tokens = model.random_others(size), np.full((1, length), token, "int32")
             try:
                 record = model.record(others, tokens)

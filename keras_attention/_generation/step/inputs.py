@@ -188,7 +188,7 @@ def built_shapes(layer: Any) -> list[Any]:
 
 
 def built_inputs(layer: Any, by_name: bool) -> Nest:
-    """Keras keeps only their shapes, and none of a mask. Rank 2 is taken for ids if any are read."""
+    """Keras keeps only their shapes, and none of a mask. So the dtypes are a guess."""
     if not built_shapes(layer):
         rule = "have been called on its inputs once, so that their shapes are known"
         checks.refuse("model", rule, layer)

@@ -39,6 +39,7 @@ class Limits:
         self.error = ""  # which showed where the positions end
         self.proven = 0  # the length of the longest proof
         self.inexact_layer: Any = None  # whose steps differ at padded positions, and only there
+        self.padding_leaks = False  # whether a later layer carries that to real positions
         self._tried = model.trial_length
 
     def clip(self, length: int) -> int:
@@ -84,9 +85,10 @@ class Limits:
             tokens[0, 2], tokens[1, :2], tokens[0, -4], tokens[1, -2] = [self.padding] * 4
         with found.trial_scope():
             proof = Proof(self.model, plan, found.others, tokens, found.tolerance, self.padding)
-            if proof.mend(Cuts.from_the_start(longest)):
+            if proof.mend(cuts := Cuts.from_the_start(longest)):
                 self.findings = found._replace(plan=plan)
-        self.proven, self.inexact_layer = longest, next((x.layer for x in proof.inexact), None)
+            self.proven, self.inexact_layer = longest, next((x.layer for x in proof.inexact), None)
+            self.padding_leaks = bool(proof.inexact and proof.faults(cuts, corrects_padding=False))
         self._try_up_to(length)
 
     @functools.cached_property

@@ -69,10 +69,11 @@ class Proof:
                     self._demote(site, fault)
         return changed
 
-    def faults(self, cuts: Cuts) -> dict[Site, str]:
+    def faults(self, cuts: Cuts, corrects_padding: bool = True) -> dict[Site, str]:
         """The calls whose steps differ, and how.
 
         A call that differs is given its right result, so those after it are judged on their own.
+        Without `corrects_padding`, a fault shows that a later call reads an `inexact` position.
         """
         plan, length, self.inexact = self.plan, self.tokens.shape[1], []
         if isinstance(plan.root.strategy, Recompute):
@@ -103,6 +104,8 @@ class Proof:
                         return result
                     if self._agrees(made, whole.made, site.made, at, or_padding=True):
                         self.inexact.append(site)
+                        if not corrects_padding:
+                            return result
                     else:
                         faults.setdefault(site, DIFFERS)
                 except Exception as error:

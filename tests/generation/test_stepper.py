@@ -1,0 +1,223 @@
+"""`Stepper` against one call of the model on the whole sequence."""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import keras_attention as ka
+from tests.base.mechanisms import RunningMean
+from tests.generation import models
+from tests.generation.models import AGAIN, CACHE, RECENT, STATE, signal_model, summary
+from tests.helpers import assert_close, in_mode, normal, randomize, run_python
+
+LENGTH = 14
+
+
+def self_attention(layer):
+    return lambda x, name: x + layer(name)(x, x, use_causal_mask=True)
+
+
+def chain(*makers):
+    def apply(x, name):
+        for i, make in enumerate(makers):
+            x = make(name if i == len(makers) - 1 else None)(x)
+        return x
+
+    return apply
+
+
+# For each kind of layer: what applies it, and how it must be stepped.
+PARTS = {
+    "rotary": (
+        self_attention(lambda n: ka.MultiHeadAttention(2, 4, rotary_base=9.0, name=n)),
+        CACHE,
+    ),
+    "window": (
+        self_attention(lambda n: ka.MultiHeadAttention(2, 3, sliding_window=3, name=n)),
+        CACHE,
+    ),
+    "keras": (self_attention(lambda n: layers.MultiHeadAttention(2, 3, name=n)), CACHE),
+    "gru": (chain(lambda n: layers.GRU(8, return_sequences=True, name=n)), STATE),
+    "lstm": (chain(lambda n: layers.LSTM(8, return_sequences=True, name=n)), STATE),
+    "declared": (chain(lambda n: RunningMean(name=n)), "by its own step"),
+    "dilated": (
+        chain(lambda n: layers.Conv1D(8, 3, dilation_rate=2, padding="causal", name=n)),
+        RECENT,
+    ),
+    "padded": (
+        chain(lambda n: layers.ZeroPadding1D((3, 0)), lambda n: layers.DepthwiseConv1D(4, name=n)),
+        RECENT,
+    ),
+    "sums": (chain(lambda n: layers.Lambda(lambda x: ops.cumsum(x, 1) / 4, name=n)), AGAIN),
+}
+
+
+def in_chunks(stepper, x, cuts, mask=None, others=None, step=None, max_length=None):
+    batch, length = keras.tree.flatten(x)[0].shape[:2]
+    cache, outputs = stepper.init_cache(batch, max_length or length, others), []
+    for start, stop in itertools.pairwise([0, *cuts, length]):
+        chunk, part = keras.tree.map_structure(
+            lambda x, part=slice(start, stop): None if x is None else x[:, part], (x, mask)
+        )
+        output, cache = (step or stepper.step)(chunk, cache, part)
+        outputs.append(output)
+    return keras.tree.map_structure(lambda *parts: np.concatenate(parts, axis=1), *outputs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+def test_random_models_cut_at_random_equal_their_whole_call(seed):
+    """Together the seeds use each kind of layer twice, on tokens and on numbers."""
+    random, on_tokens = np.random.default_rng(seed), seed % 2
+    # Keras's attention lets a padded query read the future, so nothing may mix its outputs.
+    names = sorted(random.permutation([*PARTS][seed // 2 :: 3]), key=lambda name: name == "keras")
+    given = models.ids() if on_tokens else keras.Input((None, 3))
+    x = models.embed(given, mask_zero=True) if on_tokens else layers.Dense(8)(given)
+    for name in names:
+        x = PARTS[name][0](x, str(name))
+    model = randomize(models.finish(given, x))
+    mask = (random.random((3, LENGTH)) < 0.8) & (np.arange(LENGTH) >= [[0], [3], [1]])
+    data = random.integers(1, 11, mask.shape) * mask if on_tokens else normal(3, LENGTH, 3)
+    expected = model(ops.convert_to_tensor(data), mask=ops.convert_to_tensor(mask)).numpy()
+
+    stepper = ka.Stepper(model)
+    cuts = np.sort(random.integers(0, LENGTH, 5))  # some chunks may be empty
+    assert_close(in_chunks(stepper, data, cuts, mask)[mask], expected[mask], 1e-4)
+    ways, _ = summary(stepper)
+    assert {name: ways[name] for name in names} == {name: PARTS[name][1] for name in names}
+
+
+def test_padding_that_carries_the_future_to_real_positions_is_told():
+    x = PARTS["sums"][0](PARTS["keras"][0](given := keras.Input((None, 3)), "it"), None)
+    stepper, data = ka.Stepper(randomize(model := keras.Model(given, x))), normal(2, 5, 3)
+    assert_close(in_chunks(stepper, data, [2]), model(data), 1e-4)
+    with pytest.warns(UserWarning, match="'it' gives other outputs .* a later layer reads those"):
+        in_chunks(stepper, data, [2], data[..., 0] > 0)
+
+
+@pytest.fixture(scope="module")
+def bounded():
+    return (model := signal_model()), ka.Stepper(model)
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_cache_of_bounded_layers_never_fills(bounded, mode):
+    (model, stepper), x = bounded, normal(2, 40, 3)
+    step = in_mode(mode, stepper.step)
+    assert_close(in_chunks(stepper, x, range(5, 40, 5), step=step, max_length=4), model(x), 1e-4)
+    small, large = (stepper.init_cache(2, n) for n in (4, 4000))
+    assert [x.shape for x in small.values()] == [x.shape for x in large.values()]
+    assert summary(stepper)[0]["convolution"] == RECENT
+
+
+def test_a_full_cache_raises_and_gives_nan_under_xla(bounded):
+    (model, stepper), x = bounded, normal(2, 4, 3)
+    first, cache = stepper.step(x[:, :2], stepper.init_cache(2, 3))  # less than the window
+    with pytest.raises(ValueError, match="cache is full"):
+        stepper.step(x[:, 2:], cache)
+    assert np.isnan(in_mode("xla", stepper.step)(x[:, 2:], cache)[0]).all()
+    assert_close(np.hstack([first, stepper.step(x[:, 2:3], cache)[0]]), model(x)[:, :3])
+
+
+@pytest.mark.parametrize("name", ["keras_io", "stateful"])
+def test_a_translator_takes_its_source_as_another_input(name):
+    model, target = (
+        randomize(getattr(models, name)()),
+        np.tile([[1, 5, 3], [2, 4, 9], [7, 7, 1]], 3),
+    )
+    stepper = ka.Stepper(model)
+    found = in_chunks(stepper, target, [4, 5], others={"source": models.SOURCE})
+    assert_close(found, model([models.SOURCE, target]), 1e-4)
+    assert AGAIN not in summary(stepper)[0].values()
+    for others, message in ((None, r"other inputs, \['source'\]"), ({"sauce": target}, "the keys")):
+        with pytest.raises(ValueError, match=message):
+            stepper.init_cache(3, 9, others)
+
+
+def test_several_targets_a_mask_input_and_several_outputs():
+    given = {"level": keras.Input((None,), name="level"), "day": models.ids("day")}
+    given["padding_mask"] = keras.Input((None,), dtype="bool", name="padding_mask")
+    x = layers.Embedding(7, 4)(given["day"]) * ops.log(1 + ops.expand_dims(given["level"], -1) * 9)
+    x = ka.MultiHeadAttention(2, 3)(x, x, value_mask=given["padding_mask"], use_causal_mask=True)
+    model = randomize(keras.Model(given, {"mean": layers.Dense(1)(x), "spread": ops.exp(x)}))
+    data = {"level": abs(normal(2, 9)), "day": np.arange(18).reshape(2, 9) % 7}
+    mask = normal(2, 9, seed=1) > -0.5
+    stepper, expected = ka.Stepper(model, ["level", "day"]), model({**data, "padding_mask": mask})
+    assert_close(in_chunks(stepper, data, [2, 3], mask), expected, 1e-4)
+    assert_close(in_chunks(stepper, {**data, "padding_mask": mask}, [6]), expected, 1e-4)
+    assert AGAIN not in summary(stepper)[0].values()
+    with pytest.raises(ValueError, match=r"needs \['level'\] to be as long as 'day'"):
+        ka.Stepper(model, "day")
+
+
+@pytest.mark.parametrize("seems_endless", [False, True])
+def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seems_endless):
+    def twelve_earlier(x):
+        return ops.pad(x, ((0, 0), (12, 0), (0, 0)))[:, : ops.shape(x)[1]]
+
+    x = keras.Input((None, 2))
+    y = x + layers.Lambda(twelve_earlier, (None, 2), name="lag")(x)
+    model = keras.Model(x, y if seems_endless else ops.cumsum(y, axis=1))
+    stepper, data = ka.Stepper(model), normal(1, 30, 2)
+    early = stepper.init_cache(1, 10)
+    assert (summary(stepper)[0]["lag"] == AGAIN) == seems_endless
+    assert_close(in_chunks(stepper, data, [7, 8, 20]), model(data))
+    assert summary(stepper)[0]["lag"] == AGAIN
+    assert_close(stepper.step(data[:, :10], early)[0], model(data)[:, :10])
+    with pytest.raises(ValueError, match="cache is full"):
+        stepper.step(data, early)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.Conv1D(2, 3, strides=2, padding="causal", name="it"),
+        lambda: layers.MaxPooling1D(2, name="it"),
+        lambda: layers.MaxPooling1D(16, name="it"),
+        lambda: layers.UpSampling1D(2, name="it"),
+        lambda: layers.GRU(2, name="it"),
+    ],
+)
+def test_another_rate_is_refused_by_the_layer_s_name(layer):
+    model = keras.Sequential([keras.Input((None, 3)), layers.Dense(4), layer(), layers.Dense(2)])
+    with pytest.raises(ValueError, match="it' changes the number of positions"):
+        ka.Stepper(model)
+
+
+def test_bad_arguments_are_refused_with_their_cause(bounded):
+    stepper, x = bounded[1], normal(2, 4, 3)
+    cache, tokens = stepper.init_cache(2, 8), ka.Stepper(models.subclassed())
+    for call, message in (
+        (lambda: stepper.step(x[:, 0], cache), "must have the shape"),
+        (lambda: stepper.step(x[..., :2], cache), r"must have the shape \(2, 4, 3\)"),
+        (lambda: stepper.step(x[:1], cache), "batch size of `cache`"),
+        (lambda: stepper.step(x, cache, np.ones((2, 3), bool)), "one entry for each position"),
+        (lambda: stepper.step(x, tokens.init_cache(2, 8)), "this stepper's `init_cache`"),
+        (lambda: stepper.init_cache(2, 0), "`max_length` must"),
+        (lambda: tokens.init_cache(2, 25), "has 24 positions"),
+        (lambda: tokens.step([[11]], tokens.init_cache(1, 8)), "outside its vocabulary"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.processes
+def test_the_export_steps_without_this_package(bounded, tmp_path):
+    (model, stepper), x = bounded, normal(2, 11, 3)
+    stepper.export(tmp_path / "saved", max_length=4)
+    np.savez(tmp_path / "data.npz", x, model(x))
+    code = """
+import numpy as np, tensorflow as tf
+x, expected = np.load("data.npz").values()
+saved, outputs = tf.saved_model.load("saved"), []
+cache = saved.signatures["init_cache"](batch_size=2)
+for chunk in np.split(x, [1, 7], axis=1):
+    result = saved.signatures["step"](signal=chunk, **cache)
+    cache = {name: result["next_" + name] for name in cache}
+    outputs.append(result["output_0"])
+np.testing.assert_allclose(np.hstack(outputs), expected, atol=1e-4)
+"""
+    run_python(code=code, blocked=["keras_attention"], cwd=tmp_path)
