@@ -80,3 +80,21 @@ def save_served(
         setattr(root, "serve" if name == "serving_default" else name, function)
     with staged(os.fspath(path)) as scratch:
         tf.saved_model.save(root, scratch, signatures=signatures)
+        tell_inputs_from_outputs(os.path.join(scratch, "saved_model.pb"))
+
+
+def tell_inputs_from_outputs(path: str) -> None:
+    """ONNX has one set of names for both, so an input that has an output's name gets `input_`.
+
+    tf2onnx reads the name of an input's spec. TensorFlow and LiteRT go by its key, which stays.
+    """
+    from tensorflow.core.protobuf import saved_model_pb2
+
+    with tf.io.gfile.GFile(path, "rb") as file:
+        saved = saved_model_pb2.SavedModel.FromString(file.read())
+    for function in saved.meta_graphs[0].object_graph_def.concrete_functions.values():
+        by_key = function.canonicalized_input_signature.tuple_value.values[1].dict_value.fields
+        for name in {*by_key} & {*function.output_signature.dict_value.fields}:
+            by_key[name].tensor_spec_value.name = f"input_{name}"
+    with tf.io.gfile.GFile(path, "wb") as file:
+        file.write(saved.SerializeToString())

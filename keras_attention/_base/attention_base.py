@@ -12,6 +12,7 @@ from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.request import MemoryArguments, QueryArguments, split_arguments
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import is_ragged, on_torch
+from keras_attention._backend.portable import select
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
@@ -406,7 +407,7 @@ class AttentionBase(Layer):
         result = mechanism.attend(self, asked, view.memory, view.positions)
         output, *weights = result if return_attention_scores else (result,)
         fits = ops.reshape(view.fits, (-1, *(1 for _ in output.shape[1:])))
-        checked = ops.where(fits, output, constant(math.nan, output))
+        checked = select(fits, output, constant(math.nan, output))
         set_keras_mask(checked, get_keras_mask(output))
         return checked, view.after, *map(view.by_slot, weights)
 

@@ -14,9 +14,10 @@ from keras_attention._arguments import checks, inputs
 from keras_attention._backend import compiling, files
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import is_abstract, require
+from keras_attention._backend.portable import select
 from keras_attention._backend.tensors import Nest, Tensor, constant, is_floating, same_shape
 from keras_attention._base.layer import check_model
-from keras_attention._core.masks import all_of, keep_rows
+from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._generation.flat_cache import CacheLayout
 from keras_attention._generation.language_model import check_has_call
@@ -26,6 +27,7 @@ from keras_attention._generation.step.inputs import Inputs, is_declared
 from keras_attention._generation.step.limits import FARTHEST_TRIAL, PROOF_LENGTHS, Limits
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
+from keras_attention._search.exporting import exporting
 
 ROOM = "cache_room"  # how many positions each row can take in all
 
@@ -173,7 +175,8 @@ class Stepper:
             others = {x.name: y for x, y in zip(model.other_specs, given, strict=False)}
             return self.init_cache(batch or given[-1], max_length, others)
 
-        start = files.traced(init_cache, first)
+        with exporting(takes_strings=False):
+            start = files.traced(init_cache, first)
         cache = start.get_concrete_function().structured_outputs
         targets = [model.specs[i] for i in model.targets]
         signature = [spec((batch, steps, *x.shape[2:]), x.dtype, name=x.name) for x in targets]
@@ -188,7 +191,8 @@ class Stepper:
                 outputs = {f"output_{i}": x for i, x in enumerate(tree.flatten(outputs))}
             return {**outputs, **{f"next_{name}": x for name, x in new.items()}}
 
-        signatures = {"init_cache": start, "step": files.traced(step, signature)}
+        with exporting(takes_strings=False):
+            signatures = {"init_cache": start, "step": files.traced(step, signature)}
         files.save_served(path, signatures, [model.layer], [])
 
     def _fitted(self, length: Tensor) -> Tensor:
@@ -243,9 +247,9 @@ class Stepper:
         mask = all_of(*masks, None if mask is None else inputs.read_mask(mask))
         if self._limits.padding_leaks and (mask is not None or self._limits.findings.masks_zero):
             warnings.warn(
-                f"At padded positions, {name_of(self._limits.inexact_layer)} gives other outputs in "
-                "steps than in a whole call, and a later layer reads those. So after padding, the "
-                "outputs differ. Use `ka.MultiHeadAttention`, or multiply the padding by zero.",
+                f"At padded positions, {name_of(self._limits.inexact_layer)} gives other outputs "
+                "in steps than in a whole call, and a later layer reads those. So after padding, "
+                "the outputs differ. Use `ka.MultiHeadAttention`, or multiply the padding by zero.",
                 stacklevel=4,
             )
         targets = {i: self._converted(i, found[i]) for i in model.targets}
@@ -284,6 +288,6 @@ class Stepper:
 def nan_unless(fits: Tensor, x: Tensor) -> Tensor:
     if not is_floating(x):
         return x
-    checked = keep_rows(fits, x, ops.full_like(x, math.nan))
+    checked = select(ops.reshape(fits, (-1, *(1 for _ in x.shape[1:]))), x, constant(math.nan, x))
     set_keras_mask(checked, get_keras_mask(x))
     return checked

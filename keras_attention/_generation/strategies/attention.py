@@ -8,7 +8,7 @@ from keras import ops
 from keras_attention._arguments.inputs import read_mask
 from keras_attention._arguments.request import split_arguments
 from keras_attention._arguments.segments import is_pair, sides
-from keras_attention._backend.keras_private import window_of
+from keras_attention._backend.keras_private import view, window_of
 from keras_attention._backend.portable import per_key, pick
 from keras_attention._backend.tensors import (
     Nest,
@@ -32,11 +32,17 @@ from keras_attention._generation.step.sites import Site
 from keras_attention._generation.strategies.general import SiteCache, Strategy, prolong
 from keras_attention._hooks.tap import Call
 from keras_attention._search.common import map_tensors
+from keras_attention._search.exporting import EXPORT
 
 
 def joined_mask(call: Call, *names: str) -> Tensor | None:
     masks = map(call.arguments.get, names)
     return all_of(*(ops.cast(x, "bool") for x in masks if x is not None))
+
+
+def stepping(call: Call) -> Any:
+    """Its layer. An export's steps leave out the tiled path, which takes minutes to convert."""
+    return view(call.layer, implementation="plain") if EXPORT.get() else call.layer
 
 
 def prepare(call: Call) -> PreparedMemory:
@@ -48,7 +54,7 @@ def attend(call: Call, memory: PreparedMemory, position: Tensor, **changes: Any)
     asked, _ = split_arguments(call.method, (), call.arguments)
     offset = 0 if asked.query_offset is None else ops.cast(as_tensor(asked.query_offset), "int32")
     options = {**asked._asdict(), "query_offset": position + offset, **changes}
-    return call.layer.attend(options.pop("query"), memory, **options)
+    return stepping(call).attend(options.pop("query"), memory, **options)
 
 
 def pairs_of(call: Call) -> Tensor | None:
@@ -159,7 +165,7 @@ class SelfAttention(CachedAttention):
             segments = (of_queries, ids) if is_pair(asked.segment_ids) else ids
         every_row = ops.ones(ops.shape(at), "bool")
         output, own, *weights = AttentionBase.step(
-            call.layer,
+            stepping(call),
             asked.query,
             self.resumed(own, at),
             joined_mask(call, "query_mask"),
@@ -190,9 +196,9 @@ class KerasSelfAttention(CachedAttention):
     def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         new, window = self.memory_of(call), window_of(call.layer)
         new = new._replace(mask=readable(call, new.mask))
-        view = CacheView(self.resumed(cache.state, at), new, window)
-        band = Band.of(view.at, view.key_positions, True, window)
-        attend = Attend(DotProduct(), True, (Mask(per_key(view.memory.mask)), band))
-        mix, weights = attend(swap_heads_and_length(call.arguments["query"]), *view.memory[:2])
-        weights = self.among_themselves(view.by_slot(weights), at)
-        return (swap_heads_and_length(mix), weights), view.after
+        seen = CacheView(self.resumed(cache.state, at), new, window)
+        band = Band.of(seen.at, seen.key_positions, True, window)
+        attend = Attend(DotProduct(), True, (Mask(per_key(seen.memory.mask)), band))
+        mix, weights = attend(swap_heads_and_length(call.arguments["query"]), *seen.memory[:2])
+        weights = self.among_themselves(seen.by_slot(weights), at)
+        return (swap_heads_and_length(mix), weights), seen.after
