@@ -45,11 +45,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
+bench: $(READY) $(COLAB)/.ready
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.decoder
 	$(BIN)/python -m benchmarks.conversion
+	$(COLAB)/bin/python -m benchmarks.lora
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 
 # In the Python that has Keras already, since that is where an accelerator has been set up.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import keras
+from keras.src import backend
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.models.functional import Functional
@@ -110,6 +111,16 @@ def set_quantization_config(dense: Any, config: Any) -> None:
 
 # Of the multi-head layers: from projections to the mix, and from scores to weights. Of `Attention`.
 WEIGHING_METHODS = ("_compute_attention", "_masked_softmax", "_apply_scores")
+
+
+def dot_product_attention_of_backend() -> tuple[Any, str]:
+    """The module and the name of the function that `keras.ops.dot_product_attention` calls."""
+    return getattr(backend, "ops", backend).nn, "dot_product_attention"  # 3.16 has added `ops`
+
+
+def is_a_graph(layer: Any) -> bool:
+    """Whether it only hands tensors from layer to layer, and has no code of its own."""
+    return isinstance(layer, Functional | keras.Sequential)
 
 
 def with_private_names_of_keras(kind: Kind) -> Kind:

@@ -1,4 +1,4 @@
-"""`convert`: Keras's multi-head layers become ours, and nothing that a model predicts changes."""
+"""`convert`: a model's attention moves to our kernels, and nothing that it predicts changes."""
 
 import contextlib
 import warnings
@@ -9,8 +9,8 @@ import keras
 from keras import layers, ops
 
 from keras_attention._arguments import checks
+from keras_attention._backend.keras_hub_private import hub_class_of
 from keras_attention._backend.keras_private import (
-    all_layers,
     copy_remat_mode,
     projections,
     replace_sublayer,
@@ -18,7 +18,8 @@ from keras_attention._backend.keras_private import (
 )
 from keras_attention._base.layer import check_model, register
 from keras_attention._convert.copying import Copier
-from keras_attention._convert.references import is_backend_variable, links_to
+from keras_attention._convert.hub import OnOurKernels, put_on_our_kernels
+from keras_attention._convert.messages import messages
 from keras_attention._core.kernels import IMPLEMENTATIONS
 from keras_attention._hooks.keras_tap import MULTI_HEAD
 from keras_attention._layers.multi_head.layer import MultiHeadAttention
@@ -28,10 +29,13 @@ from keras_attention._layers.multi_head.projection import own_policy, quantizati
 def convert(model: Any, implementation: str = "auto") -> Any:
     """A copy of `model` in which Keras's `MultiHeadAttention` and `GroupQueryAttention` are ours.
 
+    The attention of keras-hub's GPT-2, BART, Whisper, Llama, Mistral, Qwen and Gemma stays
+    keras-hub's, but scores and mixes on our kernels.
+
     The copy predicts what the original does, on padded batches too. Layers at any depth keep their
-    weights, names, sharing and frozen state. It is not compiled, and the original is untouched. A
-    layer that cannot be converted stays as it is, and a warning says why. Another warning says if
-    the copy still reaches the original, as through a global name.
+    weights, names, sharing and frozen state. It is not compiled, and the original is untouched.
+    Attention that cannot be converted stays as it is, and a warning says why. Other warnings say if
+    nothing was converted, or if the copy still reaches the original, as through a global name.
 
     Args:
         model: A built Keras model or layer: functional, Sequential or subclassed.
@@ -47,25 +51,21 @@ def convert(model: Any, implementation: str = "auto") -> Any:
     check_model(model)
     left: dict[Any, str] = {}
     converted = converted_copy(model, implementation, left)
-    for layer, reason in left.items():
-        warnings.warn(f"`convert` left '{path_of(layer)}' as it is. {reason}", stacklevel=2)
-    for holder, original in links_to(names_by_id(model), converted).items():
-        warnings.warn(
-            f"`convert` made a copy whose '{holder}' still reaches the original's '{original}', so "
-            "using or training the copy may use or train the original. A global name, a class's "
-            "closure or a function that is compiled already cannot be copied. Keep the layer or "
-            "weight in an attribute, and use it from there, as in `self.attention(x, x)`.",
-            stacklevel=2,
-        )
+    for message in messages(model, converted, left):
+        warnings.warn(message, stacklevel=2)
     return converted
 
 
 def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any:
-    """The layers in `left` stay Keras's. Those that cannot be converted join it, with a reason."""
-    pairs = {}
+    """The layers in `left` stay as they are. Those that cannot be converted join it, and why."""
+    pairs, of_hub = {}, []
 
     def exchange(layer: Any) -> Any:
-        if isinstance(layer, MULTI_HEAD) and layer not in left:
+        if isinstance(layer, OnOurKernels) or layer in left:
+            return None
+        if hub_class_of(layer):
+            of_hub.append(layer)
+        elif isinstance(layer, MULTI_HEAD):
             try:
                 pairs[layer] = counterpart(layer, implementation)
             except (ValueError, TypeError, NotImplementedError) as error:
@@ -82,6 +82,11 @@ def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any
         return converted_copy(model, implementation, left)
     for layer, role, dense in shared:
         replace_sublayer(pairs[layer], projections(pairs[layer])[role], copier(dense))
+    for layer in of_hub:
+        try:
+            put_on_our_kernels(copier(layer), implementation)
+        except (ValueError, TypeError, AttributeError) as error:  # as from another keras-hub
+            left[layer] = str(error)
     return converted
 
 
@@ -96,20 +101,6 @@ def shared_projections(exchanged: list[Any], copier: Copier) -> list[tuple[Any, 
         return was_copied or holders[id(weight)] > 1
 
     return [(x, role, dense) for x, role, dense in found if any(map(is_shared, dense.weights))]
-
-
-def path_of(layer: Any) -> str:
-    return str(layer.path or layer.name)
-
-
-def names_by_id(model: Any) -> dict[int, str]:
-    """Of its layers and its variables, Keras's and the backend's."""
-    names = {id(layer): path_of(layer) for layer in all_layers(model)}
-    for x in model.variables:
-        names[id(x)] = x.path
-        if is_backend_variable(x.value):
-            names[id(x.value)] = x.path
-    return names
 
 
 @register

@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_attention._backend.modes import on_tensorflow, tf
 
-Method = tuple[type, str]
+Method = tuple[Any, str]  # a class or a module, and a name in it
 
 STAND_INS: ContextVar[Mapping[Method, Any]] = ContextVar("stand-ins", default=MappingProxyType({}))
 USERS: Counter[Method] = Counter()
@@ -28,7 +28,7 @@ def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercepting(owner: type, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+def intercepting(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
     """Turns a call of `owner`'s method into `stand_in(method, self, *args, **kwargs)`.
 
     Other threads' calls pass through, and the last block to end puts the method back.

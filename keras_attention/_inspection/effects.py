@@ -1,6 +1,7 @@
 """What changes without each head."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._hooks.patching import intercepting
 from keras_attention._hooks.tap import Call
+from keras_attention._inspection.by_hand import Found, Place
 from keras_attention._inspection.listening import Choice, Listening
 from keras_attention._inspection.weights import MIXES_HEADS
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
@@ -23,10 +25,11 @@ def head_effects(
     """For each head, `measure(outputs)` without it, less `measure(outputs)` with it.
 
     A head is taken out by zeroing its mix, before the output projection. The model runs once for
-    each head, and is left as it was. Layers that have no heads are left out.
+    each head, and is left as it was. Layers that have no heads are left out. So is attention
+    written by hand whose weights have no axis of heads, and a warning names it.
 
     Args:
-        model: As in `attention_maps`, with multi-head layers of this package or of Keras.
+        model: As in `attention_maps`, with multi-head attention.
         inputs: As in `attention_maps`.
         measure: From the model's outputs to a number, such as a loss or one class's logit.
         layers: As in `attention_maps`.
@@ -44,6 +47,12 @@ def head_effects(
     if not callable(measure):
         checks.refuse("measure", "be a function from the model's outputs to a number", measure)
     listening, heads = Listening(model, inputs, layers), {}
+    by_hand: dict[str, Found] = {}
+
+    def note(key: str, found: Found) -> None:
+        by_hand.setdefault(key, found._replace(weights=lambda: None))  # which lets its tensors go
+        if found.heads is not None:
+            heads[key] = found.heads.size
 
     def measured(without: tuple[str, int] | None) -> np.ndarray:
         def stand_in(key: str, call: Call) -> Any:
@@ -63,11 +72,29 @@ def head_effects(
             with changing_the_mix(layer, lambda mix: silence(mix, -3)):
                 return call.run()
 
-        return to_floats(measure(listening.run(stand_in)))
+        def change(place: Place, x: Tensor) -> Tensor:
+            if without is None or (found := by_hand.get(without[0])) is None:
+                return x
+            return (
+                x * ops.cast(found.heads != without[1], dtype_of(x)) if place == found.place else x
+            )
+
+        result = to_floats(measure(listening.run(stand_in, note, change)))
+        if without and without[0] in by_hand and np.isnan(result).any() > np.isnan(whole).any():
+            raise ValueError(
+                f"A head of '{without[0]}' cannot be silenced: with weights of 0 the measure is "
+                "NaN, as when a layer divides them by their sum. Leave it out with `layers=[...]`."
+            )
+        return result
 
     whole = measured(None)
+    headless = [key for key, found in by_hand.items() if found.heads is None]
+    why = f"No head of {headless} can be silenced, as no axis of their weights is known as heads."
     if not heads:
-        checks.refuse("model", "call a multi-head attention layer, among those picked", model)
+        rule = "call a multi-head attention layer, among those picked"
+        checks.refuse("model", f"{rule}. {why[:-1]}" if headless else rule, model)
+    if headless:
+        warnings.warn(f"{why} They are left out.", stacklevel=2)
     return {
         key: np.array([measured((key, head)) - whole for head in range(count)])
         for key, count in heads.items()

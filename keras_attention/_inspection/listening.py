@@ -14,11 +14,13 @@ from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import check_model, required_arguments
 from keras_attention._hooks.keras_tap import KERAS_LAYERS, weighing_methods
 from keras_attention._hooks.tap import Call, Listener, listening, tapping
+from keras_attention._inspection.by_hand import Change, Finder, Found
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
 METHODS = ("call", "attend", "step", *WEIGHING_METHODS)
+ATTENTION_LAYERS = (AttentionBase, AttentionPooling, AttentionRNN, *KERAS_LAYERS)
 
 
 class Listening:
@@ -28,14 +30,13 @@ class Listening:
             checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
         self.model, self.inputs, self.paths, self.refusal = model, inputs, paths_below(model), ""
         inner = {layer.attention for layer in self.paths if isinstance(layer, AttentionRNN)}
+        # Only a run shows attention that is written by hand, so messages go by the classes' names.
         self.known = [
             path
             for layer, path in self.paths.items()
-            if isinstance(layer, (AttentionBase, AttentionPooling, AttentionRNN, *KERAS_LAYERS))
+            if (isinstance(layer, ATTENTION_LAYERS) or "Attention" in type(layer).__name__)
             and layer not in inner
         ]
-        if not self.known:
-            checks.refuse("model", "hold an attention layer, of this package or of Keras", model)
         self.choices = None if layers is None else self.read_choices(layers)
 
     def read_choices(self, layers: Any) -> list[str]:
@@ -49,28 +50,46 @@ class Listening:
         if not given or not all(
             x in paths or (isinstance(x, str) and x.rpartition(":")[0] in paths) for x in given
         ):
-            checks.refuse("layers", f"pick from {self.known}", layers)
+            checks.refuse("layers", f"pick from {self.known or [*self.paths.values()]}", layers)
         return [str(paths.get(x, x)) for x in given]
 
-    def run(self, stand_in: Callable[[str, Call], Any]) -> Any:
-        """The model's outputs, where each chosen call's result is `stand_in(key, call)`."""
+    def run(
+        self,
+        stand_in: Callable[[str, Call], Any],
+        by_hand: Callable[[str, Found], None],
+        change: Change | None = None,
+    ) -> Any:
+        """The model's outputs, where each chosen call's result is `stand_in(key, call)`.
+
+        `by_hand` is told of each chosen attention that is written by hand. `change` is `Finder`'s.
+        """
         calls, keys = Counter[str](), []
+
+        def key_if_chosen(layer: Any) -> str | None:
+            path = self.paths.get(layer, layer.name)
+            keys.append(key := f"{path}:{calls[path]}" if calls[path] else path)
+            calls[path] += 1
+            is_chosen = self.choices is None or any(covers(x, key) for x in self.choices)
+            return key if is_chosen else None
+
+        def found(attention: Found) -> None:
+            if (key := key_if_chosen(attention.place[0])) is not None:
+                by_hand(key, attention)
+
+        finder = Finder(found, change)
 
         def listener(muted: tuple[Any, ...]) -> Listener:
             """Calls of the `muted` layers are only parts of one that has been heard."""
 
             def heard(call: Call) -> Any:
                 inner = call.layer.attention if isinstance(call.layer, AttentionRNN) else None
-                with listening(listener((*muted, id(call.layer), id(inner)))):
+                with listening(listener((*muted, id(call.layer), id(inner)))), finder.paused():
                     return hear(call)
 
             return Listener(lambda layer, name: name in METHODS and id(layer) not in muted, heard)
 
         def hear(call: Call) -> Any:
-            path = self.paths.get(call.layer, call.layer.name)
-            keys.append(key := f"{path}:{calls[path]}" if calls[path] else path)
-            calls[path] += 1
-            if self.choices is not None and not any(covers(x, key) for x in self.choices):
+            if (key := key_if_chosen(call.layer)) is None:
                 return call.run()
             if is_traced():
                 self.refuse(
@@ -85,6 +104,7 @@ class Listening:
             with (
                 tapping(weighing_methods(self.paths)),
                 listening(listener(())),
+                finder.searching(),
                 keras.StatelessScope(),
             ):
                 outputs = call_on(self.model, self.inputs)
@@ -92,6 +112,12 @@ class Listening:
             if self.refusal:  # without the paragraph that each enclosing layer has added
                 raise ValueError(self.refusal) from None
             raise
+        if not keys and not any(isinstance(layer, ATTENTION_LAYERS) for layer in self.paths):
+            rule = (
+                "hold an attention layer, of this package or of Keras, or call a "
+                "`dot_product_attention`, or take a softmax over pairs that then mixes values"
+            )
+            checks.refuse("model", rule, self.model)
         for choice in self.choices or []:
             if not any(covers(choice, key) for key in keys):
                 checks.refuse("layers", f"pick from the layers that ran, {[*calls]}", choice)

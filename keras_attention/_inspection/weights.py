@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
+from keras import layers
 
 from keras_attention._backend.keras_private import WEIGHING_METHODS, unfused
 from keras_attention._backend.modes import is_ragged
 from keras_attention._backend.tensors import static_shape, wide_dtype
+from keras_attention._convert.hub import OnOurKernels
 from keras_attention._hooks.tap import ASKED_BY_LISTENER, Call, listening
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
@@ -23,8 +25,11 @@ def run_with_weights(call: Call) -> tuple[Any, Any]:
         weights = result[1] if isinstance(result, tuple) else result
         if weights is None and call.name == MIXES_HEADS:
             # Asking this very call for them would have changed the output of padded queries.
+            again = call._replace(layer=unfused(call.layer))
+            if isinstance(call.layer, OnOurKernels):  # whose own method never holds the weights
+                again = again._replace(method=getattr(layers.MultiHeadAttention, MIXES_HEADS))
             with listening(None):
-                _, weights = call._replace(layer=unfused(call.layer)).run()
+                _, weights = again.run()
         return result, weights
     if call.arguments.get("return_attention_scores"):
         return (result := call.run()), result[-1]

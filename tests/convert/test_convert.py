@@ -185,3 +185,32 @@ def test_refusals():
     ):
         with pytest.raises(ValueError, match=message):
             ka.convert(*arguments)
+
+
+def test_it_names_each_class_of_attention_that_it_leaves_once():
+    class WindowAttention(layers.Layer):
+        def call(self, x):
+            return x
+
+    class SelfAttention(layers.Layer):
+        """It only holds a layer that is converted."""
+
+        def build(self, shape):
+            self.inner = layers.MultiHeadAttention(2, 3)
+            self.inner.build(shape, shape)
+
+        def call(self, x):
+            return self.inner(x, x)
+
+    x = keras.Input((5, 8))
+    y = WindowAttention()(WindowAttention(name="window")(SelfAttention()(x)))
+    y = layers.AdditiveAttention()([layers.Attention()([y, y]), y])
+    with pytest.warns(UserWarning, match="class WindowAttention, and left 'window' and 1") as seen:
+        ka.convert(keras.Model(x, ka.AttentionPooling()(y)))
+    assert len(seen) == 1
+    assert "nothing" not in str(seen[0].message)
+
+
+def test_it_warns_if_it_converts_nothing():
+    with pytest.warns(UserWarning, match="converted nothing in 'plain'. It converts Keras's"):
+        ka.convert(keras.Sequential([keras.Input((3,)), layers.Dense(2)], name="plain"))

@@ -179,7 +179,7 @@ def test_refusals():
         (traced, normal(2, 5, 8), "inside a traced function"),
         (tf.Module(), IDS, "load the `.keras` file"),
         (keras.Sequential([ka.AttentionPooling()]), IDS, "be built"),
-        (stock, IDS, "hold an attention layer"),
+        (stock, normal(2, 5, 8), "hold an attention layer"),
         (block("block"), tf.data.Dataset.from_tensors(IDS), "one batch"),
     ):
         with pytest.raises(ValueError, match=re.escape(message)):

@@ -7,9 +7,12 @@ import sys
 from pathlib import Path
 
 FILES = [
+    "test_by_hand.py",
     "test_colab.py",
     "test_convert.py",
     "test_copies.py",
+    "test_hub_convert.py",
+    "test_hub_maps.py",
     "test_keras_layers.py",
     "test_keras_parity.py",
     "test_keras_private.py",

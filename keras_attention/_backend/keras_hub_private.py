@@ -1,0 +1,75 @@
+"""All use of keras-hub's private names. It is never imported: its classes are known by name.
+
+Each of these layers projects, turns by position and fills its cache in `call`, and then scores and
+mixes in `_compute_attention(query, key, value, attention_mask, ...)`.
+"""
+
+from typing import Any
+
+from keras_attention._backend.keras_private import projections, view
+from keras_attention._backend.tensors import Tensor
+
+ATTENTION_CLASSES = (
+    "CachedMultiHeadAttention",  # of GPT-2, BART and Whisper
+    "LlamaAttention",
+    "CachedMistralAttention",
+    "QwenAttention",
+    "CachedGemmaAttention",
+)
+SCORES_AND_MIXES = "_compute_attention"
+COMPUTING_METHODS = ("call", SCORES_AND_MIXES, "_masked_softmax", "_mask_sliding_window")
+
+
+def hub_class_of(layer: Any) -> type | None:
+    """The one of `ATTENTION_CLASSES` that `layer` is an instance of."""
+    of_hub = (x for x in type(layer).__mro__ if x.__module__.startswith("keras_hub."))
+    return next((x for x in of_hub if x.__name__ in ATTENTION_CLASSES), None)
+
+
+def overridden_methods(layer: Any) -> list[str]:
+    """Those that compute, and that a subclass or the layer itself has replaced."""
+    kind = hub_class_of(layer)
+    return [
+        name
+        for name in COMPUTING_METHODS
+        if name in vars(layer) or getattr(type(layer), name, None) is not getattr(kind, name, None)
+    ]
+
+
+def scale_of(layer: Any) -> float:
+    for name in ("_inverse_sqrt_key_dim", "_inv_norm_factor"):
+        if hasattr(layer, name):
+            return float(getattr(layer, name))
+    if layer.query_head_dim_normalize:
+        return float(layer.head_dim**-0.5)
+    return float((layer.hidden_dim // layer.num_query_heads) ** -0.5)
+
+
+def soft_cap_of(layer: Any) -> float | None:
+    return getattr(layer, "logit_soft_cap", None)
+
+
+def dropout_of_weights(layer: Any) -> Any:
+    """A `Dropout`, or None for Llama, Mistral and Qwen, whose `call` drops from the mix instead."""
+    if hasattr(layer, "_inv_norm_factor"):
+        return None
+    return layer.dropout_layer if hasattr(layer, "dropout_layer") else layer._dropout_layer
+
+
+def within_window(layer: Any, mask: Tensor, first_position: Tensor) -> Tensor:
+    """Qwen and Gemma add their window to the mask here. Mistral's block has done so already."""
+    if not getattr(layer, "use_sliding_window_attention", False):
+        return mask
+    return layer._mask_sliding_window(mask, cache_update_index=first_position)
+
+
+def with_window(layer: Any, size: int) -> Any:
+    """A view of the layer in which any window has this size."""
+    return view(layer, sliding_window_size=size)
+
+
+def input_shapes(layer: Any) -> list[tuple[int | None, ...]]:
+    """Of the tensors that its `call` takes by position."""
+    dense = projections(layer) or {"query": layer.query_dense}
+    roles = ("query", "value", "key") if hasattr(layer, "_inverse_sqrt_key_dim") else ("query",)
+    return [tuple(dense[role].get_build_config()["input_shape"]) for role in roles]

@@ -1,0 +1,158 @@
+"""keras-hub's attention layers on our kernels. Only the method that scores and mixes is replaced.
+
+The projections, the rotary positions and the cache stay keras-hub's, and so LoRA, quantization,
+`generate` and weight files work as they did.
+"""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention._backend import keras_hub_private as hub
+from keras_attention._backend.devices import on_accelerator
+from keras_attention._backend.keras_private import view
+from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
+from keras_attention._hooks.tap import tappable
+from keras_attention._layers.functions import IMPLEMENTATION, dot_product_attention
+
+FLASH_ATTENTION = {name: flag for flag, name in IMPLEMENTATION.items()}
+# The probe's mask: a text that is padded on the left, so that its first query reads nothing, and
+# one that is padded on the right.
+PROBE_MASK = np.tri(5, dtype="int32") * np.array([[[0, 1, 1, 1, 1]], [[1, 1, 1, 1, 0]]], "int32")
+PROBE_WINDOW = 3  # a real window is too long for a short probe to see
+
+
+class OnOurKernels:
+    """It comes before keras-hub's class among the bases of a converted layer."""
+
+    implementation: str
+    # A query that may read nothing gets zeros or the mean of the values. Which one keras-hub gives
+    # depends on the backend, on Keras's version and on dropout, so the probe finds out.
+    averages_empty_rows: bool
+
+    def _compute_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        training: bool | None = None,
+        cache_update_index: Tensor | None = None,
+    ) -> Any:
+        """All three are (batch, length, heads, width)."""
+        if key.shape[0] == 1 and query.shape[0] != 1:  # one memory serves every example
+            batch = ops.shape(query)[0]
+            key, value = (ops.broadcast_to(x, (batch, *ops.shape(x)[1:])) for x in (key, value))
+        mask = None
+        if attention_mask is not None:
+            start = 0 if cache_update_index is None else cache_update_index
+            mask = hub.within_window(self, ops.cast(attention_mask, "bool"), start)
+            while len(mask.shape) < 4:
+                mask = ops.expand_dims(mask, -3)
+        dropout = hub.dropout_of_weights(self) if training else None
+        mix = dot_product_attention(
+            query,
+            key,
+            value,
+            mask=mask,
+            scale=hub.scale_of(self),
+            flash_attention=FLASH_ATTENTION[self.implementation],
+            attn_logits_soft_cap=hub.soft_cap_of(self),
+            dropout=getattr(dropout, "rate", 0.0),
+            seed=getattr(dropout, "seed_generator", None),
+        )
+        if mask is None or not self.averages_empty_rows:
+            return mix
+        reads = ops.swapaxes(ops.any(mask, axis=-1, keepdims=True), 1, 2)
+        mean = ops.mean(value, axis=1, keepdims=True)
+        return ops.where(reads, mix, ops.repeat(mean, query.shape[2] // key.shape[2], axis=2))
+
+
+class MultiHeadOnOurKernels(OnOurKernels):
+    """`CachedMultiHeadAttention` has Keras's method, which the tap hears, and returns a pair."""
+
+    @tappable
+    def _compute_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        training: bool | None = None,
+    ) -> Any:
+        mix = getattr(OnOurKernels, hub.SCORES_AND_MIXES)
+        return mix(self, query, key, value, attention_mask, training), None
+
+
+@functools.cache
+def converted_class(kind: type) -> type:
+    """It has the name and the module of `kind`, so a file that holds it loads as keras-hub's."""
+    is_multi_head = issubclass(kind, keras.layers.MultiHeadAttention)
+    ours = MultiHeadOnOurKernels if is_multi_head else OnOurKernels
+    return type(kind)(kind.__name__, (ours, kind), {"__module__": kind.__module__})
+
+
+def put_on_our_kernels(layer: Any, implementation: str) -> None:
+    """Changes `layer` itself, or raises a `ValueError` that says why it stays as it is."""
+    if names := hub.overridden_methods(layer):
+        raise ValueError(
+            f"It is a {type(layer).__name__} with a `{names[0]}` of its own, which may compute "
+            "otherwise."
+        )
+    if not layer.built:
+        raise ValueError("It has never been called, so it cannot be compared with ours.")
+    if any(len(shape) != 3 for shape in hub.input_shapes(layer)):
+        raise ValueError("It attends over a grid.")
+    averages = next((x for x in (False, True) if agrees_on_probe(layer, x)), None)
+    if averages is None:
+        raise ValueError("On a random probe, its attention differs from what our kernels compute.")
+    become(layer, implementation, averages)
+
+
+def become(layer: Any, implementation: str, averages_empty_rows: bool) -> None:
+    object.__setattr__(layer, "__class__", converted_class(type(layer)))
+    vars(layer).update(implementation=implementation, averages_empty_rows=averages_empty_rows)
+
+
+def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
+    """Runs the layer's `call`, and compares the two methods at the place where it calls one.
+
+    They get random queries, keys and values there, as the layer's own weights could hide a fault.
+    """
+    theirs, ours = hub.with_window(layer, PROBE_WINDOW), hub.with_window(layer, PROBE_WINDOW)
+    become(ours, "plain", averages_empty_rows)
+    verdicts = []
+
+    def both(*args: Any, **kwargs: Any) -> Any:
+        results = []
+        for side in (theirs, ours):
+            rng = np.random.default_rng(0)
+
+            def scrambled(x: Any, rng: Any = rng) -> Any:
+                if len(getattr(x, "shape", ())) != 4:
+                    return x
+                return ops.cast(rng.standard_normal(x.shape, "float32"), dtype_of(x))
+
+            positional, named = keras.tree.map_structure(scrambled, (args, kwargs))
+            results.append(getattr(side, hub.SCORES_AND_MIXES)(*positional, **named))
+        verdicts.append(are_close(*(keras.tree.flatten(x)[0] for x in results)))
+        return results[0]
+
+    inputs = [
+        ops.zeros((*PROBE_MASK.shape[:2], shape[-1]), layer.compute_dtype)
+        for shape in hub.input_shapes(layer)
+    ]
+    probed = view(layer, **{hub.SCORES_AND_MIXES: both})
+    with keras.StatelessScope():
+        probed.call(*inputs, attention_mask=ops.convert_to_tensor(PROBE_MASK))
+    return verdicts == [True]
+
+
+def are_close(theirs: Tensor, ours: Tensor) -> bool:
+    # An accelerator rounds the products of float32 too.
+    is_coarse = "16" in dtype_of(theirs) or on_accelerator(theirs)
+    a, b = to_floats(theirs), to_floats(ours)
+    return a.shape == b.shape and bool(np.abs(a - b).max() < (0.05 if is_coarse else 1e-4))

@@ -1,0 +1,75 @@
+"""What `convert` warns of: each attention that it has left, and a copy that is not on its own."""
+
+from collections import defaultdict
+from typing import Any
+
+from keras import layers
+
+from keras_attention._backend.keras_private import all_layers
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._convert.hub import OnOurKernels
+from keras_attention._convert.references import is_backend_variable, links_to, package_of
+
+WHAT_IS_CONVERTED = (
+    "It converts Keras's `MultiHeadAttention` and `GroupQueryAttention`, and the attention of "
+    "keras-hub's GPT-2, BART, Whisper, Llama, Mistral, Qwen and Gemma."
+)
+
+
+def messages(model: Any, converted: Any, left: dict[Any, str]) -> list[str]:
+    """`left` has the layers of `model` that could not be converted, each with the reason."""
+    found = [f"`convert` left '{path_of(x)}' as it is. {reason}" for x, reason in left.items()]
+    for name, members in unknown_attention(converted, {type(x) for x in left}).items():
+        more = f" and {len(members) - 1} more" if len(members) > 1 else ""
+        found.append(
+            f"`convert` does not know the class {name}, and left '{path_of(members[0])}'{more} "
+            f"unchanged. {WHAT_IS_CONVERTED} In a layer of your own, call "
+            "`ka.ops.dot_product_attention` to use our kernels."
+        )
+    if not any(map(is_converted, all_layers(converted))):
+        why = found.pop() if found else WHAT_IS_CONVERTED
+        found.append(f"`convert` converted nothing in '{model.name}'. {why}")
+    for holder, original in links_to(names_by_id(model), converted).items():
+        found.append(
+            f"`convert` made a copy whose '{holder}' still reaches the original's '{original}', so "
+            "using or training the copy may use or train the original. A global name, a class's "
+            "closure or a function that is compiled already cannot be copied. Keep the layer or "
+            "weight in an attribute, and use it from there, as in `self.attention(x, x)`."
+        )
+    return found
+
+
+def is_converted(layer: Any) -> bool:
+    """By this call or by an earlier one."""
+    return isinstance(layer, OnOurKernels) or getattr(layer, "keras_masks", False) is True
+
+
+def unknown_attention(model: Any, already_named: set[type]) -> dict[str, list[Any]]:
+    """By class, the layers that are named like attention, and neither are nor hold a known one."""
+
+    def is_known(layer: Any) -> bool:
+        return (
+            isinstance(layer, AttentionBase | OnOurKernels)
+            or package_of(type(layer)) == "keras_attention"
+            or type(layer) in (layers.Attention, layers.AdditiveAttention, *already_named)
+        )
+
+    found = defaultdict(list)
+    for layer in all_layers(model):
+        if "Attention" in type(layer).__name__ and not any(map(is_known, all_layers(layer))):
+            found[type(layer).__name__].append(layer)
+    return found
+
+
+def path_of(layer: Any) -> str:
+    return str(layer.path or layer.name)
+
+
+def names_by_id(model: Any) -> dict[int, str]:
+    """Of its layers and its variables, Keras's and the backend's."""
+    names = {id(layer): path_of(layer) for layer in all_layers(model)}
+    for x in model.variables:
+        names[id(x)] = x.path
+        if is_backend_variable(x.value):
+            names[id(x.value)] = x.path
+    return names
