@@ -46,22 +46,51 @@ def head_effects(
     """
     if not callable(measure):
         checks.refuse("measure", "be a function from the model's outputs to a number", measure)
-    listening, heads = Listening(model, inputs, layers), {}
-    by_hand: dict[str, Found] = {}
+    silencer = Silencer(Listening(model, inputs, layers))
+    whole = to_floats(measure(silencer.outputs(without=None)))
+    headless = [key for key, found in silencer.by_hand.items() if found.heads is None]
+    why = f"No head of {headless} can be silenced, as their weights have no known axis of heads"
+    if not silencer.heads:
+        rule = "call a multi-head attention layer, among those picked"
+        checks.refuse("model", f"{rule}. {why}" if headless else rule, model)
+    if headless:
+        warnings.warn(f"{why}. They are left out.", stacklevel=2)
 
-    def note(key: str, found: Found) -> None:
-        by_hand.setdefault(key, found._replace(weights=lambda: None))  # which lets its tensors go
-        if found.heads is not None:
-            heads[key] = found.heads.size
+    def effect(key: str, head: int) -> np.ndarray:
+        result = to_floats(measure(silencer.outputs(without=(key, head))))
+        if key in silencer.by_hand and np.isnan(result).any() and not np.isnan(whole).any():
+            raise ValueError(
+                f"A head of '{key}' cannot be silenced: with weights of 0 the measure is NaN, as "
+                "when a layer divides them by their sum. Leave it out with `layers=[...]`."
+            )
+        return np.asarray(result - whole)
 
-    def measured(without: tuple[str, int] | None) -> np.ndarray:
+    return {
+        key: np.array([effect(key, head) for head in range(count)])
+        for key, count in [*silencer.heads.items()]
+    }
+
+
+class Silencer:
+    """Runs a model without one head. The first run, with every head, shows which there are."""
+
+    def __init__(self, listening: Listening) -> None:
+        self.listening = listening
+        self.heads: dict[str, int] = {}  # how many each key has
+        self.by_hand: dict[str, Found] = {}
+
+    def outputs(self, without: tuple[str, int] | None) -> Any:
+        silent_key, silent_head = without or ("", -1)
+        silent_by_hand = self.by_hand.get(silent_key)
+
+        def cleared(x: Tensor, heads: np.ndarray | None) -> Tensor:
+            return x * ops.cast(np.asarray(heads) != silent_head, dtype_of(x))
+
         def stand_in(key: str, call: Call) -> Any:
             def silence(mix: Tensor, axis: int) -> Tensor:
-                heads[key] = count = mix.shape[axis]
-                if without is None or without[0] != key:
-                    return mix
-                kept = np.arange(count).reshape(-1, *[1] * (-axis - 1)) != without[1]
-                return mix * ops.cast(kept, dtype_of(mix))
+                self.heads[key] = count = mix.shape[axis]
+                heads = np.arange(count).reshape(-1, *[1] * (-axis - 1))
+                return cleared(mix, heads) if key == silent_key else mix
 
             layer = call.layer.attention if isinstance(call.layer, AttentionRNN) else call.layer
             if call.name == MIXES_HEADS:
@@ -73,32 +102,16 @@ def head_effects(
                 return call.run()
 
         def change(place: Place, x: Tensor) -> Tensor:
-            if without is None or (found := by_hand.get(without[0])) is None:
+            if silent_by_hand is None or silent_by_hand.place != place:
                 return x
-            return (
-                x * ops.cast(found.heads != without[1], dtype_of(x)) if place == found.place else x
-            )
+            return cleared(x, silent_by_hand.heads)
 
-        result = to_floats(measure(listening.run(stand_in, note, change)))
-        if without and without[0] in by_hand and np.isnan(result).any() > np.isnan(whole).any():
-            raise ValueError(
-                f"A head of '{without[0]}' cannot be silenced: with weights of 0 the measure is "
-                "NaN, as when a layer divides them by their sum. Leave it out with `layers=[...]`."
-            )
-        return result
+        return self.listening.run(stand_in, self.note, change)
 
-    whole = measured(None)
-    headless = [key for key, found in by_hand.items() if found.heads is None]
-    why = f"No head of {headless} can be silenced, as no axis of their weights is known as heads."
-    if not heads:
-        rule = "call a multi-head attention layer, among those picked"
-        checks.refuse("model", f"{rule}. {why[:-1]}" if headless else rule, model)
-    if headless:
-        warnings.warn(f"{why} They are left out.", stacklevel=2)
-    return {
-        key: np.array([measured((key, head)) - whole for head in range(count)])
-        for key, count in heads.items()
-    }
+    def note(self, key: str, found: Found) -> None:
+        self.by_hand.setdefault(key, found._replace(weights=lambda: None))  # to free its tensors
+        if found.heads is not None:
+            self.heads[key] = found.heads.size
 
 
 def changing_the_mix(layer: AttentionBase, change: Callable[[Tensor], Tensor]) -> Any:

@@ -84,7 +84,7 @@ def rows_in_a_group(shape: tuple[int, ...], values: Tensor, mix: Tensor) -> int:
     if spare or not width or len(values.shape) < 3 or width not in tuple(values.shape):
         return 0
     groups, spare = divmod(size(values), keys * width)
-    if spare or not groups or rows % groups or groups % shape[0]:
+    if spare or not groups or rows % groups:
         return 0
     return rows // groups if rows > groups or shape[-2] == 1 else 0
 

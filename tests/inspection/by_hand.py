@@ -41,7 +41,7 @@ def with_a_sum(layer, q, k, v):
 
 def with_copies(layer, q, k, v):
     weights = ops.reshape(keras.activations.softmax(scores(q, k)), (-1, LENGTH, LENGTH))
-    weights = ops.copy(weights * CAUSAL.astype("float32"))
+    weights = ops.copy(ops.multiply(weights, CAUSAL.astype("float32")))
     return mixed(ops.reshape(weights, (-1, HEADS, LENGTH, LENGTH)), v)
 
 

@@ -77,6 +77,37 @@ def test_keras_hub_s_bert_converted_and_its_maps(check, tmp_path):
         check(tf.constant(maps), expected, ...)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("GPT2CausalLM", "distilbert/distilgpt2"),
+        ("Backbone", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    ],
+)
+def test_keras_hub_s_decoders_converted_and_their_maps(kind, name, check, tmp_path):
+    # keras-hub does not read a Llama's epsilon from its config, and takes its own default.
+    config = {"rms_norm_eps": 1e-6} if kind == "Backbone" else {}
+    model, _, batch = load(name, kind=transformers.AutoModelForCausalLM, **config)
+    ids, mask = (batch[x].numpy().astype("int32") for x in ("input_ids", "attention_mask"))
+    np.savez(tmp_path / "batch.npz", token_ids=ids, padding_mask=mask)
+    for file in ("config.json", "vocab.json", "merges.txt", "model.safetensors"):
+        folder = Path(hf_hub_download(name, file)).parent
+    command = [ROOT / ".venv-colab/bin/python", Path(__file__).with_name("hub_convert.py")]
+    subprocess.run([*command, kind, folder, tmp_path], check=True)
+    with torch.no_grad():
+        expected = model(**batch, output_attentions=True)
+    original = np.load(tmp_path / "original.npz")
+    check(tf.constant(original["logits"]), expected.logits.numpy(), mask > 0)
+    for side in ("original", "plain", "tiled"):
+        ours, maps = np.load(tmp_path / f"{side}.npz"), np.stack(expected.attentions)
+        off = np.abs(ours["logits"] - original["logits"]).max() / np.abs(original["logits"]).max()
+        print(
+            f" {side}: maps differ by {np.abs(ours['maps'] - maps).max():.1e}, logits by {off:.1e}"
+        )
+        check(tf.constant(ours["maps"]), maps, ...)
+        check(tf.constant(ours["logits"]), original["logits"], ...)
+
+
 @both_paths
 def test_gpt2_causal_attention_and_the_cache(implementation, check):
     model, _, batch = load("distilbert/distilgpt2", side="left")
