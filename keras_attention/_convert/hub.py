@@ -33,7 +33,7 @@ class OnOurKernels:
     # depends on the backend, on Keras's version and on dropout, so the probe finds out.
     averages_empty_rows: bool
 
-    def _compute_attention(
+    def score_and_mix(
         self,
         query: Tensor,
         key: Tensor,
@@ -41,7 +41,7 @@ class OnOurKernels:
         attention_mask: Tensor | None = None,
         training: bool | None = None,
         cache_update_index: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor:
         """All three are (batch, length, heads, width)."""
         if key.shape[0] == 1 and query.shape[0] != 1:  # one memory serves every example
             batch = ops.shape(query)[0]
@@ -71,6 +71,12 @@ class OnOurKernels:
         return ops.where(reads, mix, ops.repeat(mean, query.shape[2] // key.shape[2], axis=2))
 
 
+class DecoderOnOurKernels(OnOurKernels):
+    """The method of Llama, Mistral, Qwen and Gemma returns the mix alone."""
+
+    _compute_attention = OnOurKernels.score_and_mix
+
+
 class MultiHeadOnOurKernels(OnOurKernels):
     """`CachedMultiHeadAttention` has Keras's method, which the tap hears, and returns a pair."""
 
@@ -82,16 +88,15 @@ class MultiHeadOnOurKernels(OnOurKernels):
         value: Tensor,
         attention_mask: Tensor | None = None,
         training: bool | None = None,
-    ) -> Any:
-        mix = getattr(OnOurKernels, hub.SCORES_AND_MIXES)
-        return mix(self, query, key, value, attention_mask, training), None
+    ) -> tuple[Tensor, None]:
+        return self.score_and_mix(query, key, value, attention_mask, training), None
 
 
 @functools.cache
 def converted_class(kind: type) -> type:
     """It has the name and the module of `kind`, so a file that holds it loads as keras-hub's."""
     is_multi_head = issubclass(kind, keras.layers.MultiHeadAttention)
-    ours = MultiHeadOnOurKernels if is_multi_head else OnOurKernels
+    ours = MultiHeadOnOurKernels if is_multi_head else DecoderOnOurKernels
     return type(kind)(kind.__name__, (ours, kind), {"__module__": kind.__module__})
 
 
@@ -113,7 +118,7 @@ def put_on_our_kernels(layer: Any, implementation: str) -> None:
 
 
 def become(layer: Any, implementation: str, averages_empty_rows: bool) -> None:
-    object.__setattr__(layer, "__class__", converted_class(type(layer)))
+    object.__setattr__(layer, "__class__", converted_class(layer.__class__))
     vars(layer).update(implementation=implementation, averages_empty_rows=averages_empty_rows)
 
 
@@ -129,14 +134,8 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
     def both(*args: Any, **kwargs: Any) -> Any:
         results = []
         for side in (theirs, ours):
-            rng = np.random.default_rng(0)
-
-            def scrambled(x: Any, rng: Any = rng) -> Any:
-                if len(getattr(x, "shape", ())) != 4:
-                    return x
-                return ops.cast(rng.standard_normal(x.shape, "float32"), dtype_of(x))
-
-            positional, named = keras.tree.map_structure(scrambled, (args, kwargs))
+            # Each side gets its own, since on PyTorch Gemma scales the queries in place.
+            positional, named = with_random_heads((args, kwargs))
             results.append(getattr(side, hub.SCORES_AND_MIXES)(*positional, **named))
         verdicts.append(are_close(*(keras.tree.flatten(x)[0] for x in results)))
         return results[0]
@@ -149,6 +148,18 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
     with keras.StatelessScope():
         probed.call(*inputs, attention_mask=ops.convert_to_tensor(PROBE_MASK))
     return verdicts == [True]
+
+
+def with_random_heads(arguments: Any) -> Any:
+    """The same random numbers every time, in each (batch, length, heads, width) tensor."""
+    random = np.random.default_rng(0)
+
+    def replaced(x: Any) -> Any:
+        if len(getattr(x, "shape", ())) != 4:
+            return x
+        return ops.cast(random.standard_normal(x.shape, "float32"), dtype_of(x))
+
+    return keras.tree.map_structure(replaced, arguments)
 
 
 def are_close(theirs: Tensor, ours: Tensor) -> bool:

@@ -70,13 +70,13 @@ def test_generate_gives_the_same_text_from_the_copy_s_own_weights(name, compiled
         weight.assign(weight * np.nan)
     if not compiled:
         model.compile(sampler="greedy", run_eagerly=True)
-    queries, method = [], OnOurKernels._compute_attention
+    queries = []
 
-    def counted(layer, query, *args, **kwargs):
+    def counted(query, *args, **kwargs):
         queries.append(query.shape[1])
-        return method(layer, query, *args, **kwargs)
+        return ka.ops.dot_product_attention(query, *args, **kwargs)
 
-    monkeypatch.setattr(OnOurKernels, "_compute_attention", counted)
+    monkeypatch.setattr("keras_attention._convert.hub.dot_product_attention", counted)
     assert_close(model.generate(batch, stop_token_ids=None), expected, 0)
     assert 1 in queries
 
