@@ -38,13 +38,13 @@ def training_step(case: Case, converted: bool, xla: bool) -> Callable[[], list[A
     backbone.enable_lora(RANK)
     model = keras_hub.models.LlamaCausalLM(backbone, preprocessor=None)
     model = ka.convert(model) if converted else model
-    model.compile(keras.optimizers.SGD(1.0), weighted_metrics=None, jit_compile=xla)
+    model.compile(keras.optimizers.SGD(1.0), jit_compile=xla)
     ids = np.random.default_rng(0).integers(VOCABULARY, size=(case.batch, case.length + 1))
     batch = {"token_ids": ids[:, :-1], "padding_mask": np.ones_like(ids[:, :-1])}
     start = [weight.numpy() for weight in model.trainable_weights]
 
     def step() -> list[Any]:
-        loss = model.train_on_batch(batch, ids[:, 1:])
+        loss = model.train_on_batch(batch, ids[:, 1:], return_dict=True)["loss"]
         moves = (now.numpy() - x for now, x in zip(model.trainable_weights, start, strict=True))
         return [loss, *moves]
 
