@@ -13,6 +13,7 @@ FILES = [
     "test_copies.py",
     "test_hub_convert.py",
     "test_hub_maps.py",
+    "test_hub_generation.py",
     "test_keras_layers.py",
     "test_keras_parity.py",
     "test_keras_private.py",
