@@ -52,6 +52,7 @@ bench: $(READY) $(COLAB)/.ready
 	$(BIN)/python -m benchmarks.conversion
 	$(COLAB)/bin/python -m benchmarks.lora
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
+	PYTHONPATH=examples $(BIN)/python -m benchmarks.streams
 
 # In the Python that has Keras already, since that is where an accelerator has been set up.
 device:
@@ -60,7 +61,7 @@ device:
 	else $(MAKE) --silent $(READY) && $(BIN)/python -m benchmarks.device; fi
 
 parity: $(READY) $(COLAB)/.ready
-	$(COLAB)/bin/python -m pip install --quiet safetensors
+	$(COLAB)/bin/python -m pip install --quiet huggingface-hub safetensors
 	$(BIN)/python -m pip install --quiet -e ".[parity]"
 	$(BIN)/python -m pytest -s tests/parity/test_*.py
 

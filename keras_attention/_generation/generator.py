@@ -15,6 +15,7 @@ from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.layer import check_model
 from keras_attention._base.seeds import next_seed, read_seed
 from keras_attention._core.dropout import fold_in
+from keras_attention._generation.for_devices import exporting_for_devices
 from keras_attention._generation.language_model import LanguageModel, check_has_call
 from keras_attention._generation.options import (
     INPUTS_OF_EXPORTS,
@@ -31,7 +32,7 @@ from keras_attention._generation.searching import CallInputs
 from keras_attention._generation.step.inputs import Inputs, as_arrays, is_declared
 from keras_attention._generation.streaming import Stream
 from keras_attention._search.common import Texts
-from keras_attention._search.exporting import announce, exporting
+from keras_attention._search.exporting import announce
 from keras_attention._search.sampling import fresh_seed
 
 
@@ -236,7 +237,7 @@ class Generator:
             return texts.result._asdict()
 
         seeds = self._seeds(own._replace(temperature=1.0) if "temperature" in names else own)
-        with exporting(takes_strings=False):
+        with exporting_for_devices(has_a_loop=True):
             save_served(path, {"serving_default": traced(serve, signature)}, [self.model], [seeds])
 
     def _generate(

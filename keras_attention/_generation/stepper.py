@@ -20,6 +20,7 @@ from keras_attention._base.layer import check_model
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._generation.flat_cache import CacheLayout
+from keras_attention._generation.for_devices import exporting_for_devices
 from keras_attention._generation.language_model import check_has_call
 from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.derived import DerivedStep
@@ -27,7 +28,6 @@ from keras_attention._generation.step.inputs import Inputs, is_declared
 from keras_attention._generation.step.limits import FARTHEST_TRIAL, PROOF_LENGTHS, Limits
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
-from keras_attention._search.exporting import exporting
 
 ROOM = "cache_room"  # how many positions each row can take in all
 
@@ -175,7 +175,7 @@ class Stepper:
             others = {x.name: y for x, y in zip(model.other_specs, given, strict=False)}
             return self.init_cache(batch or given[-1], max_length, others)
 
-        with exporting(takes_strings=False):
+        with exporting_for_devices(has_a_loop=False):
             start = files.traced(init_cache, first)
         cache = start.get_concrete_function().structured_outputs
         targets = [model.specs[i] for i in model.targets]
@@ -191,7 +191,7 @@ class Stepper:
                 outputs = {f"output_{i}": x for i, x in enumerate(tree.flatten(outputs))}
             return {**outputs, **{f"next_{name}": x for name, x in new.items()}}
 
-        with exporting(takes_strings=False):
+        with exporting_for_devices(has_a_loop=False):
             signatures = {"init_cache": start, "step": files.traced(step, signature)}
         files.save_served(path, signatures, [model.layer], [])
 

@@ -10,6 +10,8 @@ from tests.generation.models import AGAIN, assert_same, summary
 from tests.helpers import assert_close
 from tests.installs.families import FAMILIES, GROUPED_HEADS, HEADS, family, hub, padded_batch
 
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .*T5MultiHeadAttention.* was passed an input")
+
 
 def logits_of(model, batch):
     output = model(batch)
@@ -55,7 +57,8 @@ def test_each_family_generates_as_it_is(name):
 
 OTHERS = {
     "a backbone": family(hub.LlamaBackbone, **GROUPED_HEADS),
-    "converted": lambda: ka.convert(FAMILIES["Mistral"]()),
+    "converted GPT-2": lambda: ka.convert(FAMILIES["GPT-2"]()),
+    "converted Mistral": lambda: ka.convert(FAMILIES["Mistral"]()),
     "Qwen with a window": lambda: FAMILIES["Qwen"](
         use_sliding_window_attention=True, sliding_window_size=4
     ),

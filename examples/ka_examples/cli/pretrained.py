@@ -92,7 +92,7 @@ def load_tensors(source: str) -> dict[str, np.ndarray]:
     """A large model comes in several files, which an index lists."""
     from safetensors.numpy import load_file
 
-    names, tensors = ["model.safetensors"], {}
+    names, tensors = ["model.safetensors"], dict[str, np.ndarray]()
     if not find(source, names[0]) and (index := find(source, f"{names[0]}.index.json")):
         with reading(index):
             names = sorted({*read_json(index)["weight_map"].values()})

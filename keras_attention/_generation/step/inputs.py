@@ -195,8 +195,9 @@ def built_inputs(layer: Any, by_name: bool) -> Nest:
     config, arguments = layer.get_build_config(), required_arguments(layer)
     shapes = config.get("input_shape") or built_shapes(layer)
     if len(arguments) > 1:
-        known = config.get("shapes_dict") or {f"{arguments[0]}_shape": config["input_shape"]}
-        shapes = {name: known.get(f"{name}_shape", (None, None)) for name in arguments}
+        named = config.get("shapes_dict", {}).items()
+        known = {key.rpartition("_")[0]: x for key, x in named} or {arguments[0]: shapes}
+        shapes = {name: known.get(name, (None, None)) for name in arguments}
         has_mask = any(name.endswith(MASK_ENDINGS) for name in arguments)
         shapes = shapes if by_name or has_mask else [*shapes.values()]
     reads_ids = not by_name or any(isinstance(x, keras.layers.Embedding) for x in all_layers(layer))
