@@ -41,6 +41,4 @@ def multiply_as_floats(matmul: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: 
     if not (is_traced() and kwargs.get("output_type") and getattr(b, "dtype", None) == tf.int8):
         return matmul(a, b, *args, **kwargs)
     dtype = kwargs.pop("output_type")
-    # Without the halving, the converter would take the casts back into the product.
-    halves = matmul(tf.cast(a, tf.float32) / 2, tf.cast(b, tf.float32), *args, **kwargs)
-    return tf.cast(2 * halves, dtype)
+    return tf.cast(matmul(tf.cast(a, tf.float32), tf.cast(b, tf.float32), *args, **kwargs), dtype)

@@ -193,7 +193,7 @@ class Stepper:
 
         with exporting_for_devices(has_a_loop=False):
             signatures = {"init_cache": start, "step": files.traced(step, signature)}
-        files.save_served(path, signatures, [model.layer], [])
+            files.save_served(path, signatures, [model.layer], [])
 
     def _fitted(self, length: Tensor) -> Tensor:
         """Proves the step for this `max_length`, and refuses one that the model cannot take."""

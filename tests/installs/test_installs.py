@@ -58,7 +58,7 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    parts = ["layers", "core", "decoding", "test_text.py", "test_inspection.py", "test_plotting.py"]
+    parts = "arguments base core layers search generation text inspection plotting".split()  # noqa: SIM905
     python("-m", "pytest", "-q", *(f"tests/{part}" for part in parts))
     python(*pip, "install", f"{wheel}[examples]", *floors("text", "plot", "examples"))
     run_a_copy_of_the_examples(python, tmp_path)

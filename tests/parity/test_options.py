@@ -35,14 +35,16 @@ def test_the_rules(size, length):
     assert_close(found, processed(theirs, length))
 
 
+@pytest.mark.parametrize("min_p", [0.0, 0.2])
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, 1.0), (50, 0.8), (5, 0.6), (12, 0.01)])
-def test_what_may_be_sampled(top_k, top_p):
+def test_what_may_be_sampled(top_k, top_p, min_p):
     theirs = [
         hf.TemperatureLogitsWarper(1.5),
         hf.TopKLogitsWarper(top_k),
         hf.TopPLogitsWarper(top_p),
+        hf.MinPLogitsWarper(min_p),
     ]
-    assert_close(Sampling.read(1.5, top_k, top_p).narrow(LOGITS), processed(theirs, 1))
+    assert_close(Sampling.read(1.5, top_k, top_p, min_p).narrow(LOGITS), processed(theirs, 1))
 
 
 @pytest.mark.parametrize("beams", [1, 3])

@@ -4,6 +4,7 @@ Run by `make parity`, which downloads about 1.3 GB of models.
 """
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 import keras_attention as ka
-from ka_examples.models import gpt2
+from ka_examples.models import gpt2, llama
 from tests.helpers import ROOT, assert_close, run_python
 from tests.parity.helpers import both_paths, linear_weights, loaded, record, through_the_cache
 
@@ -84,18 +85,21 @@ def test_keras_hub_s_bert_converted_and_its_maps(check, tmp_path):
         ("Backbone", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ],
 )
-def test_keras_hub_s_decoders_converted_and_their_maps(kind, name, check, tmp_path):
+def test_keras_hub_s_decoders_generating_converted_and_their_maps(kind, name, check, tmp_path):
     # keras-hub does not read a Llama's epsilon from its config, and takes its own default.
     config = {"rms_norm_eps": 1e-6} if kind == "Backbone" else {}
     model, _, batch = load(name, kind=transformers.AutoModelForCausalLM, **config)
     ids, mask = (batch[x].numpy().astype("int32") for x in ("input_ids", "attention_mask"))
     np.savez(tmp_path / "batch.npz", token_ids=ids, padding_mask=mask)
-    for file in ("config.json", "vocab.json", "merges.txt", "model.safetensors"):
-        folder = Path(hf_hub_download(name, file)).parent
-    command = [ROOT / ".venv-colab/bin/python", Path(__file__).with_name("hub_convert.py")]
-    subprocess.run([*command, kind, folder, tmp_path], check=True)
+    command = [ROOT / ".venv-colab/bin/python", Path(__file__).with_name("hub_decoder.py")]
+    subprocess.run([*command, kind, f"hf://{name}", tmp_path], check=True)
     with torch.no_grad():
         expected = model(**batch, output_attentions=True)
+    with torch.no_grad():
+        for row, own, found in zip(ids, mask, np.load(tmp_path / "texts.npy"), strict=True):
+            prompt = torch.tensor(row[own > 0][None]).long()
+            text = model.generate(prompt, max_new_tokens=24, do_sample=False)[0, prompt.shape[1] :]
+            assert found[: len(text)].tolist() == text.tolist()
     original = np.load(tmp_path / "original.npz")
     check(tf.constant(original["logits"]), expected.logits.numpy(), mask > 0)
     for side in ("original", "plain", "tiled"):
@@ -225,3 +229,59 @@ def test_every_setting_of_gpt2(setting, check, tmp_path):
     gpt2.load_weights(model, tensors)
     ids, real = np.array([[7, 3, 9, 1, 4]]), np.ones((1, 5), bool)
     check(model(ids), original(torch.tensor(ids)).logits.detach().numpy(), real)
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        ("Llama", {"num_key_value_heads": 1, "head_dim": 6, "tie_word_embeddings": True}),
+        ("Llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+        ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}}),
+        ("Mistral", {"num_key_value_heads": 2, "sliding_window": 3}),
+        ("Qwen2", {"num_key_value_heads": 1}),
+    ],
+    ids=str,
+)
+def test_the_settings_of_llama_type_models(family, setting, check, tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    config = getattr(transformers, f"{family}Config")(num_attention_heads=2, **sizes, **setting)
+    original = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for weight in original.parameters():
+        torch.nn.init.normal_(weight, std=0.4)
+    original.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    model = llama.build(
+        llama.read_config(json.loads((tmp_path / "config.json").read_text()), tensors)
+    )
+    llama.load_weights(model, tensors)
+    ids, real = np.array([[7, 3, 9, 1, 4, 8]]), np.ones((1, 6), bool)
+    check(model(ids), original(torch.tensor(ids)).logits.detach().numpy(), real)
+
+
+def test_the_chat_answers_three_turns_as_transformers_does():
+    model, tokenizer, _ = load(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", kind=transformers.AutoModelForCausalLM
+    )
+    questions = ["Name three colours.", "Now say them in French.", "Write a line about the first."]
+    messages, expected = [], ""
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        text = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0]
+        answer = tokenizer.decode(text[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+        expected += answer + "\n"
+    said = run_python(ROOT / "examples/chat.py", "--max-new-tokens=40", input="\n".join(questions))
+    assert said.stdout == expected
+
+
+@pytest.mark.parametrize("page", ["keras-hub.md", "migration.md", "inspection.md"])
+def test_the_manual_s_code_for_keras_hub(page, tmp_path):
+    """It is fenced as `py`, since the main environment, which runs the rest, has no keras-hub."""
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    code = (
+        "import keras_hub, keras_attention as ka\nfrom keras_attention import inspection\n" + code
+    )
+    subprocess.run([ROOT / ".venv-colab/bin/python", "-c", code], cwd=tmp_path, check=True)

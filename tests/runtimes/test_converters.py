@@ -1,12 +1,14 @@
 """LiteRT, with built-in operations alone, and ONNX: in their own interpreters."""
 
 import contextlib
+from unittest import mock
 
 import keras
 import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
+import tf2onnx.convert
 from ai_edge_litert.interpreter import Interpreter
 
 import keras_attention as ka
@@ -133,3 +135,67 @@ def test_a_generator_s_export_in_litert(make, beams, tmp_path):
         inputs = {x.name: np.array(prompts, "int32") for x in model.inputs}
         found, expected = run(**inputs), generator(inputs, 6)
         assert_close([found[name] for name in expected._fields], [*expected], 1e-4)
+
+
+def litert_of(folder, *optimizations):
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
+    converter.optimizations = [*optimizations]
+    return Interpreter(model_content=converter.convert())
+
+
+def onnx_of(folder, signature):
+    """As `python -m tf2onnx.convert --saved-model` does it."""
+    flags = ["--saved-model", folder, "--signature_def", signature, "--output", folder / "x.onnx"]
+    with mock.patch("sys.argv", ["tf2onnx", *map(str, flags)]):
+        tf2onnx.convert.main()
+    session = onnxruntime.InferenceSession(folder / "x.onnx")
+    names = [x.name for x in session.get_outputs()]
+    return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+@pytest.mark.parametrize(("runtime", "steps"), [("litert", None), ("onnx", 1), ("onnx", None)])
+def test_a_stepper_s_export(runtime, steps, tmp_path):
+    model, x = decoding.signal_model(), normal(2, 9, 3)
+    if (runtime, steps) == ("onnx", None):  # its loop over a chunk, without the slow rest
+        model = keras.Model(
+            signal := model.input, keras.layers.GRU(2, return_sequences=True)(signal)
+        )
+    ka.Stepper(model).export(tmp_path, max_length=4, steps=steps)
+    if runtime == "litert":
+        init_cache, step = map(litert_of(tmp_path).get_signature_runner, ("init_cache", "step"))
+    else:
+        init_cache, step = (onnx_of(tmp_path, name) for name in ("init_cache", "step"))
+    cache, outputs = init_cache(batch_size=np.array(2, "int32")), []
+    for chunk in np.split(x, 9 if steps else [1, 7], axis=1):
+        result = step(signal=chunk, **cache)
+        cache = {name: result[f"next_{name}"] for name in cache}
+        outputs.append(result["output_0"])
+    assert_close(np.hstack(outputs), model(x), 1e-4)
+
+
+def tied_model():
+    words, ids = keras.layers.ReversibleEmbedding(4000, 64), decoding.ids("ids")
+    return randomize(keras.Model(ids, words(keras.layers.Dense(64)(words(ids)), reverse=True)))
+
+
+def test_an_input_named_ids_in_onnx_and_a_tied_table_that_stays_int8_in_litert(tmp_path):
+    generator, ids = ka.Generator(tied_model(), None, pad_id=0), np.array([[3, 4]], "int32")
+    generator.export(tmp_path, max_new_tokens=3)
+    expected = generator(ids, 3)
+    assert_close(onnx_of(tmp_path, "serving_default")(input_ids=ids)["ids"], expected.ids)
+    small = litert_of(tmp_path, tf.lite.Optimize.DEFAULT)
+    tensors = [x for i in range(small.num_subgraphs()) for x in small.get_tensor_details(i)]
+    assert {x["dtype"] for x in tensors if x["shape"].prod() == 4000 * 64} == {np.int8}
+    found = small.get_signature_runner("serving_default")(ids=ids[:, :1])
+    assert found["ids"][0, 0] == generator(ids[:, :1], 1).ids[0, 0]
+
+
+def test_a_model_that_keras_has_quantized_steps_in_litert(tmp_path):
+    (model := tied_model()).quantize("int8")
+    ka.Stepper(model).export(tmp_path, max_length=4, batch_size=1)
+    small, ids = litert_of(tmp_path, tf.lite.Optimize.DEFAULT), np.array([[3, 4]], "int32")
+    cache = small.get_signature_runner("init_cache")()
+    found = small.get_signature_runner("step")(ids=ids, **cache)["output_0"]
+    assert np.abs(found - model(ids)).max() < 0.03 * np.abs(model(ids)).max()
+    tensors = [x for i in range(small.num_subgraphs()) for x in small.get_tensor_details(i)]
+    assert {x["dtype"] for x in tensors if x["shape"].prod() == 4000 * 64} == {np.int8}

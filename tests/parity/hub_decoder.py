@@ -1,4 +1,4 @@
-"""A pretrained decoder of keras-hub, converted. Run in Colab's environment, as `hub_bert.py` is."""
+"""A pretrained decoder of keras-hub. Run in Colab's environment, as `hub_bert.py` is."""
 
 import sys
 
@@ -11,6 +11,10 @@ from keras_attention._convert.hub import OnOurKernels
 kind, preset, folder = sys.argv[1:]
 batch = dict(np.load(f"{folder}/batch.npz"))
 original = getattr(keras_hub.models, kind).from_preset(preset, dtype="float32")
+generator = ka.Generator(original, None)
+np.save(f"{folder}/texts.npy", generator(batch, 24).ids)
+generator.summary(print_fn=(lines := []).append)
+assert "recomputed" not in lines[0] and "failed" not in lines[0], lines[0]  # noqa: PT018
 models = {"original": original, **{x: ka.convert(original, x) for x in ("plain", "tiled")}}
 for name, model in models.items():
     for block in getattr(model, "backbone", model).transformer_layers:
