@@ -13,6 +13,8 @@ from keras_attention._layers.alibi import ALiBi
 from keras_attention._layers.bahdanau import BahdanauAttention
 from keras_attention._layers.dot_product import ScaledDotProductAttention
 from keras_attention._layers.hashed_dropout import HashedDropout
+from keras_attention._layers.latent import LatentAttention
+from keras_attention._layers.linear.layer import LinearAttention
 from keras_attention._layers.luong import LuongAttention
 from keras_attention._layers.multi_head.layer import MultiHeadAttention
 from keras_attention._layers.pooling import AttentionPooling
@@ -40,6 +42,8 @@ __all__ = [
     "Generator",
     "HashedDropout",
     "KeyValueCache",
+    "LatentAttention",
+    "LinearAttention",
     "LocationSensitiveAttention",
     "LuongAttention",
     "MonotonicAttention",

@@ -21,6 +21,7 @@ from keras_attention import SearchResult
 from keras_attention._base.own_score import OwnScore
 from keras_attention._core import kernels, scores
 from keras_attention._core.kernels import costs
+from keras_attention._core.linear import chunked
 from keras_attention._generation.passes import Attempt, Passes
 from tests.sampling import covering
 
@@ -82,3 +83,9 @@ def small_tiles(monkeypatch):
 def small_budget(monkeypatch):
     """So that `auto` tiles the scores of 2 × 100 × 100 pairs, and not those of the usual inputs."""
     monkeypatch.setitem(costs.PLAIN_BYTES, "cpu", 2**14)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """So that short inputs span several chunks of linear attention."""
+    monkeypatch.setattr(chunked, "LONGEST_CHUNK", 4)

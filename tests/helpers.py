@@ -67,7 +67,12 @@ QUERY_KEY_LAYERS = {
     "multi_head": lambda **kw: ka.MultiHeadAttention(2, 13, value_dim=17, **kw),
     "multi_head_options": lambda **kw: ka.MultiHeadAttention(4, 6, **{**ALL_OPTIONS, **kw}),
     "multi_head_positions_tiled": lambda **kw: ka.MultiHeadAttention(
-        2, 6, **{**positions(2, kw.get("dtype")), "implementation": "tiled", **kw}
+        2,
+        6,
+        **{**positions(2, kw.get("dtype")), "use_sinks": True, "implementation": "tiled", **kw},
+    ),
+    "latent": lambda **kw: ka.LatentAttention(
+        2, 3, 13, **{"latent_dim": 9, "rotary_dim": 4, "query_latent_dim": 6, **kw}
     ),
     "bahdanau": lambda **kw: ka.BahdanauAttention(13, **kw),
     "bahdanau_tiled": lambda **kw: ka.BahdanauAttention(13, implementation="tiled", **kw),
@@ -84,6 +89,18 @@ STATEFUL_LAYERS = {
 }
 STATELESS_LAYERS = [*QUERY_KEY_LAYERS]
 QUERY_KEY_LAYERS |= STATEFUL_LAYERS
+LINEAR_LAYERS = {
+    "linear": lambda **kw: ka.LinearAttention(4, 6, 13, **{"num_key_heads": 2, **kw}),
+    "linear_channels": lambda **kw: ka.LinearAttention(2, 6, decay="channel", conv_size=2, **kw),
+    "linear_plain": lambda **kw: ka.LinearAttention(
+        2, 6, decay=None, delta_rule=False, conv_size=None, use_gate=False, scale=0.5, **kw
+    ),
+}
+
+
+def own_key(layer, key):
+    """`key`, for a layer that takes one apart from its values."""
+    return None if isinstance(layer, ka.LatentAttention) else key
 
 
 def normal(*shape, seed=0, dtype="float32"):

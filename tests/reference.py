@@ -12,6 +12,8 @@ def rotate(x, position, rotary):
     half = (rotary.width or len(x)) // 2
     pairs = np.arange(2 * half).reshape(half, 2).T if rotary.interleaved else np.arange(2 * half)
     first, second = pairs.reshape(2, half)
+    if np.ndim(position):  # one for each axis
+        position = np.repeat(position, rotary.sections)
     angles = position * rotary.base ** (-np.arange(half) / half)
     x, turned = x.copy(), (x[first] + 1j * x[second]) * np.exp(1j * angles)
     x[first], x[second] = turned.real, turned.imag
@@ -33,13 +35,42 @@ def bucket(offset, bias):
     return min(distance, exact) + passed + count * (bias.bidirectional and offset > 0)
 
 
+def has_sinks(layer):
+    return layer.get_config().get("use_sinks", False)
+
+
+def rms_norm(x, gain, epsilon=1e-6):
+    return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + epsilon) * gain
+
+
+def latent(layer, weights):
+    """As `mechanism`, with every key and value expanded."""
+    narrow = weights[:2] if layer.query_latent_dim else []
+    wq, wl, gain, wk, wv, wo = weights[len(narrow) :][:6]
+    plain, size = layer.key_dim, layer.latent_dim
+
+    def score(q, k, h, i, j):
+        q, k = (rms_norm(q @ narrow[0], narrow[1]) if narrow else q) @ wq[:, h], k @ wl
+        turned = rotate(q[plain:], i, layer.rotary) @ rotate(k[size:], j, layer.rotary)
+        return q[:plain] @ (rms_norm(k[:size], gain) @ wk[:, h]) + turned
+
+    return (
+        *wq.shape[1:],
+        score,
+        lambda v, h: rms_norm(v @ wl[:, :size], gain) @ wv[:, h],
+        lambda mixes: np.tensordot(np.array(mixes), wo, 2),
+    )
+
+
 def position_bias(layer, weights, head, i, j):
     given, total = layer.position_bias, 0.0
     for bias in given if isinstance(given, list) else [] if given is None else [given]:
         if isinstance(bias, ka.ALiBi):
             total -= slopes(bias.num_heads)[head] * abs(i - j)
         else:
-            total += weights[-1 - (layer.scale == "learned")][bucket(j - i, bias), head]
+            total += weights[-1 - (layer.scale == "learned") - has_sinks(layer)][
+                bucket(j - i, bias), head
+            ]
     return total
 
 
@@ -53,6 +84,8 @@ def mechanism(layer, weights, key_width):
     if isinstance(layer, ka.BahdanauAttention):
         w, u, b, v = weights[:4]
         return 1, len(v), lambda q, k, *_: v @ np.tanh(q @ w + k @ u + b), *single
+    if isinstance(layer, ka.LatentAttention):
+        return latent(layer, weights)
     if not isinstance(layer, ka.MultiHeadAttention):
         return 1, key_width, lambda q, k, *_: -np.sum(((q - k) * weights[0]) ** 2), *single
 
@@ -62,8 +95,8 @@ def mechanism(layer, weights, key_width):
     def score(q, k, h, i, j):
         q, k = q @ wq[:, h] + bq[h], k @ wk[:, h // group] + bk[h // group]
         if layer.qk_norm:
-            q = q / np.sqrt(np.mean(q**2) + 1e-6) * weights[8]
-            k = k / np.sqrt(np.mean(k**2) + 1e-6) * weights[9]
+            q = rms_norm(q, weights[8], layer.qk_norm_epsilon)
+            k = rms_norm(k, weights[9], layer.qk_norm_epsilon)
         if layer.rotary:
             q, k = rotate(q, i, layer.rotary), rotate(k, j, layer.rotary)
         return q @ k
@@ -92,6 +125,7 @@ def attention(
     causal=False,
     offset=0,
     real=True,
+    positions=None,
 ):
     """The output and the weights. `allowed` and `bias` have a heads axis.
 
@@ -121,11 +155,14 @@ def attention(
         position = i + offset[b]
         too_far = layer.sliding_window and abs(position - j) >= layer.sliding_window
         if allowed[b, h, i, j] and not too_far and not (causal and j > position):
-            s = capped(layer, factor * score(query[b, i], key[b, j], h, position, j))
+            turns = (position, j) if positions is None else positions[b, [i, j]]
+            s = capped(layer, factor * score(query[b, i], key[b, j], h, *turns))
             shares[b, h, i, j] = np.exp(
                 s + bias[b, h, i, j] + position_bias(layer, weights, h, position, j)
             )
     totals = shares.sum(-1, keepdims=True)
+    if has_sinks(layer):
+        totals = totals + np.exp(weights[-1 - (layer.scale == "learned")])[:, None, None]
     shares /= np.where(totals > 0, totals, 1)
     output = [
         [
@@ -134,7 +171,68 @@ def attention(
         ]
         for b in range(len(query))
     ]
-    return np.array(output), shares if isinstance(layer, ka.MultiHeadAttention) else shares[:, 0]
+    has_heads = isinstance(layer, ka.MultiHeadAttention | ka.LatentAttention)
+    return np.array(output), shares if has_heads else shares[:, 0]
+
+
+def linear_recurrence(query, key, value, log_decay=None, beta=None, state=None, *, delta_rule):
+    """One head of one example, without the scale: its outputs, and its last state."""
+    state = np.zeros((key.shape[1], value.shape[1])) if state is None else state
+    outputs = np.zeros(value.shape)
+    for t, (q, k, v) in enumerate(zip(query, key, value, strict=True)):
+        if log_decay is not None:
+            state = np.diag(np.exp(log_decay[t]) * np.ones(len(k))) @ state
+        strength = 1.0 if beta is None else beta[t]
+        if delta_rule:
+            state = (np.eye(len(k)) - strength * np.outer(k, k)) @ state
+        state = state + strength * np.outer(k, v)
+        outputs[t] = state.T @ q
+    return outputs, state
+
+
+def linear_attention(query, key, value, log_decay=None, beta=None, state=None, *, delta_rule):
+    """With the layout, and the default scale, of the function."""
+    batch, _, heads, width = value.shape
+    outputs, states = np.zeros(value.shape), np.zeros((batch, heads, key.shape[3], width))
+    for b, h in np.ndindex(batch, heads):
+        terms = [
+            None if x is None else np.asarray(x, "float64")[b, :, h * x.shape[2] // heads]
+            for x in (query, key, value, log_decay, beta)
+        ]
+        first = None if state is None else np.asarray(state, "float64")[b, h]
+        outputs[b, :, h], states[b, h] = linear_recurrence(*terms, first, delta_rule=delta_rule)
+    return outputs / np.sqrt(key.shape[3]), states
+
+
+def linear_layer(layer, x, weights=None):
+    """The output of a `LinearAttention`, then its heads' mixes and the values that they mix."""
+    given = iter(np.asarray(w, "float64") for w in weights or layer.get_weights())
+    x = np.asarray(x, "float64")
+
+    def silu(x):
+        return x / (1 + np.exp(-x))
+
+    def projected():
+        return np.tensordot(x, next(given), 1)
+
+    kernels = [next(given) for _ in range(3 if layer.conv_size else 0)]
+    log_rate, decay_bias = (next(given) if layer.decay else None for _ in range(2))
+    heads = [projected() for _ in range(3)]
+    for i, kernel in enumerate(kernels):
+        wide = np.pad(heads[i], ((0, 0), (len(kernel) - 1, 0), (0, 0), (0, 0)))
+        windows = [wide[:, t : t + len(kernel)] for t in range(x.shape[1])]
+        heads[i] = np.stack([(window * kernel).sum(axis=1) for window in windows], axis=1)
+    query, key, value = map(silu, heads)
+    query, key = (y / np.sqrt((y**2).sum(-1, keepdims=True) + 1e-6) for y in (query, key))
+    if layer.scale is not True:
+        query = query * (layer.scale or 1.0) * np.sqrt(layer.key_dim)
+    log_decay = None
+    if layer.decay:
+        log_decay = -np.exp(log_rate)[:, None] * np.logaddexp(0, projected() + decay_bias)
+    beta = 1 / (1 + np.exp(-projected())) if layer.delta_rule else None
+    mixes, _ = linear_attention(query, key, value, log_decay, beta, delta_rule=layer.delta_rule)
+    gate = silu(projected()) if layer.use_gate else 1.0
+    return np.tensordot(rms_norm(mixes, next(given)) * gate, next(given), 2), mixes, value
 
 
 def in_order(layer, weights, factor, queries, keys, allowed, bias, real):

@@ -67,6 +67,25 @@ def check_grids(axes: Axes | None, query: Shape, value: Shape, key: Shape) -> No
         refuse_shape("query", rule, query)
 
 
+def check_grid_positions(
+    axes: Axes | None, sections: Axes | None, positions: Any, query: Shape, value: Shape
+) -> None:
+    """For a grid that is given `positions`, or whose coordinates take their place."""
+    if not same_shape(query[1:-1], value[1:-1]):
+        rule = f"have the grid of `query`, {query}, as `positions` are those of both"
+        refuse_shape("value", rule, value)
+    _, along = split_axes(axes, len(query))
+    if positions is None:
+        if sections and len(sections) != len(along):
+            rule = f"have one entry for each of the attention axes, {along}. Or pass `positions`"
+            refuse("sections", rule, sections)
+        return
+    shape = static_shape(positions)
+    if len(shape) > len(query) or not same_shape(shape[1 : len(query) - 1], query[1:-1]):
+        rule = f"have the shape of `query`, {query}, without its width or with axes in its place"
+        refuse_shape("positions", rule, shape)
+
+
 def grid_weights_shape(axes: Axes | None, heads: int, query: Shape, value: Shape) -> Shape:
     """As in Keras: the axes that stay apart, the heads, the queries' axes and the keys'."""
     apart, along = split_axes(axes, len(query))
@@ -101,10 +120,18 @@ class Folding:
             attention_bias=self.pairwise("attention_bias", asked.attention_bias),
             segment_ids=tuple(map(self.sequence, ids)) if is_pair(ids) else self.sequence(ids),
             query_offset=offset,
+            positions=self.sequence(asked.positions),
         )
         if memory.key is memory.value:
             memory = memory._replace(key=None)
         return asked, MemoryArguments(*map(self.sequence, memory))
+
+    def coordinates(self) -> Tensor:
+        """(1, length, axes): where each folded query lies along each attention axis."""
+        sizes = self.groups[2]
+        place = ops.arange(math.prod(sizes), dtype="int32")
+        each = [place // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
+        return ops.expand_dims(ops.stack(each, axis=1), 0)
 
     def sequence(self, x: Any) -> Tensor | None:
         if x is None:

@@ -1,8 +1,10 @@
 """What one query-key layer takes, and the checks of a call against that."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.positions import check_positions
 from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._arguments.segments import check_segments
 from keras_attention._backend.modes import is_ragged
@@ -15,6 +17,7 @@ class Expected:
 
     heads: int | None  # None if the weights have no heads axis
     heads_in_inputs: bool  # whether inputs may be (batch, heads, length, width)
+    takes_positions: bool  # whether the projections read them
     query_width: int | None = None  # each is known once the layer is built
     value_width: int | None = None
     key_width: int | None = None
@@ -37,7 +40,26 @@ class Expected:
     ) -> None:
         if self.heads_in_inputs:
             inputs.check_heads(static_shape(queries.query), *memory.shapes)
-        self.check_queries(queries, self.check_memory(memory), positional)
+        value = self.check_memory(memory)
+        self.check_queries(queries, value, positional)
+        query = self.as_sequence(static_shape(queries.query))
+        if queries.positions is not None and not same_shape(query[1:-1], value[1:-1]):
+            rule = (
+                f"have the length of `query`, {query}, as `positions` are those of both. For "
+                "cross-attention, give `prepare` and `attend` their own"
+            )
+            checks.refuse_shape("value", rule, value)
+
+    def check_positions(self, positions: Any, of: Shape) -> None:
+        if positions is None:
+            return
+        if not self.takes_positions:
+            raise ValueError(
+                "`positions` would change nothing, as this layer has no rotary positions. Give it "
+                "`rotary`, or in a subclass pass `uses_positions=True`. Masks, windows and "
+                "position biases always count from `query_offset`."
+            )
+        check_positions(positions, of)
 
     def check_step(self, queries: QueryArguments, new: MemoryArguments, cache: Shape) -> None:
         if is_ragged(queries.query):
@@ -85,6 +107,7 @@ class Expected:
             inputs.check_pairwise("attention_bias", given.attention_bias, scores, bool(heads))
         if given.segment_ids is not None:
             check_segments(given.segment_ids, batch, *scores[2:])
+        self.check_positions(given.positions, (batch, *query[1:]))
         if given.query_offset is not None:
             inputs.check_offset(given.query_offset, batch)
         elif one_step and (positional or given.use_causal_mask):

@@ -98,6 +98,22 @@ def check_heads(query: Shape, value: Shape, key: Shape) -> None:
         refuse_shape("value", f"{rule} {query[1]}", value)
 
 
+def check_split_in_heads(**named: Tensor) -> None:
+    """For the inputs of the functions in `ka.ops`."""
+    for name, x in named.items():
+        if len(x.shape) != 4 or None in x.shape[2:]:
+            rule = "have shape (batch, length, heads, width), with known heads and width"
+            refuse_shape(name, rule, x.shape)
+
+
+def common_dtype(*tensors: Tensor) -> str:
+    """Their own if they share a floating-point one, and else float32 or wider."""
+    dtypes = {dtype_of(x) for x in tensors}
+    if len(dtypes) == 1 and is_floating(tensors[0]):
+        return dtypes.pop()
+    return "float64" if "float64" in dtypes else "float32"
+
+
 def check_is_mask(name: str, mask: Tensor) -> None:
     if is_floating(mask):
         raise ValueError(not_a_mask(f"`{name}`", f"{name}.dtype={dtype_of(mask)}"))

@@ -52,6 +52,14 @@ class QueryArguments(NamedTuple):
     use_causal_mask: bool = False
     return_attention_scores: bool = False
     training: bool | None = None
+    positions: Tensor | None = None
+
+    def by_name(self) -> dict[str, Any]:
+        """For `call` or `attend`. An override of either may be older than `positions`."""
+        named = self._asdict()
+        if self.positions is None:
+            del named["positions"]
+        return named
 
     def result(self, output: Tensor, weights: Tensor, mask: Tensor | None, has_heads: bool) -> Any:
         """The output in the query's form (one step, ragged or masked), then any weights."""
@@ -71,5 +79,7 @@ class QueryArguments(NamedTuple):
 def split_arguments(call: Any, args: Any, kwargs: Any) -> tuple[QueryArguments, MemoryArguments]:
     """Those that a query-key layer's `call` would get."""
     given = dict(zip(inspect.signature(call).parameters, args, strict=False), **kwargs)
+    if not call.__module__.startswith("keras_attention."):
+        given.pop("positions", None)  # an override may have that name for something of its own
     named = {name: given[name] for name in QueryArguments._fields if name in given}
     return QueryArguments(**named), MemoryArguments(*map(given.get, MemoryArguments._fields))

@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.portable import per_key, per_query
+from keras_attention._backend.portable import per_key, per_query, pick, places
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
@@ -55,3 +55,33 @@ def read_segments(ids: Any, queries: Tensor, keys: Tensor) -> Segments:
     )
     dtype = "int64" if any("64" in dtype_of(x) for x in (of_queries, of_keys)) else "int32"
     return Segments(per_query(ops.cast(of_queries, dtype)), per_key(ops.cast(of_keys, dtype)))
+
+
+def check_own_segments(ids: Any, batch: int | None, length: int | None) -> None:
+    """For a layer that has one sequence, and so takes no pair."""
+    if ids is None:
+        return
+    if is_pair(ids):
+        checks.refuse(NAME, "be one tensor, (batch, length), and no pair", type(ids))
+    check_segments(ids, batch, length, length)
+
+
+def document_starts(ids: Any, mask: Tensor | None, batch: Tensor, length: Tensor) -> Tensor:
+    """(batch, length): True where the id is not that of the real position before."""
+    ids = sides(ids)[0]
+    ids = ops.broadcast_to(ops.reshape(ids, (ops.shape(ids)[0], length)), (batch, length))
+    if mask is not None:
+        ids = pick(ids, last_real(mask))
+    return ops.not_equal(ids, ops.concatenate([ids[:, :1], ids[:, :-1]], axis=1))
+
+
+def last_real(mask: Tensor) -> Tensor:
+    """For each position, the last real one up to it. Padding on the left gets the first."""
+    batch, length = ops.shape(mask)
+    real, place = ops.cast(mask, "int32"), places(length)
+    so_far = ops.cumsum(real, axis=1)
+    # A scatter sorts the positions, with the real ones first.
+    rank = ops.where(mask, so_far - 1, ops.sum(real, axis=1, keepdims=True) + place - so_far)
+    slots = ops.reshape(rank + ops.transpose(places(batch)) * length, (-1, 1))
+    in_order = ops.scatter(slots, ops.reshape(place + 0 * real, (-1,)), (batch * length,))
+    return pick(ops.reshape(in_order, (batch, length)), ops.maximum(so_far - 1, 0))

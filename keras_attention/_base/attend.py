@@ -1,9 +1,11 @@
 """The middle of a call: from projected queries, keys and values to the mix and the weights."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_attention._arguments.checks import refuse_shape
 from keras_attention._backend.tensors import Tensor, dtype_of, widen
+from keras_attention._core.attention import attention, with_sinks
 from keras_attention._core.dropout import Dropout
 from keras_attention._core.kernels import kernel_for
 from keras_attention._core.problem import Modifier, Problem, Score
@@ -18,6 +20,10 @@ class Attend(NamedTuple):
     dropout: Dropout | None = None
     implementation: str = "plain"
     needs_weights: bool = False
+    sinks: Tensor | None = None  # (heads,)
+    own: Callable[..., tuple[Tensor, Tensor]] | None = None  # a layer's own `attend_heads`
+    is_whole_call: bool = False  # or else the memory is a cache, or was prepared
+    only_scores: bool = False  # whether the scores come back in place of the weights
     # The queries before their projection, with zeros for padding, and what is known of them.
     query: Tensor = None
     query_mask: Tensor | None = None
@@ -25,8 +31,16 @@ class Attend(NamedTuple):
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor | None) -> tuple[Tensor, Tensor]:
         """All are (batch, heads, length, width). The weights may be None unless they are needed."""
+        if self.own is not None:
+            # The scale goes by these queries, whatever `own` makes of them.
+            scale = query.shape[-1] ** -0.5 if self.scale is True else self.scale
+            return self.own(self._replace(own=None, scale=scale), query, key, value)
         problem = self.problem(query, key, value)
-        return kernel_for(problem, self.implementation).run(problem, self.implementation)[:2]
+        if self.only_scores:
+            scores = problem.score(widen(problem.query), widen(problem.key))
+            return attention(problem, scores).mix, scores
+        result = kernel_for(problem, self.implementation).run(problem, self.implementation)
+        return (result if self.sinks is None else with_sinks(result, self.sinks))[:2]
 
     def problem(self, query: Tensor, key: Tensor, value: Tensor | None) -> Problem:
         score, value = self.score, key if value is None else value
@@ -39,4 +53,5 @@ class Attend(NamedTuple):
         if self.scale is not None:
             factor = key.shape[-1] ** -0.5 if self.scale is True else self.scale
             score, query = score.scaled(query, factor)
-        return Problem(query, key, value, score, self.modifiers, self.dropout, self.needs_weights)
+        needs = {"needs_weights": self.needs_weights, "needs_log_sum_exp": self.sinks is not None}
+        return Problem(query, key, value, score, self.modifiers, self.dropout, **needs)

@@ -19,7 +19,6 @@ from keras_attention._backend.tensors import (
     dynamic_shape,
     static_shape,
     wide_dtype,
-    widen,
 )
 from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
 from keras_attention._base.layer import Layer, require_built
@@ -30,7 +29,7 @@ from keras_attention._base.scale import check_scale
 from keras_attention._base.seeds import read_seed_option
 from keras_attention._core.heads import join_heads, split_heads
 from keras_attention._core.kernels import IMPLEMENTATIONS
-from keras_attention._core.positions import positions
+from keras_attention._core.positions import positions as count_from_zero
 from keras_attention._core.scores import DotProduct
 from keras_attention._hooks.tap import tappable
 
@@ -39,8 +38,8 @@ class AttentionBase(Layer):
     """Attention of your own. Write the parts that differ, and get all the rest.
 
     For a new score, write `score`. For a whole mechanism, pass `num_heads` and write any of
-    `project_query`, `project_memory`, `score_heads` and `project_output`. Masks, dropout, the
-    tiled path, the cache, maps and `Generator` come with this class.
+    `project_query`, `project_memory`, `score_heads`, `attend_heads` and `project_output`. Masks,
+    dropout, the tiled path, the cache, maps and `Generator` come with this class.
 
     A subclass with weights creates them in `build(query_shape, value_shape, key_shape=None)`,
     which ends by calling the same method of this class.
@@ -55,11 +54,12 @@ class AttentionBase(Layer):
         implementation: `"plain"`, or, if each score depends on its own query and key alone,
             `"tiled"` (linear memory) or `"auto"`.
         seed: Seeds dropout.
-        num_heads: The number of query heads. Passing it turns the four methods on. With
+        num_heads: The number of query heads. Passing it turns the five methods on. With
             `"inputs"`, the inputs may bring their own: (batch, heads, length, width).
         heads_axis: With `num_heads=1`, `False` leaves that axis out of the returned weights.
         uses_positions: Set it if the projections read `positions`. A single step's query is then
             refused unless it comes with its `query_offset`.
+        use_sinks: Gives each head a learned logit that joins the softmax and has no value.
 
     Examples:
         >>> class Nearest(ka.AttentionBase):
@@ -84,6 +84,7 @@ class AttentionBase(Layer):
         num_heads: int | str | None = None,
         heads_axis: bool = True,
         uses_positions: bool = False,
+        use_sinks: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -99,6 +100,7 @@ class AttentionBase(Layer):
             num_heads,
             heads_axis,
             uses_positions,
+            use_sinks,
             position_bias,
             implementation,
         )
@@ -135,19 +137,14 @@ class AttentionBase(Layer):
             )
         require_built(self, "score", query, key)
         query, key = (ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key))
-        value = ops.zeros(
-            (*ops.shape(key)[:-1], mechanism.expected.value_width), self.compute_dtype
-        )
-        heads = mechanism.methods.project_query(self, query, positions(ops.shape(query)[-2]))
-        keys, _ = mechanism.methods.project_memory(self, key, value, positions(ops.shape(key)[-2]))
-        scores = mechanism.score(self)(widen(heads), widen(keys))
+        scores = mechanism.scores_of(self, query, key)
         return scores if mechanism.expected.heads_of(query.shape) else ops.squeeze(scores, 1)
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
         """From (batch, queries, width) to (batch, heads, queries, a head's width).
 
-        `positions` is int32, (batch or 1, 1, queries, 1), as a `Rotary` takes it. By default, the
-        query's features are divided among the heads.
+        `positions` is int32, (batch or 1, 1, queries, axes), as a `Rotary` takes it. By default,
+        the query's features are divided among the heads.
         """
         return split_heads(query, self._base_mechanism.heads)
 
@@ -169,6 +166,18 @@ class AttentionBase(Layer):
         Both arrive as float32 or wider, with the same number of heads. By default, the dot product.
         """
         return DotProduct()(query, key)
+
+    def attend_heads(
+        self, attend: Any, query: Tensor, key: Tensor, value: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The step between the projections: returns each head's mix, and the weights.
+
+        By default it is `attend(query, key, value)`, which applies this call's masks, scale and
+        dropout. Override it to change what goes in or comes out. `attend.is_whole_call` is False
+        where the keys come from a cache or from `prepare`. `scale=True` goes by the width of
+        `query` as it arrives here.
+        """
+        return attend(query, key, value)
 
     def project_output(self, mix: Tensor, query: Tensor) -> Tensor:
         """From each head's mix, (batch, heads, queries, width), to (batch, queries, width).
@@ -204,6 +213,7 @@ class AttentionBase(Layer):
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
         segment_ids: Any = None,
+        positions: Tensor | None = None,
     ) -> Any:
         """For each query, a weighted average of the values.
 
@@ -228,6 +238,8 @@ class AttentionBase(Layer):
             query_offset: The first query's position: an integer, or one for each example.
             segment_ids: Integers, (batch, length), or a pair of those for queries and for keys. A
                 query reads only keys of its own id.
+            positions: Integers, (batch, length) or (batch, length, axes). In self-attention they
+                replace the count from 0 in the rotary angles, and nowhere else.
 
         Returns:
             The output, of the query's rank, and if asked for the weights: (batch, queries, keys),
@@ -246,15 +258,17 @@ class AttentionBase(Layer):
             use_causal_mask=use_causal_mask,
             return_attention_scores=return_attention_scores,
             training=training,
+            positions=positions,
         )
         memory = MemoryArguments(value, key, value_mask, key_mask)
         mechanism.expected.check_call(asked, memory, mechanism.is_positional(self))
         key, value, key_mask = memory.read(self.compute_dtype)
-        attend = mechanism.read(self, asked, key, key_mask)
+        attend = mechanism.read(self, asked, key, key_mask)._replace(is_whole_call=True)
+        keys_at = count_from_zero(dynamic_shape(key)[-2]) if positions is None else attend.positions
 
         # Project, attend, project.
         queries = methods.project_query(self, attend.query, attend.positions)
-        keys, values = methods.project_memory(self, key, value, positions(dynamic_shape(key)[-2]))
+        keys, values = methods.project_memory(self, key, value, keys_at)
         mix, weights = attend(queries, keys, values)
         output = methods.project_output(self, mix, attend.query)
         return mechanism.result(self, asked, attend, output, weights)
@@ -266,18 +280,20 @@ class AttentionBase(Layer):
         mask: Tensor | None = None,
         *,
         key_offset: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> PreparedMemory:
         """Projects a memory once, for any number of calls of `attend`.
 
         `key_offset` is the first key's position, for a part that is to join a longer memory.
+        `positions` are the keys' own, as in a call, and replace that count.
         """
-        require_built(self, "prepare", value, key, mask)
+        require_built(self, "prepare", value, key, mask, positions)
         mechanism = self._base_mechanism
-        inputs.check_padding_mask(
-            "mask", mask, mechanism.expected.check_memory(MemoryArguments(value, key))
-        )
+        shape = mechanism.expected.check_memory(MemoryArguments(value, key))
+        inputs.check_padding_mask("mask", mask, shape)
+        mechanism.expected.check_positions(positions, shape)
         given = MemoryArguments(value, key, inputs.mask_of(value, mask), inputs.mask_of(key, mask))
-        return mechanism.prepare(self, given, key_offset)
+        return mechanism.prepare(self, given, key_offset, given_positions=positions)
 
     @tappable
     def attend(
@@ -293,9 +309,10 @@ class AttentionBase(Layer):
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
         segment_ids: Any = None,
+        positions: Tensor | None = None,
         attention_fn: Callable[..., tuple[Tensor, Tensor]] | None = None,
     ) -> Any:
-        """Equals a full call on the memory that `prepare` was given.
+        """Equals a full call on the memory that `prepare` was given. `positions` are the queries'.
 
         `attention_fn(attend, queries, keys, values)` replaces the step between the projections,
         and returns `(mix, weights)`. `attend(queries, keys, values)` is that step itself, with this
@@ -313,6 +330,7 @@ class AttentionBase(Layer):
             use_causal_mask=use_causal_mask,
             return_attention_scores=return_attention_scores,
             training=training,
+            positions=positions,
         )
         mechanism.layout(self).check("prepared", "prepare", memory)
         mechanism.expected.check_queries(
@@ -360,6 +378,7 @@ class AttentionBase(Layer):
         value: Tensor | None = None,
         key: Tensor | None = None,
         value_mask: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> tuple[Any, ...]:
         """Causal self-attention for the next positions: returns `(output, cache)`.
 
@@ -378,6 +397,8 @@ class AttentionBase(Layer):
             value: The values of the same positions, if they are not `x`.
             key: Their keys, if they are not the values.
             value_mask: The mask of those two, if it is not `mask`.
+            positions: Those of these steps alone, as in a call. By default they count on from the
+                number of steps that the cache has taken.
         """
         require_built(self, "step", x, cache, mask, attention_bias, segment_ids, value, key)
         mechanism, cache = self._base_mechanism, KeyValueCache.read(cache)
@@ -390,6 +411,7 @@ class AttentionBase(Layer):
             use_causal_mask=True,
             return_attention_scores=return_attention_scores,
             training=training,
+            positions=positions,
         )
         new = MemoryArguments(
             x if value is None else value, key, mask if value_mask is None else value_mask
@@ -397,9 +419,8 @@ class AttentionBase(Layer):
         mechanism.layout(self).check("cache", "init_cache", cache)
         mechanism.expected.check_step(asked, new, tuple(cache.mask.shape))
 
-        view = CacheView(
-            cache, mechanism.prepare(self, new, cache.index, False), self.sliding_window
-        )
+        added = mechanism.prepare(self, new, cache.index, False, given_positions=positions)
+        view = CacheView(cache, added, self.sliding_window)
         asked = asked._replace(
             attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
         )
@@ -443,6 +464,7 @@ class AttentionBase(Layer):
             "soft_cap": self.soft_cap,
             "sliding_window": self.sliding_window,
             "position_bias": mechanism.biases.get_config(),
+            "use_sinks": mechanism.use_sinks or None,
             "implementation": self.implementation if mechanism.may_tile else None,
         }
         config |= {name: value for name, value in optional.items() if value is not None}

@@ -1,5 +1,6 @@
 """What `AttentionBase` keeps to itself: whose projections run, their shapes, and a call's masks."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -8,11 +9,19 @@ from keras import ops
 
 from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.expected import Expected
+from keras_attention._arguments.positions import read_positions
 from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._arguments.segments import read_segments
 from keras_attention._backend.keras_private import sublayers
 from keras_attention._backend.portable import per_key, per_query
-from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, infer_shapes, wide_dtype
+from keras_attention._backend.tensors import (
+    Shape,
+    Tensor,
+    dynamic_shape,
+    infer_shapes,
+    static_shape,
+    wide_dtype,
+)
 from keras_attention._base.attend import Attend
 from keras_attention._base.held_biases import HeldBiases
 from keras_attention._base.layer import freeze_parts
@@ -20,6 +29,7 @@ from keras_attention._base.memory import Layout, PreparedMemory
 from keras_attention._base.own_score import OwnScore
 from keras_attention._base.scale import LearnedScale
 from keras_attention._base.seeds import draw_dropout
+from keras_attention._base.sinks import Sinks
 from keras_attention._core.heads import transposed
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.modifiers import Band, Bias, Mask, SoftCap
@@ -29,7 +39,13 @@ from keras_attention._core.substitution import CurrentWeights
 
 FROM_INPUTS = "inputs"
 # The methods that make a mechanism, with how many arguments each takes after `self`.
-METHODS = {"project_query": 2, "project_memory": 3, "score_heads": 2, "project_output": 2}
+METHODS = {
+    "project_query": 2,
+    "project_memory": 3,
+    "score_heads": 2,
+    "attend_heads": 4,
+    "project_output": 2,
+}
 
 
 class Mechanism:
@@ -42,6 +58,7 @@ class Mechanism:
         num_heads: int | str | None,
         heads_axis: bool,
         uses_positions: bool,
+        use_sinks: bool,
         position_bias: Any,
         implementation: str,
     ) -> None:
@@ -55,11 +72,11 @@ class Mechanism:
         if not checks.flag("heads_axis", heads_axis) and num_heads != 1:
             checks.refuse("num_heads", "be 1, as `heads_axis` is False", num_heads)
         shows_heads = self.has_projections and heads_axis and not from_inputs
-        self.expected = Expected(self.heads if shows_heads else None, from_inputs)
+        uses_positions = checks.flag("uses_positions", uses_positions)
+        self.expected = Expected(self.heads if shows_heads else None, from_inputs, uses_positions)
         self.biases = HeldBiases(position_bias)
-        self.uses_positions = checks.flag("uses_positions", uses_positions) or bool(
-            self.biases.layers
-        )
+        self.uses_positions = uses_positions or bool(self.biases.layers)
+        self.use_sinks = checks.flag("use_sinks", use_sinks)
         self.may_tile = self.has_projections or implementation != "plain"
         self.options = {"num_heads": num_heads}  # for the config, which leaves out defaults
         self.options |= {} if heads_axis else {"heads_axis": False}
@@ -79,9 +96,12 @@ class Mechanism:
             score.check_it_can_be_tiled(self.heads, layout.query_width, layout.key_width)
         freeze_parts(layer)
         self.biases.attach(layer, self.expected.heads_of(query) or 1)
+        options = {"trainable": layer.trainable, "dtype": layer.dtype_policy}
+        if self.use_sinks:
+            layer.sinks = Sinks(self.expected.heads_of(query) or 1, name="sinks", **options)
         if layer.scale == "learned":
-            options = {"trainable": layer.trainable, "dtype": layer.dtype_policy}
-            start = self.layout(layer).key_width ** -0.5
+            layout = self.layout(layer)
+            start = (layout.query_width if self.own_attend(layer) else layout.key_width) ** -0.5
             layer.learned_scale = LearnedScale(start, name="learned_scale", **options)
             layer.learned_scale.build()
 
@@ -90,6 +110,22 @@ class Mechanism:
         if make := getattr(score_heads, "make_score", None):
             return make(layer)
         return OwnScore(CurrentWeights(layer.weights), None, layer, score_heads)
+
+    def own_attend(self, layer: Any) -> Any:
+        """The layer's `attend_heads`, if it has written one."""
+        method = self.methods.attend_heads
+        return None if method is self.base.attend_heads else functools.partial(method, layer)
+
+    def scores_of(self, layer: Any, query: Tensor, key: Tensor) -> Tensor:
+        """(batch, heads, queries, keys), from inputs that are not projected yet."""
+        width = self.expected.value_width
+        value = (
+            key if width == key.shape[-1] else ops.zeros((*ops.shape(key)[:-1], width), key.dtype)
+        )
+        heads = self.methods.project_query(layer, query, positions(ops.shape(query)[-2]))
+        memory = self.methods.project_memory(layer, key, value, positions(ops.shape(key)[-2]))
+        attend = Attend(self.score(layer), own=self.own_attend(layer), only_scores=True)
+        return attend(heads, *memory)[1]
 
     def layout(self, layer: Any) -> Layout:
         """Inferred once, from the projections of one position."""
@@ -120,10 +156,11 @@ class Mechanism:
 
     def _run_on(self, layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Any]:
         """The projected query, key and value, and the output."""
+        value = key if key.shape[-1] == value.shape[-1] else value  # as in a call with no `key`
         heads = self.methods.project_query(layer, query, positions(1))
         memory = self.methods.project_memory(layer, key, value, positions(1))
         self.check_projections(heads, memory)
-        mix, _ = Attend(self.score(layer))(heads, *memory)
+        mix, _ = Attend(self.score(layer), own=self.own_attend(layer))(heads, *memory)
         return [heads, *memory, self.methods.project_output(layer, mix, query)]
 
     def check_projections(self, query: Tensor, memory: Any) -> None:
@@ -151,12 +188,20 @@ class Mechanism:
         return self.uses_positions or layer.sliding_window is not None
 
     def prepare(
-        self, layer: Any, given: MemoryArguments, offset: Tensor | None, checks_offset: bool = True
+        self,
+        layer: Any,
+        given: MemoryArguments,
+        offset: Tensor | None,
+        checks_offset: bool = True,
+        given_positions: Tensor | None = None,
     ) -> PreparedMemory:
         key, value, mask = given.read(layer.compute_dtype)
         batch, *_, keys, _ = dynamic_shape(key)
         offset = inputs.read_offset(offset, keys, "key_offset") if checks_offset else offset
-        key, value = self.methods.project_memory(layer, key, value, positions(keys, offset))
+        at = positions(keys, offset)
+        if given_positions is not None:
+            at = read_positions(given_positions, keys, one_step=len(given.shapes[0]) == 2)
+        key, value = self.methods.project_memory(layer, key, value, at)
         return PreparedMemory(key, value, ops.ones((batch, keys), "bool") if mask is None else mask)
 
     def attend(
@@ -231,16 +276,22 @@ class Mechanism:
             if not hasattr(layer, "learned_scale"):
                 refuse_unfinished_build(layer, 'scale="learned"')
             scale = layer.learned_scale.factor()
+        if self.use_sinks and not hasattr(layer, "sinks"):
+            refuse_unfinished_build(layer, "use_sinks")
+        if given.positions is not None:  # only now, as masks and biases go by the count
+            at = read_positions(given.positions, queries, len(static_shape(given.query)) == 2)
         return Attend(
             self.score(layer),
             scale,
             tuple(modifiers),
             draw_dropout(layer.seed_generator, layer.dropout, shape) if given.training else None,
             layer.implementation if self.may_tile else "plain",
-            bool(given.return_attention_scores),
-            clear_padding(query, mask),
-            mask,
-            at,
+            needs_weights=bool(given.return_attention_scores),
+            sinks=layer.sinks.logits if self.use_sinks else None,
+            own=self.own_attend(layer),
+            query=clear_padding(query, mask),
+            query_mask=mask,
+            positions=at,
         )
 
 

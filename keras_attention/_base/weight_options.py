@@ -16,6 +16,7 @@ FAMILIES = {
 class WeightOptions:
     def __init__(self, **kinds: tuple[Any, Any, Any]) -> None:
         """`kernel`, and `bias` if there is one, are each (initializer, regularizer, constraint)."""
+        self.kinds = tuple(kinds)
         self._options = {
             (kind, option): family.get(value)
             for kind, values in kinds.items()

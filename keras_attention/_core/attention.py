@@ -12,7 +12,7 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_attention._backend.portable import select, softmax
-from keras_attention._backend.tensors import Tensor, constant, dtype_of
+from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 from keras_attention._core.heads import grouped_matmul
 from keras_attention._core.problem import Problem, modify
 
@@ -38,6 +38,16 @@ def attention(problem: Problem, scores: Tensor | None = None) -> Attended:
         weights = ops.where(has_keys, weights, constant(0.0, weights))
         total = None if total is None else select(has_keys, total, constant(-math.inf, total))
     return Attended(mix, weights, total)
+
+
+def with_sinks(result: Attended, sinks: Tensor) -> Attended:
+    """As if each head had one more key, with no value, whose logit is its entry of `sinks`."""
+    total = result.log_sum_exp
+    sinks = ops.reshape(ops.cast(sinks, dtype_of(total)), (1, -1, 1, 1))
+    # An empty row's -inf, less a sink of -inf, would be NaN.
+    kept = ops.sigmoid(ops.maximum(total, constant(-1e30, total)) - sinks)
+    mix = ops.cast(widen(result.mix) * kept, dtype_of(result.mix))
+    return Attended(mix, None if result.weights is None else result.weights * kept)
 
 
 def hide(logits: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | None]:

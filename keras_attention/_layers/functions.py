@@ -44,6 +44,7 @@ def dot_product_attention(
     sliding_window: int | None = None,
     position_bias: Any = None,
     segment_ids: Any = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: Any = None,
 ) -> Tensor:
@@ -69,6 +70,7 @@ def dot_product_attention(
             their weights are trained and saved.
         segment_ids: Integers, (batch, length), or a pair of those for queries and for keys. A query
             reads only keys of its own id.
+        sinks: (heads,). Each is a logit that joins its head's softmax and has no value.
         dropout: The share of weights that is dropped. It applies whenever it is above 0, so pass 0
             outside training.
         seed: For dropout: a `keras.random.SeedGenerator`, or an integer, whose draws repeat.
@@ -97,14 +99,16 @@ def dot_product_attention(
     bias, mask = check_pairwise("bias", bias, shape), check_pairwise("mask", mask, shape)
     if segment_ids is not None:
         check_segments(segment_ids, shape[0], *shape[2:])
+    if sinks is not None and tuple((sinks := as_tensor(sinks)).shape) != shape[1:2]:
+        checks.refuse_shape("sinks", f"have one logit for each head, {shape[1:2]}", sinks.shape)
     tensors = query, key, value, bias, mask, scale, segment_ids
-    if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(tensors)):
+    if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((tensors, sinks))):
         if position_bias is not None or dropout:
             rule = "be left out on a `keras.Input`: call the function inside a layer of your own"
             checks.refuse(
                 *(("dropout", rule, dropout) if dropout else ("position_bias", rule, position_bias))
             )
-        return DotProductAttention(**options)(*tensors)
+        return DotProductAttention(**options)(*tensors, sinks=sinks)
 
     query, key, value = (swap_heads_and_length(ops.cast(x, dtype)) for x in (query, key, value))
     (batch, heads, queries, _), keys = ops.shape(query), ops.shape(key)[2]
@@ -133,32 +137,20 @@ def dot_product_attention(
         (*modifiers, *biases.modifiers(at, keys_at)),
         draw_dropout(seed, checks.rate("dropout", dropout), shape),
         IMPLEMENTATION[options["flash_attention"]],
+        sinks=sinks,
     )
     return swap_heads_and_length(attend(query, key, value)[0])
 
 
 def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> str:
     """Returns the dtype to compute in."""
-    for name, x in (("query", query), ("key", key), ("value", value)):
-        if len(x.shape) != 4 or None in x.shape[2:]:
-            checks.refuse_shape(
-                name,
-                "have shape (batch, length, heads, width), with known heads and width",
-                x.shape,
-            )
+    inputs.check_split_in_heads(query=query, key=key, value=value)
     inputs.check_batch("key", key.shape, "query", query.shape)
     inputs.check_keys_match(tuple(value.shape), tuple(key.shape))
     if key.shape[3] != query.shape[3] or query.shape[2] % key.shape[2]:
         rule = f"have the width of `query`, {tuple(query.shape)}, and heads that divide its heads"
         checks.refuse_shape("key", rule, key.shape)
-    dtypes = {dtype_of(x) for x in (query, key, value)}
-    return (
-        dtypes.pop()
-        if len(dtypes) == 1 and is_floating(query)
-        else "float64"
-        if "float64" in dtypes
-        else "float32"
-    )
+    return inputs.common_dtype(query, key, value)
 
 
 def check_pairwise(name: str, x: Any, scores: tuple[Any, ...]) -> Tensor | None:
@@ -199,11 +191,15 @@ class DotProductAttention(keras.Operation):
         super().__init__(name=name)
         self.options = options
 
-    def call(self, *tensors: Any) -> Tensor:
+    def call(self, *tensors: Any, sinks: Tensor | None = None) -> Tensor:
         *positional, segment_ids = tensors
-        return dot_product_attention(*positional, segment_ids=segment_ids, **self.options)
+        return dot_product_attention(
+            *positional, segment_ids=segment_ids, sinks=sinks, **self.options
+        )
 
-    def compute_output_spec(self, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    def compute_output_spec(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
         return keras.KerasTensor(
             (*query.shape[:3], value.shape[3]), check_inputs(query, key, value)
         )

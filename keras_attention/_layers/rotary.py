@@ -1,11 +1,12 @@
 """The settings of rotary positions, and the frequencies that they give."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import Tensor
@@ -24,7 +25,7 @@ SCALINGS = {
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
 }
-IN_ANY_SCALING = ("rope_theta", "partial_rotary_factor")
+IN_ANY_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 
 @register
@@ -38,7 +39,10 @@ class Rotary:
         width: How many of a head's first features are turned; all by default.
         interleaved: Pairs feature 2i with 2i + 1, as GPT-J does, and not i with i + `width`/2.
         scaling: Hugging Face's `rope_parameters`, of the `rope_type` `"linear"`, `"llama3"` or
-            `"yarn"`. Its `rope_theta` and `partial_rotary_factor` stand for `base` and `width`.
+            `"yarn"`. Its `rope_theta`, `partial_rotary_factor` and `mrope_section` stand for
+            `base`, `width` and `sections`.
+        sections: For `positions` with several axes, how many pairs each axis turns, from the
+            quickest pair on, as in Qwen2-VL. They add up to `width`/2.
 
     Examples:
         >>> rotary = ka.Rotary(width=4, scaling={"rope_type": "linear", "factor": 2.0})
@@ -47,6 +51,8 @@ class Rotary:
         >>> layer = ka.MultiHeadAttention(2, 16, rotary=rotary)
     """
 
+    _sections: tuple[int, ...] | None = None  # a subclass may have a `sections` of its own
+
     def __init__(
         self,
         base: float = DEFAULT_BASE,
@@ -54,6 +60,7 @@ class Rotary:
         width: int | None = None,
         interleaved: bool = False,
         scaling: Mapping[str, Any] | None = None,
+        sections: Sequence[int] | None = None,
     ) -> None:
         self.base = checks.positive("base", base)
         self.width = checks.optional_integer("width", width)
@@ -64,6 +71,9 @@ class Rotary:
             if self.base not in (theta, DEFAULT_BASE):
                 checks.refuse("base", f"be left out, as `scaling` has `rope_theta` {theta}", base)
             self.base = float(theta)
+        self._sections = read_sections(sections, self._settings.get("mrope_section"))
+        if self._sections:
+            self.sections = self._sections
 
     def frequencies(self, key_dim: int) -> np.ndarray:
         """Each pair's angle for one position, in a head of this width."""
@@ -84,7 +94,13 @@ class Rotary:
         return plain * (1 - slowed + slowed / settings.get("factor", 1))
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Turns (batch, heads, length, width) by int32 positions, (batch or 1, 1, length, 1)."""
+        """Turns (batch, heads, length, width) by int32 positions, (batch or 1, 1, length, axes)."""
+        if (axes := positions.shape[-1]) not in (1, None):  # a single axis serves every section
+            if axes != len(self._sections or ()):
+                rule = f"have one entry for each of the {axes} axes of `positions`"
+                checks.refuse("sections", rule, self._sections)
+            axis_of_pair = np.repeat(np.arange(axes, dtype="int32"), self._sections or 1)
+            positions = ops.take(positions, axis_of_pair, axis=3)
         return rotate(x, positions, self.frequencies(x.shape[-1]), self.interleaved, self._gain())
 
     def _gain(self) -> float:
@@ -108,10 +124,13 @@ class Rotary:
             name = "key_dim" if width == key_dim else "width"
             rule = "be even, as rotary positions turn pairs of features"
             checks.refuse(name, rule + f", and at most {key_dim}" * (name == "width"), width)
+        if self._sections and sum(self._sections) != width // 2:
+            checks.refuse("sections", f"add up to the {width // 2} pairs that turn", self._sections)
         return width
 
     def get_config(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("base", "width", "interleaved", "scaling")}
+        config = {name: getattr(self, name) for name in ("base", "width", "interleaved", "scaling")}
+        return {**config, "sections": self._sections} if self._sections else config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Rotary":
@@ -133,6 +152,21 @@ def read_rotary(rotary: Any, base: float | None, key_dim: int) -> Rotary | None:
     return rotary
 
 
+def sections_of(rotary: Rotary | None) -> tuple[int, ...] | None:
+    return None if rotary is None else rotary._sections
+
+
+def read_sections(given: Any, in_scaling: Any) -> tuple[int, ...] | None:
+    sections = in_scaling if given is None else given
+    if sections is None:
+        return None
+    if not isinstance(sections, Sequence) or not sections:
+        checks.refuse("sections", "be a number of pairs for each axis, as (16, 24, 24)", sections)
+    if in_scaling is not None and list(in_scaling) != list(sections):
+        checks.refuse("sections", f"be left out, as `mrope_section` is {in_scaling}", given)
+    return tuple(checks.integer("sections", pairs) for pairs in sections)
+
+
 def ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
     """0 up to `low`, and 1 from `high` on."""
     return np.clip((x - low) / (high - low or 1e-3), 0, 1)
@@ -152,6 +186,6 @@ def read_scaling(scaling: Any) -> tuple[str, dict[str, Any]]:
     for name, value in settings.items():
         if name == "truncate":
             checks.flag(name, value)
-        elif value != 0 or not name.startswith("mscale"):
+        elif name != "mrope_section" and (value != 0 or not name.startswith("mscale")):
             checks.positive(name, value)
     return kind, settings

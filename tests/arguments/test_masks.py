@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_close,
     built,
     normal,
+    own_key,
     padding,
     sequences,
     with_gradients,
@@ -104,7 +105,9 @@ def test_garbage_in_padding_changes_nothing(name, garbage):
             return tf.concat([layer(query, mask=masks[0]), layer(value, mask=masks[1])], 1)
         if name == "rnn":
             return layer(query, value, inputs_mask=masks[0], memory_mask=masks[1])
-        return layer(query, value, value * 2, query_mask=masks[0], key_mask=masks[1])
+        return layer(
+            query, value, own_key(layer, value * 2), query_mask=masks[0], key_mask=masks[1]
+        )
 
     def results(filling):
         inputs = [

@@ -8,11 +8,20 @@ import pytest
 
 import keras_attention as ka
 from tests.base import mechanisms
-from tests.helpers import QUERY_KEY_LAYERS, STATEFUL_LAYERS, WIDTH, assert_close, normal, randomize
+from tests.helpers import (
+    LINEAR_LAYERS,
+    QUERY_KEY_LAYERS,
+    STATEFUL_LAYERS,
+    WIDTH,
+    assert_close,
+    normal,
+    randomize,
+)
 
 LENGTH = 13
 LAYERS = {
     **{name: make for name, make in QUERY_KEY_LAYERS.items() if name not in STATEFUL_LAYERS},
+    **LINEAR_LAYERS,
     "dot_window": lambda: ka.ScaledDotProductAttention(sliding_window=3),
     "bahdanau_bias": lambda: ka.BahdanauAttention(3, position_bias=ka.ALiBi(1)),
     "gate": lambda: ka.MultiHeadAttention(2, 3, use_gate=True, output_shape=(2, 3)),

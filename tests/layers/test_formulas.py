@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_gradients_match_differences,
     built,
     normal,
+    own_key,
     padding,
     randomize,
     sequences,
@@ -30,7 +31,7 @@ every_layer = pytest.mark.parametrize("name", QUERY_KEY_LAYERS)
 def test_every_form_of_scale(name, scale):
     layer = built(name, scale=scale, dtype="float64")
     query, value = sequences("float64")
-    key = normal(BATCH, KEYS, WIDTH, seed=1, dtype="float64")
+    key = own_key(layer, normal(BATCH, KEYS, WIDTH, seed=1, dtype="float64"))
     expected = reference.attention(layer, query, value, key)
     assert_close(layer(query, value, key, return_attention_scores=True), expected, 1e-10)
     assert_close(layer(query, value, key), expected[0], 1e-10)
@@ -61,6 +62,7 @@ def test_all_masks_and_a_bias_together_with_their_gradients(name):
     allowed = (masks["query_mask"][..., None] & keys & masks["attention_mask"])[:, None]
 
     def call(q, v, k, b, **kwargs):
+        q, k = q + 0 * tf.reduce_sum(k), own_key(layer, k)  # so an unused key has a gradient
         return layer(
             q, v, k, attention_bias=b, use_causal_mask=True, query_offset=offset, **masks, **kwargs
         )
@@ -71,7 +73,7 @@ def test_all_masks_and_a_bias_together_with_their_gradients(name):
             layer,
             q,
             v,
-            k,
+            own_key(layer, k),
             weights=weights,
             allowed=allowed,
             bias=b,

@@ -10,6 +10,7 @@ from keras import layers
 
 import keras_attention as ka
 from tests.helpers import (
+    LINEAR_LAYERS,
     QUERY_KEY_LAYERS,
     STATEFUL_LAYERS,
     WIDTH,
@@ -38,13 +39,15 @@ LAYERS = {
     "rnn_stacked_feeding": decoder(
         lambda **kw: [layers.GRUCell(4, **kw), layers.LSTMCell(5, **kw)], "multi_head_options", True
     ),
+    "linear": lambda dropout=0.0, seed=None, **kw: LINEAR_LAYERS["linear"](**kw),
     "dropout": lambda dropout=0.0, **kw: ka.HashedDropout(dropout, **kw),
 }
+OF_ONE_INPUT = ka.AttentionPooling | ka.HashedDropout | ka.LinearAttention
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
 
 def apply(layer, query, value, **kwargs):
-    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout):
+    if isinstance(layer, OF_ONE_INPUT):
         return layer(value, **kwargs)
     return layer(query, value, **kwargs)
 
@@ -55,7 +58,7 @@ def model_of(layer):
     masking = layers.Masking(dtype=layer.variable_dtype)
     query, value = map(masking, inputs)
     # Older Keras loads no model with an unused input.
-    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout):
+    if isinstance(layer, OF_ONE_INPUT):
         value = masking(layers.Concatenate(axis=1, dtype=layer.variable_dtype)(inputs))
     return randomize(keras.Model(inputs, apply(layer, query, value)))
 

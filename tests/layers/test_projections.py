@@ -1,4 +1,4 @@
-"""LoRA, quantization and dtype policies of `MultiHeadAttention`, beside Keras's layer."""
+"""LoRA, quantization and dtype policies. `MultiHeadAttention` is held to Keras's layer."""
 
 import keras
 import numpy as np
@@ -119,3 +119,42 @@ def test_a_quantization_config_is_converted_saved_and_loaded(mode, tmp_path):
     theirs.load_weights(tmp_path / "model.weights.h5")
     for version in (model, keras.saving.load_model(tmp_path / "model.keras"), theirs):
         assert_close(version(X), expected, 1e-4)
+
+
+# The other layers that have projections.
+
+
+def other_model(kind):
+    x = keras.Input((None, WIDTH))
+    if kind == "linear":
+        return randomize(keras.Model(x, ka.LinearAttention(2, 4)(x)))
+    latent = ka.LatentAttention(2, 4, latent_dim=6, rotary_dim=2, query_latent_dim=4)
+    return randomize(keras.Model(x, latent(x, x, use_causal_mask=True)))
+
+
+@pytest.mark.parametrize("kind", ["linear", "latent"])
+@pytest.mark.parametrize("change", ["LoRA", "int8"])
+def test_linear_and_latent_attention_through_the_cache_saving_and_export(kind, change, tmp_path):
+    model, plain = other_model(kind), other_model(kind)
+    layer = model.layers[-1]
+    parts = {name: x for name, x in vars(layer).items() if name.endswith("_dense")}
+    if change == "LoRA":
+        for name, dense in parts.items():
+            dense.enable_lora(2)
+            dense.lora_kernel_b.assign(0.3 * normal(*dense.lora_kernel_b.shape))
+            merged = keras.ops.matmul(dense.lora_kernel_a, dense.lora_kernel_b)
+            getattr(plain.layers[-1], name).kernel.assign_add(merged)
+        assert_close(model(X), plain(X), 1e-4)
+    else:
+        model.quantize("int8")
+        in_float = {name for name, x in parts.items() if "float" in str(x.kernel.dtype)}
+        assert in_float == ({"key_dense", "value_dense"} if kind == "latent" else set())
+        assert 1e-4 < np.abs(model(X) - plain(X)).mean() / np.abs(plain(X)).mean() < 0.05
+    expected = model(X)
+    _, cache = layer.step(X[:, :-1], layer.init_cache(BATCH, KEYS))
+    assert_close(layer.step(X[:, -1], cache)[0], expected[:, -1], 1e-4)
+    model.save(tmp_path / "model.keras")
+    assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), expected, 1e-4)
+    model.export(tmp_path / "saved", verbose=False)
+    saved = tf.saved_model.load(tmp_path / "saved")
+    assert_close(saved.serve(X), expected, 1e-4)

@@ -39,6 +39,18 @@ LAYERS = {
     "rnn_monotonic": lambda: decoder(ka.MonotonicAttention(5, hard=False)),
     "rnn_stepwise": lambda: decoder(ka.MonotonicAttention(5, stepwise=True)),
     "rnn_coverage": lambda: decoder(ka.CoverageAttention(5, loss_weight=0.5)),
+    "linear": lambda: ka.LinearAttention(4, 3, 5, num_key_heads=2),
+    "linear_channels": lambda: ka.LinearAttention(2, 3, decay="channel", delta_rule=False),
+    "latent": lambda: ka.LatentAttention(2, 3, latent_dim=5, rotary_dim=4, query_latent_dim=4),
+    "sinks": lambda: ka.MultiHeadAttention(
+        2,
+        6,
+        scale="learned",
+        rotary=ka.Rotary(50.0, sections=(1, 2)),
+        qk_norm=True,
+        qk_norm_epsilon=0.1,
+        use_sinks=True,
+    ),
 }
 
 
@@ -58,7 +70,7 @@ def build(layer, batch=None, queries=None, keys=None):
         for name, length in (("query", queries), ("value", keys))
     ]
     query, value = (layers.Masking()(x) for x in inputs)
-    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout):
+    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout | ka.LinearAttention):
         return keras.Model(inputs, layer(layers.Concatenate(axis=1)([query, value])))
     causal = {} if isinstance(layer, ka.AttentionRNN) else {"use_causal_mask": True}
     return keras.Model(inputs, layer(query, value, **causal))

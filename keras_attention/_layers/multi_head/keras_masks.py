@@ -76,7 +76,7 @@ def attend(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
     """On sequences. The padding masks stay out of the layer's sight, so it clears nothing."""
     query_mask, key_mask = asked.query_mask, memory.joined_mask()
     if all(x is None for x in (query_mask, key_mask, asked.attention_mask, layer.sliding_window)):
-        return AttentionBase.call(layer, **asked._asdict(), **memory._asdict())
+        return AttentionBase.call(layer, **asked.by_name(), **memory._asdict())
     inputs.check_padding_mask("query_mask", query_mask, static_shape(asked.query))
     # Keras's fused path gives an empty row the mean. Its other path gives zeros, as ours does.
     wanted = asked.return_attention_scores
@@ -88,14 +88,16 @@ def attend(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
         if query_mask is not None:
             is_real = ops.reshape(query_mask, (ops.shape(query)[0], 1, ops.shape(query)[2], 1))
             attend = attend._replace(modifiers=(Mask(is_real), *attend.modifiers))
-        return (mix_or_mean if averages else type(attend).__call__)(attend, query, key, value)
+        if averages and attend.sinks is None:  # a sink takes the weight of an empty row
+            return mix_or_mean(attend, query, key, value)
+        return attend(query, key, value)
 
     query, value, key = (
         x if get_keras_mask(x) is None else ops.copy(x) for x in (asked.query, *memory[:2])
     )
-    prepared = AttentionBase.prepare(layer, value, key)
+    prepared = AttentionBase.prepare(layer, value, key, positions=asked.positions)
     prepared = prepared._replace(mask=all_of(prepared.mask, key_mask))
-    options = asked._replace(query=query, query_mask=None)._asdict()
+    options = asked._replace(query=query, query_mask=None).by_name()
     return AttentionBase.attend(layer, prepared=prepared, attention_fn=attention_fn, **options)
 
 

@@ -12,7 +12,6 @@ from keras_attention._arguments.request import MemoryArguments, QueryArguments, 
 from keras_attention._backend.keras_private import (
     projections,
     set_gate,
-    sublayers,
     with_private_names_of_keras,
 )
 from keras_attention._backend.tensors import Shape, Tensor
@@ -23,15 +22,19 @@ from keras_attention._core.heads import swap_heads_and_length
 from keras_attention._hooks.tap import tappable
 from keras_attention._layers.multi_head.like_keras import LikeKeras
 from keras_attention._layers.multi_head.projection import (
+    NORM_EPSILON,
     HeadNorm,
     Projection,
     own_policy,
     project_by_example,
+    read_output_shape,
+    with_policies_of,
 )
-from keras_attention._layers.rotary import Rotary, read_rotary
+from keras_attention._layers.rotary import Rotary, read_rotary, sections_of
 
 
 @register
+@with_policies_of(projections)
 @with_private_names_of_keras
 class MultiHeadAttention(AttentionBase):
     """Attention in each of several learned projections (Vaswani et al., 2017, section 3.2.2).
@@ -59,6 +62,9 @@ class MultiHeadAttention(AttentionBase):
         rotary: A `Rotary`, for rotary positions.
         rotary_base: Short for `rotary=Rotary(rotary_base)`.
         qk_norm: RMS-normalizes each head's queries and keys, before any rotation.
+        qk_norm_epsilon: What that norm adds to the mean square.
+        use_sinks: Gives each head a learned logit that joins the softmax and has no value, so a
+            query's weights sum to less than 1.
         soft_cap: If c, a scaled score s becomes c·tanh(s/c).
         sliding_window: If w, a query reads keys at most w - 1 positions from its own.
         position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
@@ -94,6 +100,8 @@ class MultiHeadAttention(AttentionBase):
         rotary: Rotary | None = None,
         rotary_base: float | None = None,
         qk_norm: bool = False,
+        qk_norm_epsilon: float = NORM_EPSILON,
+        use_sinks: bool = False,
         soft_cap: float | None = None,
         sliding_window: int | None = None,
         position_bias: Any = None,
@@ -120,6 +128,7 @@ class MultiHeadAttention(AttentionBase):
             seed=seed,
             num_heads=checks.integer("num_heads", num_heads),
             uses_positions=rotary is not None or rotary_base is not None,
+            use_sinks=use_sinks,
             **kwargs,
         )
         self.key_dim = checks.integer("key_dim", key_dim)
@@ -133,12 +142,12 @@ class MultiHeadAttention(AttentionBase):
             checks.refuse("num_key_value_heads", rule, num_key_value_heads)
         self.rotary_base = checks.optional_positive("rotary_base", rotary_base)
         self.rotary = self._rotary = read_rotary(rotary, self.rotary_base, self.key_dim)
+        self.use_sinks = bool(use_sinks)
         self.qk_norm = checks.flag("qk_norm", qk_norm)
-        # Private, as in Keras: `summary()` would take `output_shape` for the layer's whole output.
-        self._output_axes: tuple[int, ...] = ()
-        if output_shape is not None:
-            sizes = output_shape if isinstance(output_shape, Sequence) else [output_shape]
-            self._output_axes = tuple(checks.integer("output_shape", size) for size in sizes)
+        self.qk_norm_epsilon = self._norm_epsilon = checks.positive(
+            "qk_norm_epsilon", qk_norm_epsilon
+        )
+        self._output_axes = read_output_shape(output_shape)
         self._options = WeightOptions(
             kernel=(kernel_initializer, kernel_regularizer, kernel_constraint),
             bias=(bias_initializer, bias_regularizer, bias_constraint),
@@ -147,7 +156,7 @@ class MultiHeadAttention(AttentionBase):
         self.attention_axes = axes.check_axes(attention_axes)
         self.use_gate = self._is_gated = checks.flag("use_gate", use_gate)
         self.keras_masks = checks.flag("keras_masks", keras_masks)
-        self._like_keras = LikeKeras(self.attention_axes, self.num_heads)
+        self._like_keras = LikeKeras(self.attention_axes, self.num_heads, sections_of(self._rotary))
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         shapes = self._like_keras.build(self, query_shape, value_shape, key_shape)
@@ -172,10 +181,9 @@ class MultiHeadAttention(AttentionBase):
             "attention_output", (heads, self.value_dim), tuple(self._output_axes) or (query_width,)
         )
         if self.qk_norm:
-            self.query_norm = HeadNorm(dtype=self.dtype_policy, name="query_norm")
-            self.key_norm = HeadNorm(dtype=self.dtype_policy, name="key_norm")
-            for norm in (self.query_norm, self.key_norm):
-                norm.build((self.key_dim,))
+            norm = self.key_dim, self._norm_epsilon
+            self.query_norm = HeadNorm(*norm, dtype=self.dtype_policy, name="query_norm")
+            self.key_norm = HeadNorm(*norm, dtype=self.dtype_policy, name="key_norm")
         super().build(*shapes)
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
@@ -218,6 +226,7 @@ class MultiHeadAttention(AttentionBase):
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
         segment_ids: Any = None,
+        positions: Tensor | None = None,
     ) -> Any:
         """As `AttentionBase.call`. Inputs may also be grids, with more than one length."""
         asked = QueryArguments(
@@ -230,11 +239,12 @@ class MultiHeadAttention(AttentionBase):
             use_causal_mask=use_causal_mask,
             return_attention_scores=return_attention_scores,
             training=training,
+            positions=positions,
         )
         memory = MemoryArguments(value, key, value_mask, key_mask)
         if self.keras_masks or len(query.shape) > 3:
             return self._like_keras.call(self, asked, memory)
-        return super().call(**asked._asdict(), **memory._asdict())
+        return super().call(**asked.by_name(), **memory._asdict())
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         asked, memory = split_arguments(self.call, args, kwargs)
@@ -258,30 +268,6 @@ class MultiHeadAttention(AttentionBase):
         like_keras = self._like_keras
         return axes.grid_weights_shape(like_keras.axes, like_keras.heads, query_shape, value_shape)
 
-    @property
-    def dtype_policy(self) -> Any:
-        return super().dtype_policy
-
-    @dtype_policy.setter
-    def dtype_policy(self, policy: Any) -> None:
-        keras.layers.Layer.dtype_policy.fset(self, policy)
-        for part in sublayers(self):
-            if isinstance(part, Projection | HeadNorm) and part.quantization_mode is None:
-                part.dtype_policy = policy
-
-    def get_build_config(self) -> Any:
-        """With the policies of the projections, where `quantize` has changed them."""
-        config, changed = super().get_build_config(), {}
-        for role, dense in projections(self).items():
-            if (policy := dense.dtype_policy) != own_policy(self, dense.name):
-                changed[role] = keras.dtype_policies.serialize(policy)
-        return {**config, "policies": changed} if changed else config
-
-    def build_from_config(self, config: Any) -> None:
-        super().build_from_config(config)
-        for role, policy in config.get("policies", {}).items():
-            projections(self)[role].dtype_policy = policy
-
     def get_config(self) -> dict[str, Any]:
         names = (
             *("num_heads", "key_dim", "value_dim", "use_bias", "num_key_value_heads"),
@@ -294,6 +280,7 @@ class MultiHeadAttention(AttentionBase):
         optional = {
             "attention_axes": self._like_keras.axes,
             "use_gate": self._is_gated,
+            "qk_norm_epsilon": None if self._norm_epsilon == NORM_EPSILON else self._norm_epsilon,
             "keras_masks": self.keras_masks,
             "activity_regularizer": keras.regularizers.serialize(self._activity_penalty),
         }

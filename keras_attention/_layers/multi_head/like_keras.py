@@ -14,8 +14,11 @@ from keras_attention._layers.multi_head.projection import EXAMPLES
 class LikeKeras:
     """Turns such a call into one on sequences, through the layer's public methods."""
 
-    def __init__(self, attention_axes: axes.Axes | None, heads: int) -> None:
+    def __init__(
+        self, attention_axes: axes.Axes | None, heads: int, sections: tuple[int, ...] | None
+    ) -> None:
         self.axes, self.heads = attention_axes and tuple(attention_axes), heads
+        self.sections = sections and tuple(sections)  # of its `Rotary`
         self.widths: tuple[Any, ...] = ()  # of the query, the value and the key
         self.erases_masks = True  # with `keras_masks`
 
@@ -44,6 +47,8 @@ class LikeKeras:
             inputs.check_width(name, shape, width)
             if not layer.keras_masks:
                 inputs.check_padding_mask(f"{name}_mask", mask, shape)
+        if axes.is_grid(shapes[0]) and (self.sections or asked.positions is not None):
+            axes.check_grid_positions(self.axes, self.sections, asked.positions, *shapes[:2])
 
     def call(self, layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
         self.check(layer, asked, memory)
@@ -58,5 +63,7 @@ class LikeKeras:
             return keras_masks.attend(layer, asked, memory)
         folding = axes.Folding(self.axes, self.heads, asked.query, memory.value)
         asked, memory = folding.fold(asked, memory)
+        if self.sections and asked.positions is None:
+            asked = asked._replace(positions=folding.coordinates())
         with holding(EXAMPLES, folding.shape[0]):
-            return folding.unfold(AttentionBase.call(layer, **asked._asdict(), **memory._asdict()))
+            return folding.unfold(AttentionBase.call(layer, **asked.by_name(), **memory._asdict()))

@@ -1,7 +1,8 @@
-"""The sublayers of `MultiHeadAttention`."""
+"""Projections and norms: the sublayers of `MultiHeadAttention`, and of others that have heads."""
 
 import json
 import weakref
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,12 +10,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention._backend.keras_private import SavedPart, set_quantization_config
+from keras_attention._arguments import checks
+from keras_attention._backend.keras_private import SavedPart, set_quantization_config, sublayers
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Tensor, wide_dtype, widen
-from keras_attention._base.layer import Layer
+from keras_attention._base.layer import Layer, LayerType
 from keras_attention._base.weight_options import WeightOptions, as_matrix
 
+NORM_EPSILON = 1e-6
 EXAMPLES: ContextVar[Tensor] = ContextVar("the batch size before a grid was folded", default=None)
 
 
@@ -35,7 +38,7 @@ class Projection(keras.layers.EinsumDense):
     ) -> None:
         letters = "cdefghijklmnopqrstuvwxyz"
         given, made = letters[: len(source)], letters[len(source) :][: len(target)]
-        for kind in ("kernel", "bias"):
+        for kind in options.kinds:
             kwargs |= {f"{kind}_{name}": option for name, option in options.of(kind).items()}
         equation = f"ab{given},{given}{made}->ab{made}"
         super().__init__(equation, (None, *target), bias_axes=made if use_bias else None, **kwargs)
@@ -122,12 +125,65 @@ def own_policy(layer: Any, part: str | None = None) -> Any:
 class HeadNorm(Layer):
     """RMS normalization of each head's vectors, with one gain that the heads share."""
 
-    EPSILON = 1e-6
+    def __init__(self, width: int, epsilon: float = NORM_EPSILON, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = epsilon
+        self.build((width,))
 
     def build(self, input_shape: Any) -> None:
         self.gain = self.add_weight(shape=input_shape[-1:], initializer="ones", name="gain")
 
     def call(self, x: Tensor) -> Tensor:
         x = widen(x)
-        x = x * ops.rsqrt(ops.mean(ops.square(x), axis=-1, keepdims=True) + self.EPSILON)
+        x = x * ops.rsqrt(ops.mean(ops.square(x), axis=-1, keepdims=True) + self.epsilon)
         return ops.cast(x * ops.cast(self.gain, wide_dtype(self.compute_dtype)), self.compute_dtype)
+
+
+def read_output_shape(output_shape: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The output's last axes, or none for the default.
+
+    A layer keeps them private, as Keras's does: `summary()` would take an attribute named
+    `output_shape` for the layer's whole output.
+    """
+    if output_shape is None:
+        return ()
+    sizes = output_shape if isinstance(output_shape, Sequence) else [output_shape]
+    return tuple(checks.integer("output_shape", size) for size in sizes)
+
+
+def projections_by_name(layer: Any) -> dict[str, Any]:
+    return {part.name: part for part in sublayers(layer) if isinstance(part, Projection)}
+
+
+def with_policies_of(projections: Callable[[Any], dict[str, Any]]) -> Callable[..., Any]:
+    """A decorator for a layer that has `projections(layer)`, by their names in a saved config.
+
+    A new dtype policy then reaches the layer's parts, and what `quantize` did to them is saved.
+    """
+
+    def decorate(kind: LayerType) -> LayerType:
+        owner: Any = kind
+
+        def set_policy(self: Any, policy: Any) -> None:
+            keras.layers.Layer.dtype_policy.fset(self, policy)
+            for part in sublayers(self):
+                if isinstance(part, Projection | HeadNorm) and part.quantization_mode is None:
+                    part.dtype_policy = policy
+
+        def get_build_config(self: Any) -> Any:
+            config, changed = super(owner, self).get_build_config(), {}
+            for role, dense in projections(self).items():
+                if (policy := dense.dtype_policy) != own_policy(self, dense.name):
+                    changed[role] = keras.dtype_policies.serialize(policy)
+            return {**config, "policies": changed} if changed else config
+
+        def build_from_config(self: Any, config: Any) -> None:
+            super(owner, self).build_from_config(config)
+            for role, policy in config.get("policies", {}).items():
+                projections(self)[role].dtype_policy = policy
+
+        owner.dtype_policy = keras.layers.Layer.dtype_policy.setter(set_policy)
+        owner.get_build_config, owner.build_from_config = get_build_config, build_from_config
+        return kind
+
+    return decorate

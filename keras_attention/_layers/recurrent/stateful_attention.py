@@ -108,6 +108,8 @@ class StatefulAttention(BahdanauAttention):
     """
 
     def __init__(self, units: int, **kwargs: Any) -> None:
+        if kwargs.get("use_sinks"):
+            checks.refuse("use_sinks", "be left out, as `weigh` makes this layer's weights", True)
         super().__init__(units, **kwargs)
         self.seed_generator = keras.random.SeedGenerator(self.seed)  # also for `step.noise`
 
@@ -158,6 +160,7 @@ class StatefulAttention(BahdanauAttention):
         attention_bias: Tensor | None = None,
         query_offset: Tensor | None = None,
         segment_ids: Any = None,
+        positions: Tensor | None = None,
     ) -> Any:
         """As `AttentionBase.call`, with the queries taken in order."""
         asked = QueryArguments(
@@ -170,10 +173,11 @@ class StatefulAttention(BahdanauAttention):
             use_causal_mask=use_causal_mask,
             return_attention_scores=return_attention_scores,
             training=training,
+            positions=positions,
         )
         mask = MemoryArguments(value, key, value_mask, key_mask).joined_mask()
-        prepared = AttentionBase.prepare(self, value, key, mask)
-        return StatefulAttention.attend(self, prepared=prepared, **asked._asdict())
+        prepared = AttentionBase.prepare(self, value, key, mask, positions=positions)
+        return StatefulAttention.attend(self, prepared=prepared, **asked.by_name())
 
     @tappable
     def attend(

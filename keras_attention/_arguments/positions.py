@@ -1,0 +1,42 @@
+"""The `positions` argument, which the projections get in place of the count from 0."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._backend.modes import is_ragged
+from keras_attention._backend.tensors import Shape, Tensor, as_tensor, dtype_of, sizes_differ
+
+NAME = "positions"
+
+
+def with_axes(given: Any, one_step: bool) -> Tensor:
+    """(batch, length, axes). Those of a single step may lack the length."""
+    x = given.to_tensor() if is_ragged(given) and ops.is_tensor(given) else as_tensor(given)
+    if "int" not in dtype_of(x):
+        checks.refuse(NAME, "be integers", dtype_of(x))
+    if one_step and len(x.shape) in (1, 2):
+        x = ops.expand_dims(x, 1)
+    return ops.expand_dims(x, 2) if len(x.shape) == 2 else x
+
+
+def check_positions(given: Any, of: Shape) -> None:
+    """`of` is the shape of the input that they belong to."""
+    one_step = len(of) == 2
+    shape, length = tuple(with_axes(given, one_step).shape), 1 if one_step else of[1]
+    if (
+        len(shape) != 3
+        or shape[2] is None
+        or sizes_differ(shape[1], length)
+        or (shape[0] != 1 and sizes_differ(shape[0], of[0]))
+    ):
+        rule = f"have shape (batch, length) or (batch, length, axes), here from {(of[0], length)}"
+        checks.refuse_shape(NAME, rule, getattr(given, "shape", shape))
+
+
+def read_positions(given: Any, length: Tensor, one_step: bool) -> Tensor:
+    """int32, (batch or 1, 1, length, axes)."""
+    x = ops.cast(with_axes(given, one_step), "int32")
+    # A length that is wrong at run time fails here, where one of 1 would broadcast.
+    return ops.reshape(x, (ops.shape(x)[0], 1, length, x.shape[2]))

@@ -1,0 +1,1 @@
+"""Linear attention: `recurrence.py` is its equation, and `chunked.py` gives the same, faster."""

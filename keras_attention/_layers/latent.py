@@ -1,0 +1,230 @@
+"""Latent attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention._arguments import checks
+from keras_attention._arguments.inputs import output_batch, read_widths
+from keras_attention._backend.tensors import Shape, Tensor, dtype_of
+from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.layer import register
+from keras_attention._base.weight_options import WeightOptions
+from keras_attention._core.heads import one_head, swap_heads_and_length
+from keras_attention._layers.multi_head.projection import (
+    HeadNorm,
+    Projection,
+    own_policy,
+    projections_by_name,
+    read_output_shape,
+    with_policies_of,
+)
+from keras_attention._layers.rotary import Rotary, read_rotary
+
+
+@register
+@with_policies_of(projections_by_name)
+class LatentAttention(AttentionBase):
+    """Multi-head attention whose cache holds one short vector a position (DeepSeek-AI, 2024).
+
+        latent, shared = rms_norm(value·L), rotary(value·R)
+        keyᵢ, valueᵢ = [latent·Kᵢ, shared], latent·Vᵢ
+        output = Σ softmax(queryᵢ·keyᵢᵀ / √(key_dim + rotary_dim)) · valueᵢ · Oᵢ
+
+    A whole call expands the latent as above. A step leaves it as it is, and multiplies the query
+    by Kᵢ and the mix by Vᵢ instead. Keys and values come from one input, so a call takes no `key`.
+
+    No projection has a bias. Each takes LoRA: `query_latent_dense`, `query_dense`, `latent_dense`
+    (L and R), `key_dense`, `value_dense` and `output_dense`. `quantize` leaves `key_dense` and
+    `value_dense` in floating point, since a step reads their kernels.
+
+    Args:
+        num_heads: The number of heads.
+        key_dim: The width of the part of each head's queries and keys that is not turned.
+        value_dim: The width of each head's values; `key_dim` by default.
+        latent_dim: The width of the latent.
+        rotary_dim: The width of the part that is turned. All heads share that part of the key.
+        query_latent_dim: If given, queries pass through a normalized latent of this width too.
+        rotary: A `Rotary`. By default it is DeepSeek's, `Rotary(interleaved=True)`.
+        output_shape: The output's width, or its last axes; the query's width by default.
+        scale: `True` divides scores by √(`key_dim` + `rotary_dim`), `False` leaves them, a
+            positive number multiplies them, and `"learned"` trains the factor.
+        dropout: The share of weights that is dropped in training.
+        use_sinks: Gives each head a learned logit that joins the softmax and has no value.
+        soft_cap: If c, a scaled score s becomes c·tanh(s/c).
+        sliding_window: If w, a query reads keys at most w - 1 positions from its own.
+        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
+        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
+        seed: Seeds dropout.
+
+    Examples:
+        >>> layer, x = ka.LatentAttention(4, 16, latent_dim=24, rotary_dim=8), np.ones((2, 5, 64))
+        >>> tuple(layer(x, x, use_causal_mask=True).shape)
+        (2, 5, 64)
+        >>> tuple(layer.init_cache(batch_size=2, max_length=10).key.shape)
+        (2, 1, 10, 32)
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        *,
+        latent_dim: int,
+        rotary_dim: int,
+        query_latent_dim: int | None = None,
+        rotary: Rotary | None = None,
+        output_shape: int | Sequence[int] | None = None,
+        scale: bool | float | str = True,
+        dropout: float = 0.0,
+        use_sinks: bool = False,
+        soft_cap: float | None = None,
+        sliding_window: int | None = None,
+        position_bias: Any = None,
+        implementation: str = "auto",
+        kernel_initializer: Any = "glorot_uniform",
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            scale=scale,
+            dropout=dropout,
+            soft_cap=soft_cap,
+            sliding_window=sliding_window,
+            position_bias=position_bias,
+            implementation=implementation,
+            seed=seed,
+            num_heads=checks.integer("num_heads", num_heads),
+            uses_positions=True,
+            use_sinks=use_sinks,
+            **kwargs,
+        )
+        self.key_dim = checks.integer("key_dim", key_dim)
+        self.value_dim = checks.optional_integer("value_dim", value_dim) or self.key_dim
+        self.latent_dim = checks.integer("latent_dim", latent_dim)
+        self.rotary_dim = checks.integer("rotary_dim", rotary_dim)
+        if self.rotary_dim % 2:
+            rule = "be even, as rotary positions turn pairs of features"
+            checks.refuse("rotary_dim", rule, rotary_dim)
+        self.query_latent_dim = checks.optional_integer("query_latent_dim", query_latent_dim)
+        rotary = Rotary(interleaved=True) if rotary is None else rotary
+        self.rotary: Any = read_rotary(rotary, None, self.rotary_dim)
+        self.use_sinks = bool(use_sinks)
+        self._output_axes = read_output_shape(output_shape)
+        self._options = WeightOptions(
+            kernel=(kernel_initializer, kernel_regularizer, kernel_constraint)
+        )
+
+    def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
+        query_width, value_width, _ = read_widths(query_shape, value_shape, key_shape)
+        heads, latent = self.num_heads, self.latent_dim
+
+        def projection(name: str, source: Any, target: Any, kind: Any = Projection) -> Any:
+            policy = own_policy(self, name)
+            return kind(source, target, False, self._options, name=name, dtype=policy)
+
+        def norm(name: str, width: int) -> HeadNorm:
+            return HeadNorm(width, name=name, dtype=own_policy(self, name))
+
+        # These attribute names, in this order, are the layout of saved files.
+        if narrow := self.query_latent_dim:
+            self.query_latent_dense = projection("query_latent", (query_width,), (narrow,))
+            self.query_latent_norm = norm("query_latent_norm", narrow)
+        of_queries = (heads, self.key_dim + self.rotary_dim)
+        self.query_dense = projection("query", (narrow or query_width,), of_queries)
+        self.latent_dense = projection("latent", (value_width,), (latent + self.rotary_dim,))
+        self.latent_norm = norm("latent_norm", latent)
+        self.key_dense = projection("key", (latent,), (heads, self.key_dim), Expansion)
+        self.value_dense = projection("value", (latent,), (heads, self.value_dim), Expansion)
+        self.output_dense = projection(
+            "attention_output", (heads, self.value_dim), tuple(self._output_axes) or (query_width,)
+        )
+        super().build(query_shape, value_shape, key_shape)
+
+    def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        if self.query_latent_dim:
+            query = self.query_latent_norm(self.query_latent_dense(query))
+        plain, turned = ops.split(self._to_heads(self.query_dense, query), [self.key_dim], axis=3)
+        return ops.concatenate([plain, self.rotary(turned, positions)], axis=3)
+
+    def project_memory(self, key: Tensor, value: Tensor, positions: Tensor) -> tuple[Tensor, None]:
+        if key is not value:
+            raise ValueError(
+                "`LatentAttention` makes its keys and its values from one latent of `value`, so it "
+                "takes no `key`. Call it as `layer(query, value)`."
+            )
+        both = one_head(ops.cast(self.latent_dense(value), self.compute_dtype))
+        latent, shared = ops.split(both, [self.latent_dim], axis=3)
+        latent = ops.cast(self.latent_norm(latent), self.compute_dtype)
+        return ops.concatenate([latent, self.rotary(shared, positions)], axis=3), None
+
+    def attend_heads(
+        self, attend: Any, query: Tensor, key: Tensor, value: None
+    ) -> tuple[Tensor, Tensor | None]:
+        if attend.is_whole_call:  # many queries share the cost of narrower keys and values
+            latent, shared = ops.split(key, [self.latent_dim], axis=3)
+            keys, values = (
+                self._to_heads(dense, ops.squeeze(latent, 1))
+                for dense in (self.key_dense, self.value_dense)
+            )
+            shared = ops.repeat(shared, self.num_heads, axis=1)
+            return attend(query, ops.concatenate([keys, shared], axis=3), values)
+        plain, turned = ops.split(query, [self.key_dim], axis=3)
+        folded = for_each_head(plain, ops.transpose(self.key_dense.kernel, (1, 2, 0)))
+        mix, weights = attend(ops.concatenate([folded, turned], axis=3), key, None)
+        to_values = ops.transpose(self.value_dense.kernel, (1, 0, 2))
+        return for_each_head(mix[..., : self.latent_dim], to_values), weights
+
+    def project_output(self, mix: Tensor, query: Tensor) -> Tensor:
+        return self.output_dense(swap_heads_and_length(mix))
+
+    def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
+        """To (batch, heads, length, width). A projection may have a dtype policy of its own."""
+        return swap_heads_and_length(ops.cast(dense(x), self.compute_dtype))
+
+    def compute_output_shape(
+        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+    ) -> Shape:
+        leading = output_batch(query_shape, value_shape), *query_shape[1:-1]
+        return (*leading, *(self._output_axes or query_shape[-1:]))
+
+    def get_config(self) -> dict[str, Any]:
+        names = (
+            "num_heads",
+            "key_dim",
+            "value_dim",
+            "latent_dim",
+            "rotary_dim",
+            "query_latent_dim",
+        )
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in names},
+            "rotary": keras.saving.serialize_keras_object(self.rotary),
+            "output_shape": tuple(self._output_axes) or None,
+            **self._options.get_config(),
+        }
+
+
+class Expansion(Projection):
+    """From the latent to each head. It is never quantized, so that a step equals a whole call."""
+
+    @property
+    def quantization_mode(self) -> None:
+        return None
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def for_each_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """(batch, heads, length, m) times each head's own matrix, (heads, m, n)."""
+    batch, heads, length, width = ops.shape(x)
+    rows = ops.reshape(ops.transpose(x, (1, 0, 2, 3)), (heads, batch * length, width))
+    rows = ops.matmul(rows, ops.cast(matrices, dtype_of(x)))
+    return ops.transpose(ops.reshape(rows, (heads, batch, length, matrices.shape[2])), (1, 0, 2, 3))

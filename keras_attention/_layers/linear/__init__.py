@@ -1,0 +1,1 @@
+"""`LinearAttention`, its short convolution, and `ka.ops.linear_attention`."""

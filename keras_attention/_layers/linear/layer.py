@@ -1,0 +1,327 @@
+"""Linear attention as a layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.segments import check_own_segments, document_starts
+from keras_attention._backend.keras_private import set_keras_mask
+from keras_attention._backend.modes import is_ragged, to_ragged
+from keras_attention._backend.tensors import (
+    Shape,
+    Tensor,
+    constant,
+    dynamic_shape,
+    static_shape,
+    wide_dtype,
+)
+from keras_attention._base.layer import Layer, freeze_parts, register, require_built
+from keras_attention._base.weight_options import WeightOptions
+from keras_attention._core.linear.attention import as_terms, mix, weights_of
+from keras_attention._core.linear.recurrence import Terms
+from keras_attention._core.masks import clear_padding
+from keras_attention._hooks.tap import tappable
+from keras_attention._layers.linear.convolution import convolve
+from keras_attention._layers.multi_head.projection import (
+    NORM_EPSILON,
+    HeadNorm,
+    Projection,
+    own_policy,
+    projections_by_name,
+    read_output_shape,
+    with_policies_of,
+)
+
+Cache = tuple[Tensor, ...]  # the state, then the last queries, keys and values before convolution
+FIRST_SPANS = (1000, 10)  # the positions that the first head, and the last, remember at the start
+
+
+@register
+@with_policies_of(projections_by_name)
+class LinearAttention(Layer):
+    """Causal self-attention through a state of fixed size, in place of a cache that grows.
+
+    By default it is Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024). For each head:
+
+        q, k, v = silu(convolution(projections of x)), with q and k scaled to length 1
+        log_decay = -exp(log_rate) · softplus(x·A + decay_bias),  β = sigmoid(x·B)
+        head = rms_norm(ka.ops.linear_attention(q, k, v, …)) · silu(x·G)
+        output = Σ headᵢ·Oᵢ
+
+    No projection has a bias. Each takes LoRA and `quantize`: `query_dense`, `key_dense`,
+    `value_dense`, `decay_dense`, `beta_dense`, `gate_dense` and `output_dense`.
+
+    Args:
+        num_heads: The number of value heads. Each has a state of `key_dim` × `value_dim` numbers.
+        key_dim: The width of each head's queries and keys.
+        value_dim: The width of each head's values; `key_dim` by default.
+        decay: `"head"` fades a head's whole state at one pace, `"channel"` each key feature at its
+            own, and `None` forgets nothing.
+        delta_rule: Whether a write replaces what the state holds under its key. Without it, writes
+            add up, and β is 1.
+        conv_size: How many positions the convolution spans, or `None` for no convolution.
+        num_key_heads: Fewer query and key heads, each shared by consecutive value heads.
+        use_gate: Whether silu(x·G) multiplies each head.
+        scale: `True` divides queries by the square root of `key_dim`, `False` leaves them, and a
+            positive number multiplies them.
+        output_shape: The output's width, or its last axes; the input's width by default.
+
+    Examples:
+        >>> layer, x = ka.LinearAttention(num_heads=4, key_dim=16), np.ones((2, 5, 64))
+        >>> tuple(layer(x).shape)
+        (2, 5, 64)
+        >>> output, cache = layer.step(x, layer.init_cache(batch_size=2))
+        >>> tuple(cache[0].shape)
+        (2, 4, 16, 16)
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        *,
+        decay: str | None = "head",
+        delta_rule: bool = True,
+        conv_size: int | None = 4,
+        num_key_heads: int | None = None,
+        use_gate: bool = True,
+        scale: bool | float = True,
+        output_shape: int | Sequence[int] | None = None,
+        kernel_initializer: Any = "glorot_uniform",
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_heads = checks.integer("num_heads", num_heads)
+        self.key_dim = checks.integer("key_dim", key_dim)
+        self.value_dim = checks.optional_integer("value_dim", value_dim) or self.key_dim
+        if decay not in ("head", "channel", None):
+            checks.refuse("decay", 'be "head", "channel" or None', decay)
+        self.decay = decay
+        self.delta_rule = checks.flag("delta_rule", delta_rule)
+        self.conv_size = checks.optional_integer("conv_size", conv_size)
+        if self.conv_size == 1:
+            checks.refuse("conv_size", "be at least 2, or None for no convolution", conv_size)
+        self.num_key_heads = (
+            checks.optional_integer("num_key_heads", num_key_heads) or self.num_heads
+        )
+        if self.num_heads % self.num_key_heads:
+            checks.refuse("num_key_heads", f"divide `num_heads`, {num_heads}", num_key_heads)
+        self.use_gate = checks.flag("use_gate", use_gate)
+        self.scale = (
+            scale if isinstance(scale, bool) else checks.positive("scale", scale, ", True or False")
+        )
+        self._output_axes = read_output_shape(output_shape)
+        self._options = WeightOptions(
+            kernel=(kernel_initializer, kernel_regularizer, kernel_constraint)
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        inputs.check_sequence("x", input_shape)
+        self._width, heads = input_shape[-1], self.num_heads
+        of_queries, of_keys, of_values = self._head_shapes()
+        of_decay = (heads, self.key_dim if self.decay == "channel" else 1)
+
+        def projection(name: str, target: Any, source: Any = (self._width,)) -> Projection:
+            policy = own_policy(self, name)
+            return Projection(source, target, False, self._options, name=name, dtype=policy)
+
+        def convolution(name: str, shape: tuple[int, int]) -> Any:
+            limit = (self.conv_size or 1) ** -0.5
+            start = keras.initializers.RandomUniform(-limit, limit)
+            return self.add_weight(shape=(self.conv_size, *shape), initializer=start, name=name)
+
+        # These weights, in this order, and these attribute names are the layout of saved files.
+        if self.conv_size:
+            self.query_conv = convolution("query_conv", of_queries)
+            self.key_conv = convolution("key_conv", of_keys)
+            self.value_conv = convolution("value_conv", of_values)
+        if self.decay:
+            self.log_rate = self.add_weight(shape=(heads,), initializer="zeros", name="log_rate")
+            self.decay_bias = self.add_weight(
+                shape=of_decay, initializer=spread_of_spans, name="decay_bias"
+            )
+        self.query_dense = projection("query", of_queries)
+        self.key_dense = projection("key", of_keys)
+        self.value_dense = projection("value", of_values)
+        if self.decay:
+            self.decay_dense = projection("decay", of_decay)
+        if self.delta_rule:
+            self.beta_dense = projection("beta", (heads,))
+        if self.use_gate:
+            self.gate_dense = projection("gate", of_values)
+        self.norm = HeadNorm(self.value_dim, dtype=own_policy(self, "norm"), name="norm")
+        output_axes = tuple(self._output_axes) or (self._width,)
+        self.output_dense = projection("attention_output", output_axes, source=of_values)
+        freeze_parts(self)
+
+    @tappable
+    def call(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        return_attention_scores: bool = False,
+    ) -> Any:
+        """Each position reads those up to its own.
+
+        Args:
+            x: (batch, length, width).
+            mask: (batch, length), True at real positions; by default the Keras mask of `x`.
+                Padding leaves the state as it is, and gets an output of zeros.
+            segment_ids: Integers, (batch, length). A new document begins wherever the id changes.
+            return_attention_scores: Whether the weights follow the output. They are the matrix A,
+                (batch, heads, length, length), for which a head's mix is A · values. They may be
+                negative, and a row need not sum to 1.
+        """
+        mask = self._check_call(x, mask, segment_ids)
+        dense, mask = inputs.read_sequence(x, mask, self.compute_dtype)
+        batch, length, _ = dynamic_shape(dense)
+        starts = None if segment_ids is None else document_starts(segment_ids, mask, batch, length)
+        output, _, terms = self._advance(dense, self._empty_cache(batch), mask, starts)
+        output = to_ragged(output, like=x) if is_ragged(x) else output
+        return (output, weights_of(terms, self.delta_rule)) if return_attention_scores else output
+
+    def init_cache(self, batch_size: Tensor, max_length: Tensor | None = None) -> Cache:
+        """An empty cache for `step`. It never fills, so `max_length` is not used.
+
+        It is a tuple: the state, (batch, heads, key_dim, value_dim), and then the last few
+        projected queries, keys and values, if there is a convolution.
+        """
+        require_built(self, "init_cache", batch_size)
+        return self._empty_cache(checks.integer_or_tensor("batch_size", batch_size, minimum=0))
+
+    def step(self, x: Tensor, cache: Cache, mask: Tensor | None = None) -> tuple[Tensor, Cache]:
+        """The outputs of the next positions, and the new cache.
+
+        Args:
+            x: (batch, steps, width), or (batch, width) for one step.
+            cache: From `init_cache`, or from the last `step`.
+            mask: (batch, steps), as in a call.
+        """
+        require_built(self, "step", x, cache, mask)
+        if is_ragged(x):
+            checks.refuse("x", "be dense: pad prompts on the left, and give `mask`", type(x))
+        shape, mask = static_shape(x), self._check_call(x, mask, None, or_one_step=True)
+        inputs.check_states("cache", cache, self._cache_shapes(shape[0]))
+        x, mask = inputs.read_sequence(x, mask, self.compute_dtype)
+        cache = tuple(ops.convert_to_tensor(part, wide_dtype(self.compute_dtype)) for part in cache)
+        output, cache, _ = self._advance(x, cache, mask, None)
+        return ops.squeeze(output, 1) if len(shape) == 2 else output, cache
+
+    def _advance(
+        self, x: Tensor, cache: Cache, mask: Tensor | None, starts: Tensor | None
+    ) -> tuple[Tensor, Cache, Terms]:
+        """The output, the new cache, and the terms that the recurrence ran on."""
+        x, (state, *earlier) = clear_padding(x, mask), cache
+        heads = [
+            self._wide(dense(x)) for dense in (self.query_dense, self.key_dense, self.value_dense)
+        ]
+        for i, recent in enumerate(earlier):
+            kernel = (self.query_conv, self.key_conv, self.value_conv)[i]
+            heads[i], earlier[i] = convolve(heads[i], recent, kernel, starts)
+        query, key, value = map(ops.silu, heads)
+        factor = self.key_dim**-0.5 if self.scale is True else self.scale or 1.0
+        query, key = with_length(factor, query), with_length(1.0, key)
+        terms = as_terms(Terms(query, key, value, self._log_decay(x), self._beta(x)), mask, starts)
+
+        mixed, state = mix(terms, state, self.delta_rule)
+        mixed = ops.cast(self.norm(mixed), self.compute_dtype)
+        if self.use_gate:
+            mixed = mixed * ops.silu(ops.cast(self.gate_dense(x), self.compute_dtype))
+        output = ops.cast(self.output_dense(mixed), self.compute_dtype)
+        set_keras_mask(output, mask)
+        return output, (state, *earlier), terms
+
+    def _log_decay(self, x: Tensor) -> Tensor | None:
+        if not self.decay:
+            return None
+        rate = ops.expand_dims(ops.exp(self._wide(self.log_rate)), 1)
+        return -rate * ops.softplus(self._wide(self.decay_dense(x)) + self._wide(self.decay_bias))
+
+    def _beta(self, x: Tensor) -> Tensor:
+        if self.delta_rule:
+            return ops.expand_dims(ops.sigmoid(self._wide(self.beta_dense(x))), 3)
+        return ops.ones((*dynamic_shape(x)[:2], self.num_heads, 1), wide_dtype(self.compute_dtype))
+
+    def _wide(self, x: Tensor) -> Tensor:
+        """All between the projections is float32 or wider, as a state sums over many positions."""
+        return ops.cast(x, wide_dtype(self.compute_dtype))
+
+    def _head_shapes(self) -> list[tuple[int, int]]:
+        """Of the queries, the keys and the values."""
+        of_keys = self.num_key_heads, self.key_dim
+        return [of_keys, of_keys, (self.num_heads, self.value_dim)]
+
+    def _cache_shapes(self, batch: Tensor) -> list[tuple[Any, ...]]:
+        shapes = [(batch, self.num_heads, self.key_dim, self.value_dim)]
+        if self.conv_size:
+            shapes += [(batch, self.conv_size - 1, *shape) for shape in self._head_shapes()]
+        return shapes
+
+    def _empty_cache(self, batch: Tensor) -> Cache:
+        dtype = wide_dtype(self.compute_dtype)
+        return tuple(ops.zeros(shape, dtype) for shape in self._cache_shapes(batch))
+
+    def _check_call(self, x: Tensor, mask: Any, ids: Any, or_one_step: bool = False) -> Any:
+        """Returns the mask. Keras fills in none when a call has a second tensor."""
+        shape, mask = static_shape(x), inputs.mask_of(x, mask)
+        inputs.check_sequence("x", shape, or_one_step=or_one_step)
+        inputs.check_width("x", shape, self._width)
+        if mask is not None and len(static_shape(mask)) == 3:
+            rule = (
+                "be (batch, length). This layer takes one sequence: `layer(x)`, not `layer(x, x)`"
+            )
+            checks.refuse_shape("mask", rule, static_shape(mask))
+        inputs.check_padding_mask("mask", mask, shape)
+        check_own_segments(ids, *shape[:2])
+        return mask
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:2], *(self._output_axes or input_shape[2:]))
+
+    def compute_weights_shape(self, input_shape: Shape) -> Shape:
+        """The shape of what `return_attention_scores=True` adds."""
+        return (input_shape[0], self.num_heads, input_shape[1], input_shape[1])
+
+    def compute_output_spec(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        segment_ids: Tensor | None = None,
+        return_attention_scores: bool = False,
+    ) -> Any:
+        mask, dtype = self._check_call(x, mask, segment_ids), self.compute_dtype
+        output = keras.KerasTensor(self.compute_output_shape(x.shape), dtype, ragged=is_ragged(x))
+        set_keras_mask(output, mask)
+        weights = keras.KerasTensor(self.compute_weights_shape(x.shape), wide_dtype(dtype))
+        return (output, weights) if return_attention_scores else output
+
+    def get_config(self) -> dict[str, Any]:
+        names = (
+            *("num_heads", "key_dim", "value_dim", "decay", "delta_rule", "conv_size"),
+            *("num_key_heads", "use_gate", "scale"),
+        )
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in names},
+            "output_shape": tuple(self._output_axes) or None,
+            **self._options.get_config(),
+        }
+
+
+def with_length(length: float, x: Tensor) -> Tensor:
+    squared = ops.sum(ops.square(x), axis=-1, keepdims=True)
+    return x * (ops.rsqrt(squared + constant(NORM_EPSILON, x)) * constant(length, x))
+
+
+def spread_of_spans(shape: tuple[int, int], dtype: str) -> Tensor:
+    """A `decay_bias` with which a state fades to 1/e over each of a range of spans."""
+    spans = np.geomspace(*FIRST_SPANS, shape[0] * shape[1]).reshape(shape)
+    return ops.convert_to_tensor(np.log(np.expm1(1 / spans)), dtype)
