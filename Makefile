@@ -49,6 +49,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.decoder
+	$(BIN)/python -m benchmarks.mechanisms
 	$(BIN)/python -m benchmarks.conversion
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 

@@ -9,6 +9,7 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats
 from keras_attention._inspection.maps import IN_PARTS
+from keras_attention._inspection.statistics import SLACK, as_shares
 
 
 def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
@@ -16,7 +17,9 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
 
         rollout = Aₙ ⋯ A₂ A₁, where Aᵢ = ½ (the mean of layer i's heads) + ½ I
 
-    I stands for the residual connection. A padded query, which has no weights, gets zeros.
+    I stands for the residual connection. A padded query, which has no weights, gets zeros. Each
+    row of Aᵢ is scaled to sum to 1, so weight that went to a sink leaves more to the residual. Of
+    `LinearAttention`, whose weights may be negative, each head gives its rows' shares of |A|.
 
     Args:
         maps: The self-attention maps of one stack, in order, as `attention_maps` gives them. Of a
@@ -43,7 +46,7 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
         )
         checks.refuse("maps", rule, shapes)
     square = [x for x in attention if x.ndim > 2 and x.shape[-1] == x.shape[-2]]
-    layers = [x.mean(axis=1) if x.ndim == 4 else x for x in square]
+    layers = [x.mean(axis=1) if x.ndim == 4 else x for x in map(as_shares, square)]
     if len({x.shape for x in layers}) != 1:
         rule = "hold self-attention maps, all of one length: pick one stack with `layers=[...]`"
         checks.refuse("maps", rule, shapes)
@@ -65,11 +68,13 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
 
 def pools_a_grid(weights: np.ndarray) -> bool:
     """Whether an example's weights sum to 1 as a whole, and not row by row. It may be square."""
-    if weights.ndim < 3:
+    if weights.ndim < 3 or np.any(weights < 0):
         return False
     rows, examples = weights.sum(axis=-1), weights.reshape(len(weights), -1).sum(axis=-1)
-    return is_0_or_1(examples) and not is_0_or_1(rows)
+    # Pooling's weights are float32. The rows that a sink leaves may come near 1 together by chance.
+    slack = 1e-4 if weights.dtype == np.float32 else SLACK
+    return is_0_or_1(examples, slack) and not is_0_or_1(rows, SLACK)
 
 
-def is_0_or_1(sums: np.ndarray) -> bool:
-    return bool(np.all((sums == 0) | (np.abs(sums - 1) < 0.02)))  # which allows for bfloat16
+def is_0_or_1(sums: np.ndarray, slack: float) -> bool:
+    return bool(np.all((sums == 0) | (np.abs(sums - 1) < slack)))

@@ -11,6 +11,8 @@ from keras_attention._backend.tensors import to_floats
 from keras_attention._inspection.listening import Choice
 from keras_attention._inspection.maps import MAX_BYTES, attention_maps
 
+SLACK = 0.02  # in a sum of weights, which allows for bfloat16
+
 
 def entropy(weights: Any) -> np.ndarray:
     """-Σ w log w over the last axis, in nats: 0 for one key, and log n for n keys alike.
@@ -29,10 +31,22 @@ def entropy(weights: Any) -> np.ndarray:
     return np.asarray(0 - np.sum(weights * np.log(np.where(weights > 0, weights, 1)), axis=-1))
 
 
+def as_shares(weights: np.ndarray) -> np.ndarray:
+    """Each row's shares of |weights|, if they are no softmax's, as those of linear attention.
+
+    Rows that only sum to less than 1 stay as they are, since the rest went to a sink.
+    """
+    totals = np.abs(weights).sum(axis=-1, keepdims=True)
+    if np.all(weights >= 0) and np.all(totals < 1 + SLACK):
+        return weights
+    return np.asarray(np.abs(weights) / np.where(totals > 0, totals, 1))
+
+
 class AttentionMonitor(keras.callbacks.Callback):
     """After each epoch, adds `KEY/entropy` and `KEY/max_weight` to the logs, for each map's key.
 
     Both are means over heads and over the queries that read anything, so padding is left out.
+    Of `LinearAttention`, whose weights may be negative, they take each row's shares of |A|.
     Callbacks run in order: list this one before `CSVLogger`, `TensorBoard` and any other reader.
 
     Args:
@@ -65,7 +79,7 @@ class AttentionMonitor(keras.callbacks.Callback):
         maps = attention_maps(self.model, self.inputs, layers=self.layers, max_bytes=self.max_bytes)
         figures = {}
         for key, weights in maps.items():
-            real = weights[np.any(weights != 0, axis=-1)]
+            real = as_shares(weights)[np.any(weights != 0, axis=-1)]
             for name, each in (("entropy", entropy(real)), ("max_weight", real.max(-1, initial=0))):
                 figures[f"{key}/{name}"] = float(each.mean()) if len(real) else math.nan
         return figures

@@ -145,9 +145,25 @@ def weights(runs: Runs) -> Any:
     return figure
 
 
+def by_pairs(runs: Runs) -> Any:
+    figure, axes = panels(2, sharey=True)
+    for ax, (width, models) in zip(axes, runs[0]["recall"].items(), strict=True):
+        for name, style in zip(models, ("-", "-", "-", "--"), strict=False):
+            right = gather(runs, "recall", width, name, "right")
+            curve(ax, 1 + np.arange(right.shape[1]), right, name, linestyle=style)
+        ax.set(title=f"heads of {width}: a state of {int(width) ** 2} numbers a layer")
+        ax.set(xlabel="pairs so far", ylim=(-0.03, 1.03))
+    axes[0].set_ylabel("values recalled")
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
+    return figure
+
+
 FIGURES: dict[str, dict[str, Callable[[Runs], Any]]] = {
     "bottleneck": {"length.png": by_length, "position.png": by_position},
     "length-test": {"length-test.png": beyond_training},
+    "recall": {"recall.png": by_pairs},
     "scaling": {"softmax.png": softmax, "learning.png": learning},
     "weights": {"weights.png": weights},
 }

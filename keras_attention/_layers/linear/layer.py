@@ -226,7 +226,7 @@ class LinearAttention(Layer):
         for i, recent in enumerate(earlier):
             kernel = (self.query_conv, self.key_conv, self.value_conv)[i]
             heads[i], earlier[i] = convolve(heads[i], recent, kernel, starts)
-        query, key, value = map(ops.silu, heads)
+        query, key, value = map(silu, heads)
         factor = self.key_dim**-0.5 if self.scale is True else self.scale or 1.0
         query, key = with_length(factor, query), with_length(1.0, key)
         terms = as_terms(Terms(query, key, value, self._log_decay(x), self._beta(x)), mask, starts)
@@ -234,7 +234,7 @@ class LinearAttention(Layer):
         mixed, state = mix(terms, state, self.delta_rule)
         mixed = ops.cast(self.norm(mixed), self.compute_dtype)
         if self.use_gate:
-            mixed = mixed * ops.silu(ops.cast(self.gate_dense(x), self.compute_dtype))
+            mixed = mixed * silu(ops.cast(self.gate_dense(x), self.compute_dtype))
         output = ops.cast(self.output_dense(mixed), self.compute_dtype)
         set_keras_mask(output, mask)
         return output, (state, *earlier), terms
@@ -314,6 +314,10 @@ class LinearAttention(Layer):
             "output_shape": tuple(self._output_axes) or None,
             **self._options.get_config(),
         }
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * ops.sigmoid(x)  # the gradient of TensorFlow's own takes twice as many passes
 
 
 def with_length(length: float, x: Tensor) -> Tensor:
