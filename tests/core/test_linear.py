@@ -1,5 +1,7 @@
 """`ka.ops.linear_attention`, in chunks and in its naive form, against float64 NumPy."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -119,6 +121,18 @@ def test_every_gradient_with_unknown_shapes(mode, decay, delta_rule, small_chunk
     output, *gradients = in_mode(mode, ours, signature)(*given.values())
     assert_close(output, formula(given.values()), 1e-10)
     assert_gradients_match_differences(gradients, formula, given.values())
+
+
+def test_no_turn_of_xla_s_loops_copies_all_the_chunks(small_chunks):
+    def run(*x):
+        return ka.ops.linear_attention(*x)[0]
+
+    arrays = [normal(1, 4 * 37, 2, 5, seed=i) for i in range(3)]
+    compiled = in_mode("xla", lambda *x: with_gradients(run, x))
+    program = compiled.experimental_get_compiler_ir(*arrays)("optimized_hlo")
+    bodies = [x for x in program.split("\n\n") if re.match(r"\S*while_body", x.strip())]
+    assert len(bodies) == 2  # forward and backward
+    assert all("f32[37," in x and not re.search(r"= f32\[37,\S* copy\(", x) for x in bodies)
 
 
 @every_decay
