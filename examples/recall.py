@@ -40,11 +40,10 @@ def draw(random: np.random.Generator, count: int) -> tuple[tuple[np.ndarray, ...
 def attend(kind: str, width: int, x: Any) -> Any:
     if kind == "softmax":
         return ka.MultiHeadAttention(1, width, use_bias=False)(x, x, use_causal_mask=True)
-    # A pair is one position, so no convolution has to join its halves.
-    if kind == "delta":
-        return ka.LinearAttention(1, width, conv_size=None)(x)
-    plain: dict[str, Any] = {"decay": None, "delta_rule": False, "use_gate": False}
-    return ka.LinearAttention(1, width, conv_size=None, **plain)(x)
+    # The two differ in their recurrence alone. A pair is one position, so neither needs a
+    # convolution to join its halves.
+    rule: dict[str, Any] = {} if kind == "delta" else {"decay": None, "delta_rule": False}
+    return ka.LinearAttention(1, width, conv_size=None, use_gate=False, **rule)(x)
 
 
 def build(kinds: tuple[str, str], width: int) -> keras.Model:

@@ -83,5 +83,6 @@ def last_real(mask: Tensor) -> Tensor:
     # A scatter sorts the positions, with the real ones first.
     rank = ops.where(mask, so_far - 1, ops.sum(real, axis=1, keepdims=True) + place - so_far)
     slots = ops.reshape(rank + ops.transpose(places(batch)) * length, (-1, 1))
-    in_order = ops.scatter(slots, ops.reshape(place + 0 * real, (-1,)), (batch * length,))
+    every_place = ops.reshape(ops.broadcast_to(place, (batch, length)), (-1,))
+    in_order = ops.scatter(slots, every_place, (batch * length,))
     return pick(ops.reshape(in_order, (batch, length)), ops.maximum(so_far - 1, 0))

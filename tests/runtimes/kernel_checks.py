@@ -86,6 +86,9 @@ def make(**options):
 
 check(make, inputs, {**causal, "value_mask": real[:, ::-1].copy()}, "blocked", second=True)
 
+# Sinks need the log-sum-exp.
+check(lambda **options: make(use_sinks=True, **options), inputs, {"value_mask": real}, "blocked")
+
 # The log-sum-exp comes from the blocked kernel, as a fused one has none.
 arrays = [ops.convert_to_tensor(normal(3, 2, 9, 4, seed=i)) for i in range(3)]
 arrays = [x.requires_grad_() for x in arrays] if backend == "torch" else arrays

@@ -40,7 +40,8 @@ def litert(model, folder):
 
 
 def onnx(model, folder):
-    model(models.inputs())  # Keras exports only a model that has been called
+    # Keras exports only a model that has been called.
+    model(models.inputs(3, *(x.shape[1] or 7 for x in model.inputs)))
     model.export(folder / "model.onnx", format="onnx", verbose=False)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     return lambda query, value: session.run(None, {"query": query, "value": value})
@@ -92,6 +93,29 @@ def test_the_choice_of_the_tiled_path_at_run_time(convert, tmp_path, small_budge
     output = ka.ScaledDotProductAttention()(query, value, query_mask=real, use_causal_mask=True)
     model = keras.Model([query, value], output)
     assert_agree(model, convert(model, tmp_path), (3, 5, 7), (3, 301, 599))
+
+
+@every_runtime
+def test_linear_attention_and_positions_over_packed_documents_of_unknown_length(
+    convert, tmp_path, small_chunks
+):
+    query, value = (keras.Input((None, models.WIDTH), name=name) for name in ("query", "value"))
+    real = value[:, :, 1] > -5
+    ids, at = (keras.ops.cast(x, "int32") for x in (query[:, :, 0] > 0.5, 9 * query[:, :, :2]))
+    rotary = ka.Rotary(9.0, sections=(1, 1))
+    outputs = [
+        ka.LinearAttention(2, 3)(value, mask=real, segment_ids=ids),
+        ka.LinearAttention(2, 3, decay="channel")(value, mask=real),
+        ka.MultiHeadAttention(2, 4, rotary=rotary, implementation="plain")(
+            query, query, positions=at
+        ),
+    ]
+    model = randomize(keras.Model([query, value], outputs))
+    run = convert(model, tmp_path)
+    for shape in ((3, 7, 7), (2, 13, 13)):
+        inputs = models.inputs(*shape)
+        inputs[1][0, 2] = np.nan
+        assert_close(run(*inputs), model(inputs), 1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from ka_examples.models import recurrent
 from tests.helpers import assert_close, script
 
 bottleneck, combine, scaling, weights = map(script, ["bottleneck", "combine", "scaling", "weights"])
+recall = script("recall")
 
 SENTENCE = grammar.Aligned(
     ["the", "man", "likes", "red", "cars"],
@@ -91,6 +92,16 @@ def test_baselines_have_about_as_many_weights():
     assert max(sizes) / min(sizes) < 1.01
 
 
+def test_a_question_asks_for_a_pair_so_far_and_any_is_as_likely():
+    (keys, values, questions), answers = recall.draw(np.random.default_rng(0), 3000)
+    is_asked = questions[:, :, None] == keys[:, None]
+    assert (is_asked.sum(axis=-1) == 1).all()
+    assert_close(np.einsum("bqk,bk->bq", is_asked, values), answers, 0)
+    evenly = np.tri(recall.PAIRS) / np.arange(1, recall.PAIRS + 1)[:, None]
+    assert_close(is_asked.mean(axis=0), evenly, 0.03)
+    assert not np.triu(is_asked, 1).any()
+
+
 def test_rank_correlation():
     x = np.array([1.0, 2, 3, 4, 5])
     assert words.rank_correlation(x, x**3) == pytest.approx(1)
@@ -138,6 +149,7 @@ SMALL = {
         "TEST_SEQUENCES": 4,
         "MODELS": {"attention": 4, "fixed 68": 4},
     },
+    recall: {"PAIRS": 4, "REPORTED": [2, 4], "TEST_SEQUENCES": 4, "HEAD_WIDTHS": [2, 3]},
     scaling: {"WIDTHS": [4, 8], "TRAINED_WIDTHS": [4, 8]},
     weights: {},
 }
