@@ -19,12 +19,13 @@ PAIRS, KEYS, VALUES = 64, 128, 32
 HEAD_WIDTHS = [8, 16]  # a layer has one head, so a linear layer's state is the square of this
 EMBEDDING_WIDTH, BATCH, TEST_SEQUENCES = 16, 32, 2000
 REPORTED = [4, 8, 16, 32, 64]
-# Each model's two layers, and its learning rate, which was chosen on sequences of another seed.
+LEARNING_RATE = 1e-2  # chosen on the sequences of other seeds
+# Each model's two layers.
 MODELS = {
-    "softmax": (("softmax", "softmax"), 3e-2),
-    "plain linear": (("plain", "plain"), 1e-2),
-    "gated delta rule": (("delta", "delta"), 3e-2),
-    "hybrid": (("delta", "softmax"), 3e-2),
+    "softmax": ("softmax", "softmax"),
+    "plain linear": ("plain", "plain"),
+    "gated delta rule": ("delta", "delta"),
+    "hybrid": ("delta", "softmax"),
 }
 
 
@@ -40,10 +41,11 @@ def draw(random: np.random.Generator, count: int) -> tuple[tuple[np.ndarray, ...
 def attend(kind: str, width: int, x: Any) -> Any:
     if kind == "softmax":
         return ka.MultiHeadAttention(1, width, use_bias=False)(x, x, use_causal_mask=True)
-    # The two differ in their recurrence alone. A pair is one position, so neither needs a
-    # convolution to join its halves.
-    rule: dict[str, Any] = {} if kind == "delta" else {"decay": None, "delta_rule": False}
-    return ka.LinearAttention(1, width, conv_size=None, use_gate=False, **rule)(x)
+    # A pair is one position, so no convolution has to join its halves.
+    if kind == "delta":
+        return ka.LinearAttention(1, width, conv_size=None)(x)
+    plain: dict[str, Any] = {"decay": None, "delta_rule": False, "use_gate": False}
+    return ka.LinearAttention(1, width, conv_size=None, **plain)(x)
 
 
 def build(kinds: tuple[str, str], width: int) -> keras.Model:
@@ -56,10 +58,10 @@ def build(kinds: tuple[str, str], width: int) -> keras.Model:
     return keras.Model(tuple(inputs), layers.Dense(VALUES)(x))
 
 
-def train(model: keras.Model, inputs: Any, answers: np.ndarray, rate: float) -> None:
+def train(model: keras.Model, inputs: Any, answers: np.ndarray) -> None:
     """One pass, so that no sequence is seen twice."""
     steps = len(answers) // BATCH
-    warmup = {"warmup_target": rate, "warmup_steps": steps // 10}
+    warmup = {"warmup_target": LEARNING_RATE, "warmup_steps": steps // 10}
     schedule = keras.optimizers.schedules.CosineDecay(0.0, steps - steps // 10, **warmup)
     model.compile(
         keras.optimizers.Adam(schedule, beta_2=0.98, global_clipnorm=1.0),
@@ -80,11 +82,11 @@ def main() -> None:
 
     results: dict[str, dict[str, Any]] = {str(width): {} for width in HEAD_WIDTHS}
     for width in HEAD_WIDTHS:
-        for name, (kinds, rate) in MODELS.items():
+        for name, kinds in MODELS.items():
             print(f"\n{name}, with heads of {width}")
             keras.utils.set_random_seed(run.seed)
             model = build(kinds, width)
-            train(model, *training, rate)
+            train(model, *training)
             right = accuracy(model, *test)
             reported = {str(n): right[n - 1] for n in REPORTED}
             results[str(width)][name] = {
