@@ -69,7 +69,7 @@ QUERY_KEY_LAYERS = {
     "multi_head_positions_tiled": lambda **kw: ka.MultiHeadAttention(
         2,
         6,
-        **{**positions(2, kw.get("dtype")), "use_sinks": True, "implementation": "tiled", **kw},
+        **{**positions(2, kw.get("dtype")), "implementation": "tiled", **kw},
     ),
     "latent": lambda **kw: ka.LatentAttention(
         2, 3, 13, **{"latent_dim": 9, "rotary_dim": 4, "query_latent_dim": 6, **kw}

@@ -1,6 +1,7 @@
 """What changes without each head."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._hooks.patching import intercepting
 from keras_attention._hooks.tap import Call
+from keras_attention._inspection.by_hand import Found, Place
 from keras_attention._inspection.listening import Choice, Listening
 from keras_attention._inspection.weights import MIXES_HEADS
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
@@ -23,10 +25,11 @@ def head_effects(
     """For each head, `measure(outputs)` without it, less `measure(outputs)` with it.
 
     A head is taken out by zeroing its mix, before the output projection. The model runs once for
-    each head, and is left as it was. Layers that have no heads are left out.
+    each head, and is left as it was. Layers that have no heads are left out. So is attention
+    written by hand whose weights have no axis of heads, and a warning names it.
 
     Args:
-        model: As in `attention_maps`, with multi-head layers of this package or of Keras.
+        model: As in `attention_maps`, with multi-head attention.
         inputs: As in `attention_maps`.
         measure: From the model's outputs to a number, such as a loss or one class's logit.
         layers: As in `attention_maps`.
@@ -43,16 +46,51 @@ def head_effects(
     """
     if not callable(measure):
         checks.refuse("measure", "be a function from the model's outputs to a number", measure)
-    listening, heads = Listening(model, inputs, layers), {}
+    silencer = Silencer(Listening(model, inputs, layers))
+    whole = to_floats(measure(silencer.outputs(without=None)))
+    headless = [key for key, found in silencer.by_hand.items() if found.heads is None]
+    why = f"No head of {headless} can be silenced, as their weights have no known axis of heads"
+    if not silencer.heads:
+        rule = "call a multi-head attention layer, among those picked"
+        checks.refuse("model", f"{rule}. {why}" if headless else rule, model)
+    if headless:
+        warnings.warn(f"{why}. They are left out.", stacklevel=2)
 
-    def measured(without: tuple[str, int] | None) -> np.ndarray:
+    def effect(key: str, head: int) -> np.ndarray:
+        result = to_floats(measure(silencer.outputs(without=(key, head))))
+        if key in silencer.by_hand and np.isnan(result).any() and not np.isnan(whole).any():
+            raise ValueError(
+                f"A head of '{key}' cannot be silenced: with weights of 0 the measure is NaN, as "
+                "when a layer divides them by their sum. Leave it out with `layers=[...]`."
+            )
+        return np.asarray(result - whole)
+
+    return {
+        key: np.array([effect(key, head) for head in range(count)])
+        for key, count in [*silencer.heads.items()]
+    }
+
+
+class Silencer:
+    """Runs a model without one head. The first run, with every head, shows which there are."""
+
+    def __init__(self, listening: Listening) -> None:
+        self.listening = listening
+        self.heads: dict[str, int] = {}  # how many each key has
+        self.by_hand: dict[str, Found] = {}
+
+    def outputs(self, without: tuple[str, int] | None) -> Any:
+        silent_key, silent_head = without or ("", -1)
+        silent_by_hand = self.by_hand.get(silent_key)
+
+        def cleared(x: Tensor, heads: np.ndarray | None) -> Tensor:
+            return x * ops.cast(np.asarray(heads) != silent_head, dtype_of(x))
+
         def stand_in(key: str, call: Call) -> Any:
             def silence(mix: Tensor, axis: int) -> Tensor:
-                heads[key] = count = mix.shape[axis]
-                if without is None or without[0] != key:
-                    return mix
-                kept = np.arange(count).reshape(-1, *[1] * (-axis - 1)) != without[1]
-                return mix * ops.cast(kept, dtype_of(mix))
+                self.heads[key] = count = mix.shape[axis]
+                heads = np.arange(count).reshape(-1, *[1] * (-axis - 1))
+                return cleared(mix, heads) if key == silent_key else mix
 
             layer = call.layer.attention if isinstance(call.layer, AttentionRNN) else call.layer
             if call.name == MIXES_HEADS:
@@ -63,15 +101,17 @@ def head_effects(
             with changing_the_mix(layer, lambda mix: silence(mix, -3)):
                 return call.run()
 
-        return to_floats(measure(listening.run(stand_in)))
+        def change(place: Place, x: Tensor) -> Tensor:
+            if silent_by_hand is None or silent_by_hand.place != place:
+                return x
+            return cleared(x, silent_by_hand.heads)
 
-    whole = measured(None)
-    if not heads:
-        checks.refuse("model", "call a multi-head attention layer, among those picked", model)
-    return {
-        key: np.array([measured((key, head)) - whole for head in range(count)])
-        for key, count in heads.items()
-    }
+        return self.listening.run(stand_in, self.note, change)
+
+    def note(self, key: str, found: Found) -> None:
+        self.by_hand.setdefault(key, found._replace(weights=lambda: None))  # to free its tensors
+        if found.heads is not None:
+            self.heads[key] = found.heads.size
 
 
 def changing_the_mix(layer: AttentionBase, change: Callable[[Tensor], Tensor]) -> Any:

@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_close,
     built,
     normal,
+    own_key,
     padding,
     sequences,
     with_gradients,
@@ -52,10 +53,10 @@ def test_attend_equals_a_full_call_and_reads_propagated_masks(name, dtype):
         "query_offset": 1,
         "return_attention_scores": True,
     }
-    prepared = layer.prepare(value, value * 2)
+    prepared = layer.prepare(value, own_key(layer, value * 2))
     assert all(len(x) == BATCH for x in prepared)
     result = layer.attend(query, prepared, **keywords)
-    assert_close(result, layer(query, value, value * 2, **keywords), 0)
+    assert_close(result, layer(query, value, own_key(layer, value * 2), **keywords), 0)
     assert_close(result[0]._keras_mask, query._keras_mask)
 
 

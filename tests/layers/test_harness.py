@@ -34,6 +34,7 @@ def decoder(cell, attention, input_feeding):
 
 LAYERS = {
     **QUERY_KEY_LAYERS,
+    "latent": lambda **kw: QUERY_KEY_LAYERS["latent"](use_sinks=True, **kw),  # tests sinks too
     "pooling": lambda **kw: ka.AttentionPooling(13, **kw),
     "rnn": decoder(lambda **kw: layers.GRUCell(WIDTH, **kw), "bahdanau", False),
     "rnn_stacked_feeding": decoder(

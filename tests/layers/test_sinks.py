@@ -1,4 +1,4 @@
-"""Sinks. A layer that has them also goes through the tests of every query-key layer."""
+"""Sinks. In test_harness.py, the latent layer has them too."""
 
 import keras
 import numpy as np
@@ -24,7 +24,7 @@ from tests.helpers import (
     ("kernel", "name", "implementation", "queries"),
     [
         ("plain", "multi_head", "plain", 5),
-        ("tiled", "latent", "tiled", 5),
+        ("tiled", "multi_head_positions_tiled", "tiled", 5),
         ("one query", "bahdanau", "auto", 1),
     ],
 )
@@ -44,8 +44,9 @@ def test_each_kernel_has_the_formula_s_gradients(
         return reference.attention(layer, *arrays[:2], weights=arrays[2:], allowed=allowed)[0]
 
     monkeypatch.setattr("keras_attention._base.attend.kernel_for", listed)
+    with_nan = [inputs[0], np.where(real[..., None], inputs[1], np.nan)]
     output, *gradients = with_gradients(
-        lambda *x: layer(*x, value_mask=real), inputs, layer.weights
+        lambda *x: layer(*x, value_mask=real), with_nan, layer.weights
     )
     arrays = [*inputs, *layer.get_weights()]
     assert used == {kernel}

@@ -7,6 +7,7 @@
 The delta rule replaces what S held under the key k, where the plain rule only adds to it.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from keras import ops
@@ -40,5 +41,5 @@ def one_position(state: Tensor, terms: Terms, delta_rule: bool) -> tuple[Tensor,
 def naive(terms: Terms, state: Tensor, delta_rule: bool) -> tuple[Tensor, Tensor]:
     """The output, shaped as the values are, and the last state."""
     by_position = map_given(lambda x: ops.expand_dims(ops.swapaxes(x, 0, 1), 3), terms)
-    output, state = in_order(lambda *x: one_position(*x, delta_rule), state, by_position)
+    output, state = in_order(partial(one_position, delta_rule=delta_rule), state, by_position)
     return ops.swapaxes(ops.squeeze(output, 3), 0, 1), state

@@ -52,10 +52,7 @@ def with_decay_by_feature(readers: list[Tensor], key: Tensor, log_decay: Tensor)
     early, late = ops.split(log_decay, 2, axis=2)
     at_middle, onward = ops.split(key, 2, axis=2)[0] * decay_to_end(early), decay_from_start(late)
     across = [matmul_transposed(ops.split(x, 2, axis=2)[1] * onward, at_middle) for x in readers]
-    return [
-        from_blocks(*ops.split(both, 2, axis=1), corner)
-        for both, corner in zip(within, across, strict=True)
-    ]
+    return [from_blocks(both, corner) for both, corner in zip(within, across, strict=True)]
 
 
 def unit_inverse(matrix: Tensor) -> Tensor:
@@ -67,15 +64,19 @@ def unit_inverse(matrix: Tensor) -> Tensor:
         return ops.ones_like(matrix)
     top, bottom = ops.split(matrix, 2, axis=2)
     (first, _), (corner, second) = ops.split(top, 2, axis=3), ops.split(bottom, 2, axis=3)
-    first, second = ops.split(unit_inverse(ops.concatenate([first, second], axis=1)), 2, axis=1)
-    return from_blocks(first, second, -corner if corner.shape[2] == 1 else -second @ corner @ first)
+    both = unit_inverse(ops.concatenate([first, second], axis=1))
+    if corner.shape[2] > 1:  # a single position's inverse is 1
+        first, second = ops.split(both, 2, axis=1)
+        corner = second @ corner @ first
+    return from_blocks(both, -corner)
 
 
 def halves(x: Tensor) -> Tensor:
     return ops.concatenate(ops.split(x, 2, axis=2), axis=1)
 
 
-def from_blocks(first: Tensor, second: Tensor, corner: Tensor) -> Tensor:
-    """`first` and `second` on the diagonal, and `corner` below it."""
+def from_blocks(both: Tensor, corner: Tensor) -> Tensor:
+    """The matrices of `both` halves on the diagonal, and `corner` below it."""
+    first, second = ops.split(both, 2, axis=1)
     rows = [first, ops.zeros_like(first)], [corner, second]
     return ops.concatenate([ops.concatenate(row, axis=3) for row in rows], axis=2)

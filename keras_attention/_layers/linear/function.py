@@ -98,7 +98,7 @@ def linear_attention(
     terms = as_terms(given, mask, starts)
     if log_decay is not None:
         message = "`log_decay` must be at most 0. It is the logarithm of the share that is kept."
-        fades = ops.logical_not(ops.any(terms.log_decay > 0))
+        fades = ops.logical_not(ops.any(ops.greater(terms.log_decay, 0)))
         terms = terms._replace(log_decay=require(fades, message, then=terms.log_decay))
     output, state = mix(terms, None if state is None else ops.cast(state, wide), delta_rule)
     return ops.cast(output * factor, dtype), state
