@@ -15,12 +15,13 @@ from keras_attention._base.layer import check_model, required_arguments
 from keras_attention._hooks.keras_tap import KERAS_LAYERS, weighing_methods
 from keras_attention._hooks.tap import Call, Listener, listening, tapping
 from keras_attention._inspection.by_hand import Change, Finder, Found
+from keras_attention._layers.linear.layer import LinearAttention
 from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 Choice: TypeAlias = str | keras.layers.Layer | Sequence[str | keras.layers.Layer] | None
 METHODS = ("call", "attend", "step", *WEIGHING_METHODS)
-ATTENTION_LAYERS = (AttentionBase, AttentionPooling, AttentionRNN, *KERAS_LAYERS)
+ATTENTION_LAYERS = (AttentionBase, AttentionPooling, AttentionRNN, LinearAttention, *KERAS_LAYERS)
 
 
 class Listening:

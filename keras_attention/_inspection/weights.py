@@ -11,6 +11,7 @@ from keras_attention._backend.modes import is_ragged
 from keras_attention._backend.tensors import static_shape, wide_dtype
 from keras_attention._convert.hub import OnOurKernels
 from keras_attention._hooks.tap import ASKED_BY_LISTENER, Call, listening
+from keras_attention._layers.linear.layer import LinearAttention
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 # This one goes from projected queries, keys and values to the mix, and the weights or None. The
@@ -57,5 +58,7 @@ def shape_of_weights(call: Call, layer: Any) -> tuple[Any, ...]:
     first = shape(next(iter(given.values())))
     if call.name in WEIGHING_METHODS:
         return tuple(first)
+    if isinstance(layer, LinearAttention):
+        return layer.compute_weights_shape(first)
     memory = [shape(given[x]) for x in ("cache", "value", "memory", "prepared") if x in given]
     return tuple(layer.compute_weights_shape(first, memory[0]) if memory else first[:-1])
