@@ -20,6 +20,7 @@ from tensorflow.python.util import tf_stack
 from keras_attention._base.own_score import OwnScore
 from keras_attention._core import kernels, scores
 from keras_attention._core.kernels import costs
+from keras_attention._core.linear import chunked
 from keras_attention._generation.passes import Passes
 from keras_attention._search.common import Texts
 from tests.sampling import covering
@@ -83,3 +84,9 @@ def small_tiles(monkeypatch):
 def small_budget(monkeypatch):
     """So that `auto` tiles the scores of 2 × 100 × 100 pairs, and not those of the usual inputs."""
     monkeypatch.setitem(costs.PLAIN_BYTES, "cpu", 2**14)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """So that short inputs span several chunks of linear attention."""
+    monkeypatch.setattr(chunked, "LONGEST_CHUNK", 4)
