@@ -40,6 +40,8 @@ nav:
       - migration.md
       - inspection.md
       - generation.md
+      - streaming.md
+      - keras-hub.md
       - saving.md
       - runtimes.md
   - Examples:

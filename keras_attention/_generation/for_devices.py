@@ -15,7 +15,7 @@ from keras_attention._search.exporting import exporting
 
 @contextlib.contextmanager
 def exporting_for_devices(has_a_loop: bool) -> Iterator[None]:
-    with exporting(takes_strings=False), intercepting(tf, "matmul", multiply_as_floats):
+    with exporting(takes_strings=False), intercepting(tf, "matmul", multiply_in_a_batch):
         apart = intercepting(layers.Embedding, "call", look_up_in_a_branch)
         with apart if has_a_loop else contextlib.nullcontext():
             yield
@@ -24,9 +24,16 @@ def exporting_for_devices(has_a_loop: bool) -> Iterator[None]:
 def look_up_in_a_branch(call: Any, embedding: Any, ids: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Where a loop and the code before it read one table, the converter dequantizes all of it.
 
-    A lookup in a branch of its own reads the int8 table. The other branch is for no ids at all.
+    So each lookup but the loop's, which has one token, gets a branch of its own. The other branch
+    is for no ids at all.
     """
-    if not is_traced() or args or kwargs or not isinstance(ids, tf.Tensor):
+    if (
+        not is_traced()
+        or args
+        or kwargs
+        or not isinstance(ids, tf.Tensor)
+        or ids.shape[-1:] == (1,)
+    ):
         return call(embedding, ids, *args, **kwargs)
 
     def nothing() -> Tensor:
@@ -36,9 +43,9 @@ def look_up_in_a_branch(call: Any, embedding: Any, ids: Tensor, *args: Any, **kw
     return with_shape(found, (*ids.shape, embedding.output_dim))
 
 
-def multiply_as_floats(matmul: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """LiteRT has no product of plain int8 tensors, which the layers of `quantize` compute."""
-    if not (is_traced() and kwargs.get("output_type") and getattr(b, "dtype", None) == tf.int8):
+def multiply_in_a_batch(matmul: Any, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The layers of `quantize` multiply plain int8 tensors, as LiteRT does only in a batch."""
+    if not (is_traced() and getattr(b, "dtype", None) == tf.int8 and len(b.shape) == 2) or args:
         return matmul(a, b, *args, **kwargs)
-    dtype = kwargs.pop("output_type")
-    return tf.cast(matmul(tf.cast(a, tf.float32), tf.cast(b, tf.float32), *args, **kwargs), dtype)
+    product = matmul(tf.reshape(a, (1, -1, b.shape[0])), tf.expand_dims(b, 0), **kwargs)
+    return tf.reshape(product, (*ops.shape(a)[:-1], b.shape[1]))

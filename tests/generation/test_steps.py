@@ -107,3 +107,20 @@ def test_segments_and_separate_keys_keep_the_cache():
     prompts = np.array([[1, 2, 3, 9, 4, 6], [8, 3, 9, 0, 0, 0]], "int32")
     assert_same(generator(prompts, 7), by_definition(model, prompts, None, 7))
     assert summary(generator)[0]["own"] == CACHE
+
+
+def test_positions_that_count_from_zero_in_each_document_keep_the_cache():
+    x = models.embed(tokens := models.ids())
+    documents = ops.cumsum(ops.cast(ops.greater(tokens, 7), "int32"), axis=1)
+
+    def places_in(documents):
+        same = ops.cast(ops.equal(documents[:, :, None], documents[:, None]), "int32")
+        return ops.sum(ops.tril(same), axis=2) - 1
+
+    places = layers.Lambda(places_in, (None,))(documents)
+    attention = ka.MultiHeadAttention(2, 4, rotary_base=3.0, use_sinks=True, name="own")
+    model = sharp(models.finish(tokens, attention(x, x, use_causal_mask=True, positions=places)))
+    generator = ka.Generator(model, None, pad_id=0)
+    prompts = np.array([[1, 2, 3, 9, 4, 6], [8, 3, 9, 0, 0, 0]], "int32")
+    assert_same(generator(prompts, 5), by_definition(model, prompts, None, 5))
+    assert summary(generator)[0]["own"] == CACHE

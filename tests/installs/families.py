@@ -3,7 +3,7 @@
 import keras_hub
 import numpy as np
 
-from tests.helpers import normal, randomize
+from tests.helpers import ROOT, normal, randomize
 
 VOCABULARY, MELS = 11, 5
 SIZES = {"vocabulary_size": VOCABULARY, "num_layers": 2, "hidden_dim": 16, "intermediate_dim": 24}
@@ -58,3 +58,10 @@ def padded_batch(model):
     for prefix, ids in (("", TOKENS), ("decoder_", TOKENS), ("encoder_", SOURCE)):
         arrays |= {f"{prefix}token_ids": ids, f"{prefix}padding_mask": (ids > 0).astype("int32")}
     return {name: arrays[name] for name in model.input}
+
+
+def the_manual_s_table():
+    """For each family, what it says of `Generator`, `convert` and `attention_maps`."""
+    lines = (ROOT / "docs/keras-hub.md").read_text("utf-8").splitlines()
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")][2:]
+    return {name: cells for name, *cells in rows}

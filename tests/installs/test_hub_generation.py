@@ -1,5 +1,7 @@
 """`Generator` on keras-hub's models as they are, against the whole model for each token."""
 
+import warnings
+
 import keras
 import keras_hub
 import numpy as np
@@ -8,7 +10,15 @@ import pytest
 import keras_attention as ka
 from tests.generation.models import AGAIN, assert_same, summary
 from tests.helpers import assert_close
-from tests.installs.families import FAMILIES, GROUPED_HEADS, HEADS, family, hub, padded_batch
+from tests.installs.families import (
+    FAMILIES,
+    GROUPED_HEADS,
+    HEADS,
+    family,
+    hub,
+    padded_batch,
+    the_manual_s_table,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .*T5MultiHeadAttention.* was passed an input")
 
@@ -49,8 +59,15 @@ def check(model, is_cached=True):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_generates_as_it_is(name):
-    _, ways = check(FAMILIES[name](), is_cached=name != "T5")
+def test_each_family_does_what_the_manual_s_table_says(name):
+    assert the_manual_s_table().keys() == FAMILIES.keys()
+    model, (generates, converts, has_maps) = FAMILIES[name](), the_manual_s_table()[name]
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        ka.convert(model)
+    assert converts == ("no" if any("`convert`" in str(x.message) for x in told) else "yes")
+    assert has_maps == ("yes" if ka.inspection.attention_maps(model, padded_batch(model)) else "no")
+    _, ways = check(model, is_cached={"cached": True, "recomputed": False}[generates])
     encoder = [way for layer, way in ways.items() if layer.startswith("transformer_encoder_layer")]
     assert encoder == ["computed once"] * 2 * (name in ("BART", "Whisper", "T5"))
 

@@ -47,13 +47,15 @@ def stepping(call: Call) -> Any:
 
 def prepare(call: Call) -> PreparedMemory:
     given, mask = call.arguments, joined_mask(call, "value_mask", "key_mask")
-    return call.layer.prepare(given["value"], given.get("key"), mask)
+    asked, _ = split_arguments(call.method, (), given)
+    named = {} if asked.positions is None else {"positions": asked.positions}
+    return call.layer.prepare(given["value"], given.get("key"), mask, **named)
 
 
 def attend(call: Call, memory: PreparedMemory, position: Tensor, **changes: Any) -> Any:
     asked, _ = split_arguments(call.method, (), call.arguments)
     offset = 0 if asked.query_offset is None else ops.cast(as_tensor(asked.query_offset), "int32")
-    options = {**asked._asdict(), "query_offset": position + offset, **changes}
+    options = {**asked.by_name(), "query_offset": position + offset, **changes}
     return stepping(call).attend(options.pop("query"), memory, **options)
 
 
@@ -172,6 +174,7 @@ class SelfAttention(CachedAttention):
             asked.attention_bias,
             return_attention_scores=asked.return_attention_scores,
             segment_ids=segments,
+            positions=asked.positions,
             value=new.value,
             key=new.key,
             value_mask=readable(
