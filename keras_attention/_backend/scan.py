@@ -34,8 +34,12 @@ def scan(
 
 
 def in_python(step: Step, state: Nest, sequences: list[Tensor]) -> tuple[Nest, list[Tensor]]:
+    def slices(x: Tensor) -> Any:
+        # JAX would compile each slice of `unstack`, but its own iteration takes many at once.
+        return ops.swapaxes(x, 0, 1) if on_jax() else ops.unstack(x, axis=1)
+
     steps = []
-    for t, inputs in enumerate(zip(*(ops.unstack(x, axis=1) for x in sequences), strict=True)):
+    for t, inputs in enumerate(zip(*map(slices, sequences), strict=True)):
         state, outputs = step(t, state, list(inputs))
         steps.append(outputs)
     return state, [ops.stack(column, axis=1) for column in zip(*steps, strict=True)]

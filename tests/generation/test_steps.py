@@ -113,11 +113,12 @@ def test_positions_that_count_from_zero_in_each_document_keep_the_cache():
     x = models.embed(tokens := models.ids())
     documents = ops.cumsum(ops.cast(ops.greater(tokens, 7), "int32"), axis=1)
 
-    def places_in(documents):
-        same = ops.cast(ops.equal(documents[:, :, None], documents[:, None]), "int32")
-        return ops.sum(ops.tril(same), axis=2) - 1
+    class Places(layers.Layer):
+        def call(self, documents):
+            same = ops.cast(ops.equal(documents[:, :, None], documents[:, None]), "int32")
+            return ops.sum(ops.tril(same), axis=2) - 1
 
-    places = layers.Lambda(places_in, (None,))(documents)
+    places = Places()(documents)
     attention = ka.MultiHeadAttention(2, 4, rotary_base=3.0, use_sinks=True, name="own")
     model = sharp(models.finish(tokens, attention(x, x, use_causal_mask=True, positions=places)))
     generator = ka.Generator(model, None, pad_id=0)
