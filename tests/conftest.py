@@ -45,6 +45,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker("further")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_survivors():
+    """Keras collects garbage itself, as in `quantize`, and would walk every graph kept so far."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     with mock.patch.object(tf.random, "set_seed"):  # which would drop every compiled kernel

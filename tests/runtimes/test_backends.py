@@ -11,6 +11,8 @@ WITH_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="p
 def run_without_tensorflow(checks, backend, **settings):
     code = f"import tests.runtimes.{checks}"
     environment = {**os.environ, "KERAS_BACKEND": backend, **settings}
+    # JAX compiles a thousand single operations here, and its older emitters take half the time.
+    environment["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     run_python(backend, code=code, blocked=["tensorflow"], cwd=ROOT, env=environment)
 
 
