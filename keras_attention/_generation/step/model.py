@@ -5,7 +5,7 @@ Trials know only tokens. For an input of numbers, each token stands for one rand
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,10 @@ class Model:
 
     def __call__(self, others: list[Any], targets: list[Tensor], mask: Tensor = None) -> Any:
         flat = self.in_order(others, targets, mask)
-        with keras_s_mask_warnings_off() if self.takes_keras_mask else contextlib.nullcontext():
+        if not self.takes_keras_mask:
+            return self.inputs.call(flat)
+        # The targets then always carry a mask, of which each convolution would warn.
+        with without_warning("Layer .* was passed an input with a mask"):
             return self.inputs.call(flat)
 
     def in_order(self, others: list[Any], targets: list[Tensor], mask: Tensor = None) -> list[Any]:
@@ -135,8 +138,7 @@ class Model:
 
 
 @contextlib.contextmanager
-def keras_s_mask_warnings_off() -> Any:
-    """The targets always carry a mask, of which each convolution would warn."""
+def without_warning(start: str) -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Layer .* was passed an input with a mask")
+        warnings.filterwarnings("ignore", start)
         yield
