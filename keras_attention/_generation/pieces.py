@@ -7,9 +7,10 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend import compiling
-from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._backend.tensors import Nest, Tensor, to_numpy
 from keras_attention._generation.compiler import Compiler
 from keras_attention._generation.passes import Passes
+from keras_attention._generation.prompt_cache import Source
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.searching import CallInputs, Search, Sizes
 from keras_attention._generation.step.derived import Cache
@@ -25,6 +26,21 @@ class Pieces(NamedTuple):
     compiler: Compiler
     passes: Passes
     size: int
+
+    def source(self, others: list[Tensor], batch: int) -> Source:
+        """Its digest is each row of each weight times a random vector."""
+
+        def digest(*_: None) -> tuple[None, Tensor]:
+            parts = [ops.zeros((1,))]
+            for weight in self.passes.model.layer.weights:
+                x = ops.reshape(ops.cast(weight, "float32"), (-1, (1, *weight.shape)[-1]))
+                vector = np.random.default_rng(0).uniform(1, 2, (x.shape[1], 1)).astype("float32")
+                parts.append(ops.reshape(ops.matmul(x, vector), (-1,)))
+            return None, ops.concatenate(parts)
+
+        weights = to_numpy(self.compiler.run("digest", digest, None, None)[1])
+        arrays = [*(to_numpy(x).copy() for x in others), weights.view("int32")]  # NaN equals itself
+        return Source(self.passes.findings.plan, self.size, batch, arrays)
 
     def empty(self, others: list[Tensor], batch: int) -> Cache:
         def run(_: None, given: tuple[list[Tensor], Tensor]) -> tuple[None, Cache]:

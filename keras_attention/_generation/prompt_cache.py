@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import Tensor, to_numpy
+from keras_attention._backend.tensors import Tensor
 from keras_attention._generation.step.derived import Cache
 
 
@@ -17,12 +16,6 @@ class Source(NamedTuple):
     size: int
     batch: int
     arrays: list[np.ndarray]  # the other inputs, and a digest of the weights
-
-    @classmethod
-    def of(cls, plan: Any, size: int, batch: int, others: list[Tensor]) -> "Source":
-        return cls(
-            plan, size, batch, [*(to_numpy(x).copy() for x in others), digest(plan.root.layer)]
-        )
 
     def equals(self, other: "Source") -> bool:
         return self[:3] == other[:3] and all(map(np.array_equal, self.arrays, other.arrays))
@@ -65,13 +58,3 @@ class PromptCache:
         self.reused = 0
         self._contents: Contents | None = None
         self._user: Any = None  # the call that may change the contents
-
-
-def digest(model: Any) -> np.ndarray:
-    """Each row of each weight times a random vector, which takes about as long as one token."""
-    parts = [ops.zeros((1,))]
-    for weight in model.weights:
-        x = ops.reshape(ops.cast(weight, "float32"), (-1, (1, *weight.shape)[-1]))
-        vector = np.random.default_rng(0).uniform(1, 2, (x.shape[1], 1)).astype("float32")
-        parts.append(ops.reshape(ops.matmul(x, vector), (-1,)))
-    return to_numpy(ops.concatenate(parts)).view("int32")  # in which a NaN equals itself

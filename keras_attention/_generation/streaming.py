@@ -13,7 +13,7 @@ from keras import ops
 from keras_attention._backend.tensors import Tensor, to_numpy
 from keras_attention._generation.options import Options
 from keras_attention._generation.pieces import Pieces
-from keras_attention._generation.prompt_cache import Contents, PromptCache, Source
+from keras_attention._generation.prompt_cache import Contents, PromptCache
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.runner import GROWTH, Runner
 from keras_attention._generation.searching import CallInputs
@@ -123,7 +123,7 @@ class Stream:
             in_step = np.array_equal(done, position) and len({*(goal - done)}) == 1
             return in_step or plan.rewinds(len(goal), pieces.size)
 
-        self.source = Source.of(plan, pieces.size, len(goal), others)
+        self.source = pieces.source(others, len(goal))
         kept._user, kept.reused = self, 0
         if (old := self._take_contents()) and old.source.equals(self.source):
             position = to_numpy(old.cache.position)
