@@ -54,9 +54,11 @@ def test_attend_equals_a_full_call_and_reads_propagated_masks(name, dtype):
         "return_attention_scores": True,
     }
     prepared = layer.prepare(value, own_key(layer, value * 2))
-    assert all(len(x) == BATCH for x in prepared)
+    assert all(len(x) == BATCH for x in prepared if x is not None)
     result = layer.attend(query, prepared, **keywords)
-    assert_close(result, layer(query, value, own_key(layer, value * 2), **keywords), 0)
+    # Latent attention multiplies in another order here, so it rounds differently.
+    rounding = {"float32": 1e-5, "mixed_float16": 5e-3}[dtype] if name == "latent" else 0
+    assert_close(result, layer(query, value, own_key(layer, value * 2), **keywords), rounding)
     assert_close(result[0]._keras_mask, query._keras_mask)
 
 

@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -142,11 +143,9 @@ class MultiHeadAttention(AttentionBase):
             checks.refuse("num_key_value_heads", rule, num_key_value_heads)
         self.rotary_base = checks.optional_positive("rotary_base", rotary_base)
         self.rotary = self._rotary = read_rotary(rotary, self.rotary_base, self.key_dim)
-        self.use_sinks = bool(use_sinks)
+        self._has_sinks = bool(use_sinks)
         self.qk_norm = checks.flag("qk_norm", qk_norm)
-        self.qk_norm_epsilon = self._norm_epsilon = checks.positive(
-            "qk_norm_epsilon", qk_norm_epsilon
-        )
+        self._norm_epsilon = checks.positive("qk_norm_epsilon", qk_norm_epsilon)
         self._output_axes = read_output_shape(output_shape)
         self._options = WeightOptions(
             kernel=(kernel_initializer, kernel_regularizer, kernel_constraint),
@@ -157,6 +156,16 @@ class MultiHeadAttention(AttentionBase):
         self.use_gate = self._is_gated = checks.flag("use_gate", use_gate)
         self.keras_masks = checks.flag("keras_masks", keras_masks)
         self._like_keras = LikeKeras(self.attention_axes, self.num_heads, sections_of(self._rotary))
+
+    # Unlike attributes, these two hide no class attribute that a subclass has by the same name.
+
+    @functools.cached_property
+    def use_sinks(self) -> bool:
+        return self._has_sinks
+
+    @functools.cached_property
+    def qk_norm_epsilon(self) -> float:
+        return self._norm_epsilon
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         shapes = self._like_keras.build(self, query_shape, value_shape, key_shape)
