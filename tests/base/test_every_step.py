@@ -34,6 +34,7 @@ LAYERS = {
 def test_the_list_has_every_public_layer_that_declares_a_step():
     public = (getattr(ka, name) for name in ka.__all__)
     stepping = {x for x in public if inspect.isclass(x) and hasattr(x, "init_cache")}
+    stepping.remove(ka.Stepper)  # which steps a whole model, and is no layer
     refusing = {x for x in stepping if issubclass(x, ka.StatefulAttention)}
     assert stepping - refusing - {type(make()) for make in LAYERS.values()} == {ka.AttentionBase}
 

@@ -55,6 +55,7 @@ def assert_exact(given, delta_rule, tolerance=2e-5):
         assert_close(a / size, b / size, tolerance)
 
 
+@pytest.mark.sweep
 @every_decay
 @both_rules
 @pytest.mark.parametrize("length", [1, 2, 7, chunked.LONGEST_CHUNK, 2 * chunked.LONGEST_CHUNK + 3])
@@ -72,6 +73,7 @@ def test_the_naive_form(decay, delta_rule, monkeypatch):
     assert_exact(terms(9, decay, "float64"), delta_rule, 1e-12)
 
 
+@pytest.mark.sweep
 @every_decay
 @pytest.mark.parametrize("spread", [0.0, 1e-3, 0.1])
 @pytest.mark.parametrize("beta", [1.0, 1.9])
@@ -81,6 +83,7 @@ def test_keys_that_are_nearly_alike_in_float32(spread, beta, decay):
     assert_exact(given, delta_rule=True)
 
 
+@pytest.mark.sweep
 @both_rules
 @pytest.mark.parametrize("decay", ["head", "channel"])
 @pytest.mark.parametrize("sizes", [(1e-7, 0), (30, 30), (1e-3, 5e3), (1e-3, np.inf)])

@@ -82,7 +82,7 @@ def test_config_round_trip(name):
 
 @every_layer
 @pytest.mark.sweep
-def test_eager_graph_and_xla_agree_on_unknown_shapes(name, small_budget):
+def test_eager_graph_and_xla_agree_on_unknown_shapes(name, small_budget, small_chunks):
     model = model_of(LAYERS[name]())
 
     def results(*inputs):

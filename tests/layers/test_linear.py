@@ -102,7 +102,9 @@ def test_a_generator_uses_its_step_in_a_hybrid_model():
     x = models.embed(tokens := models.ids(), mask_zero=True)
     x = layers.Add()([x, ka.LinearAttention(2, 3, name="linear")(x)])
     latent = ka.LatentAttention(2, 3, latent_dim=5, rotary_dim=2, use_sinks=True, name="latent")
-    model = models.sharp(models.finish(tokens, x + latent(x, x, use_causal_mask=True)))
+    # Positions that are no count, so a step that left them out would be wrong.
+    x = x + latent(x, x, use_causal_mask=True, positions=tokens)
+    model = models.sharp(models.finish(tokens, x))
     generator = ka.Generator(model, None, pad_id=0)
     expected = models.by_definition(model, models.PROMPTS, None, 5)
     models.assert_same(generator(models.PROMPTS, 5), expected)

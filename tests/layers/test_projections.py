@@ -134,6 +134,7 @@ def other_model(kind):
 
 @pytest.mark.parametrize("kind", ["linear", "latent"])
 @pytest.mark.parametrize("change", ["LoRA", "int8"])
+@pytest.mark.usefixtures("small_chunks")  # whose graphs are smaller
 def test_linear_and_latent_attention_through_the_cache_saving_and_export(kind, change, tmp_path):
     model, plain = other_model(kind), other_model(kind)
     layer = model.layers[-1]
