@@ -34,6 +34,7 @@ nav:
       - layers.md
       - masks.md
       - positions.md
+      - modern.md
       - stateful.md
       - extending.md
       - recipes.md

@@ -78,6 +78,7 @@ def median_steps(steps: list[Callable[[], Any]]) -> list[float]:
     """The milliseconds of each. They take turns, so that a slow spell meets all."""
     times = np.zeros((STEPS, len(steps)))
     for i, j in np.ndindex(times.shape):
+        steps[j]()  # or each would pay for what the one before it left in the processor's caches
         began = time.perf_counter()
         steps[j]()
         times[i, j] = time.perf_counter() - began

@@ -109,7 +109,8 @@ def steps_early_and_late() -> tuple[dict[str, float], list[float]]:
             output, cache = step(chunks[i % TIMED_STEPS], cache)
         return output.numpy(), cache
 
-    sides, memory, outputs = {}, [], []
+    sides: dict[str, Callable[[], Any]] = {}
+    memory, outputs = [], []
     for name, (step, cache) in signal_steps().items():
         for position, count in ((EARLY, EARLY), (LATE, LATE - EARLY)):
             output, cache = run(step, cache, count)

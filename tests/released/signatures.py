@@ -14,6 +14,7 @@ SCRIPTS = [
     "combine",
     "copy_task",
     "generate",
+    "recall",
     "scaling",
     "translate",
     "weights",
