@@ -30,6 +30,7 @@ from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
 
 ROOM = "cache_room"  # how many positions each row can take in all
+LONG_ENOUGH_TO_POOL = 1000  # so that a wide strided layer runs, and is refused by its name
 
 
 class Stepper:
@@ -61,7 +62,10 @@ class Stepper:
         named = target if isinstance(target, list | tuple) and target else [target]
         targets = [*dict.fromkeys(map(found.number_of, named))]
         self._model = Model(found, [i for i in targets if not found.may_be_mask(i)] or targets)
+        self._model.lengths_to_try.append(LONG_ENOUGH_TO_POOL)
         self._limits = Limits(self._model, derive(self._model, None, with_masks=True), padding=0)
+        # The length that the model was trained on is no limit, if its layers take any.
+        self._limits.positions = self._limits.findings.fixed_length
         self._layouts: dict[frozenset[str], CacheLayout] = {}
         if any(len(role.time) > 1 for role in self._limits.findings.plan.root.made if role):
             raise ValueError(

@@ -1,5 +1,6 @@
 """`Stepper` against one call of the model on the whole sequence."""
 
+import functools
 import itertools
 
 import keras
@@ -113,6 +114,19 @@ def test_a_cache_of_bounded_layers_never_fills(bounded, mode):
     assert summary(stepper)[0]["convolution"] == RECENT
 
 
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_a_model_that_was_built_for_one_length_steps_past_it(dtype):
+    parts = [
+        layers.Conv1D(4, 2, padding="causal", dtype=dtype),
+        ka.LinearAttention(2, 4, dtype=dtype),
+        layers.TimeDistributed(layers.Dense(2, dtype=dtype), dtype=dtype),
+    ]
+    stepper, x = ka.Stepper(keras.Sequential([keras.Input((10, 3)), *parts])), normal(2, 25, 3)
+    expected = functools.reduce(lambda x, layer: layer(x), parts, x)
+    assert_close(in_chunks(stepper, x, [1, 12]), expected, 1e-4 if dtype == "float32" else 5e-2)
+    assert AGAIN not in summary(stepper)[0].values()
+
+
 def test_a_full_cache_raises_and_gives_nan_under_xla(bounded):
     (model, stepper), x = bounded, normal(2, 4, 3)
     first, cache = stepper.step(x[:, :2], stepper.init_cache(2, 3))  # less than the window
@@ -176,7 +190,7 @@ def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seem
     [
         lambda: layers.Conv1D(2, 3, strides=2, padding="causal", name="it"),
         lambda: layers.MaxPooling1D(2, name="it"),
-        lambda: layers.MaxPooling1D(16, name="it"),
+        lambda: layers.Conv1D(2, 400, strides=160, name="it"),
         lambda: layers.UpSampling1D(2, name="it"),
         lambda: layers.GRU(2, name="it"),
     ],
