@@ -12,6 +12,7 @@ from keras_attention._backend.tensors import wide_dtype, widen
 from keras_attention._hooks.tap import Call
 from keras_attention._inspection.by_hand import Found
 from keras_attention._inspection.listening import Choice, Listening
+from keras_attention._inspection.roles import RoleFinder
 from keras_attention._inspection.weights import bytes_of_weights, run_with_weights
 
 MAX_BYTES = 2**30
@@ -49,7 +50,8 @@ def attention_maps(
         {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}
     """
     listening, max_bytes = Listening(model, inputs, layers), checks.integer("max_bytes", max_bytes)
-    maps, sizes = {}, []
+    maps, sizes, roles = {}, [], RoleFinder(inputs)
+    listening.inputs = roles.inputs
 
     def reserve(key: str, size: int) -> None:
         sizes.append(size)
@@ -62,6 +64,7 @@ def attention_maps(
 
     def read(key: str, call: Call) -> Any:
         reserve(key, bytes_of_weights(call))
+        roles.hear(key, call)
         result, weights = run_with_weights(call)
         if weights is None:
             listening.refuse(f"'{key}' computes no weights. Leave it out with `layers=[...]`.")
@@ -73,7 +76,9 @@ def attention_maps(
         reserve(key, number * math.prod(found.shape))
         maps[key] = ops.convert_to_numpy(widen(found.weights()))
 
-    listening.run(read, read_by_hand)
+    with roles.following():
+        listening.run(read, read_by_hand)
+    roles.mark(maps)
     batches = [x.shape[0] for x in tree.flatten(inputs) if len(getattr(x, "shape", ()))]
     IN_PARTS.update({id(x): x for x in maps.values() if batches and len(x) > max(batches)})
     return maps

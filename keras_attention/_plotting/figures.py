@@ -22,6 +22,11 @@ def as_png(figure: Any) -> bytes:
     return file.getvalue()
 
 
-def largest(weights: np.ndarray) -> float:
-    """The top of the colour scale. Not 1: over 50 keys, most weights would all look white."""
-    return float(np.max(weights, initial=0, where=np.isfinite(weights))) or 1.0
+def colour_range(weights: np.ndarray) -> tuple[float, float]:
+    """It ends at the largest weight, and not at 1: over 50 keys, most would all look white.
+
+    If any weight is negative, 0 is in the middle.
+    """
+    finite = weights[np.isfinite(weights)]
+    top = float(np.max(np.abs(finite), initial=0)) or 1.0
+    return -top if np.any(finite < 0) else 0.0, top

@@ -1,17 +1,18 @@
 """Weights as a grid of coloured cells."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats
-from keras_attention._plotting.figures import largest, new_axes
-from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
+from keras_attention._plotting.figures import colour_range, new_axes
+from keras_attention._plotting.tokens import Shown, Tokens, read_sides, without_padding
 
 FONT_SIZES = (7, 10)
 MOST_INCHES = (12, 18)  # of one head's cells, and of a whole row or column of heads
+SINK_INCHES = 0.5
 
 
 def plot_alignment(
@@ -28,6 +29,9 @@ def plot_alignment(
     Padding is left out: positions without a token and, at either end, queries with no weights and
     tokens that are `""`, `"<pad>"` or `"[PAD]"`. Such a key stays if it was read, since it shows a
     missing mask. Of more tokens than can be read, every few get their label.
+
+    Negative weights are red. If rows sum to less than 1, a bar beside each shows the rest, which is
+    the share that a sink took.
 
     Args:
         weights: (queries, keys), or (keys,) for one strip, as from `AttentionPooling`.
@@ -107,11 +111,7 @@ def plot_heads(
     return axes[0].figure
 
 
-class Picture(NamedTuple):
-    weights: np.ndarray  # (heads, queries, keys)
-    columns: list[str]  # this and the next are empty if there are no labels
-    rows: list[str]
-
+class Picture(Shown):
     def new_axes(self, rows: int, columns: int) -> Any:
         """One for each head. The cells are about square, until the figure would grow too large."""
         heads, queries, keys = self.weights.shape
@@ -122,7 +122,8 @@ class Picture(NamedTuple):
         )
         height = min(height, width * max(queries / keys, 1))
         left, top = (0.08 * max(map(len, x), default=3) for x in (self.rows, self.columns))
-        width = columns * (width + left + 0.3) + 1.0 + top / 2
+        right = 0.3 if self.sink is None else 0.5 + SINK_INCHES
+        width = columns * (width + left + right) + 1.0 + top / 2
         height = rows * (height + top + 0.6) + 0.7 * (queries == 1)
         return new_axes((width, height), rows, columns, heads)
 
@@ -130,7 +131,8 @@ class Picture(NamedTuple):
         _, queries, keys = self.weights.shape
         # A layout engine cuts labels off axes of a fixed shape; without one, a strip needs it.
         aspect = "equal" if queries == 1 and ax.figure.get_layout_engine() is None else "auto"
-        scale = {"cmap": "Blues", "vmin": 0, "vmax": largest(self.weights)}
+        low, high = colour_range(self.weights)
+        scale = {"cmap": "RdBu" if low < 0 else "Blues", "vmin": low, "vmax": high}
         image = ax.imshow(self.weights[head], aspect=aspect, **scale)
         box, points = ax.get_window_extent(), 72 / ax.figure.dpi
         slanted = {"rotation": 60, "ha": "left", "va": "center", "rotation_mode": "anchor"}
@@ -138,6 +140,8 @@ class Picture(NamedTuple):
         label(ax.xaxis, self.columns, keys, box.width * points, **slanted)
         label(ax.yaxis, self.rows, queries, box.height * points)
         ax.tick_params(length=0)
+        if self.sink is not None:
+            draw_sink(ax, self.sink[head])
         return image
 
     def add_scale(self, image: Any, ax: Any) -> None:
@@ -146,9 +150,24 @@ class Picture(NamedTuple):
             place, orientation = [0, -0.5, min(1, 10 / keys), 0.2], "horizontal"
         else:
             gap = max(0.3 / keys, 0.015)
-            place, orientation = [1 + gap, 0, gap, 1], "vertical"
+            start = 1 if self.sink is None else 1 + 1.3 * sink_width(ax)
+            place, orientation = [start + gap, 0, gap, 1], "vertical"
         bar = ax.figure.colorbar(image, cax=ax.inset_axes(place), orientation=orientation)
         bar.set_label("weight")
+
+
+def sink_width(ax: Any) -> float:
+    """As a fraction of the map's width."""
+    return float(min(SINK_INCHES * ax.figure.dpi / ax.get_window_extent().width, 0.3))
+
+
+def draw_sink(ax: Any, shares: np.ndarray) -> None:
+    """As bars, since a large share on the weights' colour scale would leave them all white."""
+    bars = ax.inset_axes([1 + 0.2 * sink_width(ax), 0, sink_width(ax), 1], label="sink")
+    bars.barh(range(len(shares)), shares, height=0.8 if len(shares) < 50 else 1, color="0.45")
+    bars.set(xlim=(0, 1), ylim=ax.get_ylim(), xticks=[0, 1], yticks=[])
+    bars.set_title("sink", fontsize=FONT_SIZES[1], y=1)
+    bars.tick_params(length=0, labelsize=FONT_SIZES[0])
 
 
 def label(axis: Any, labels: list[str], count: int, points: float, **style: Any) -> None:

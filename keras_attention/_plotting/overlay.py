@@ -7,11 +7,17 @@ import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats, to_numpy
-from keras_attention._plotting.figures import largest, new_axes
+from keras_attention._plotting.figures import colour_range, new_axes
+from keras_attention._plotting.sinks import sink_shares
+
+POSITIVE, NEGATIVE = (1, 0.1, 0.5), (0, 0.75, 0.9)
 
 
 def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
     """Lays one example's weights over its image: the more weight, the more colour.
+
+    Positive weights are pink, and negative ones are cyan. If they sum to less than 1, as with a
+    sink or without a class token, a caption says how much is missing.
 
     Args:
         weights: (rows, columns), or that grid flattened row by row, if its cells are square.
@@ -35,12 +41,14 @@ def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
     from matplotlib.colors import ListedColormap
 
     ax.imshow(image, cmap="gray", vmin=0, vmax=1)
-    veil = ListedColormap([(1, 0.1, 0.5, opacity) for opacity in np.linspace(0, 0.8, 256)])
+    low, high = colour_range(grid)
+    levels = np.linspace(low / high, 1, 255)
+    veil = ListedColormap([(*(NEGATIVE if x < 0 else POSITIVE), 0.8 * abs(x)) for x in levels])
     extent = (-0.5, width - 0.5, height - 0.5, -0.5)
-    drawn = ax.imshow(
-        grid, veil, vmin=0, vmax=largest(grid), extent=extent, interpolation="bilinear"
-    )
+    drawn = ax.imshow(grid, veil, vmin=low, vmax=high, extent=extent, interpolation="bilinear")
     ax.set(xticks=[], yticks=[])
+    if (sink := sink_shares(grid.reshape(1, 1, -1))) is not None:
+        ax.set_xlabel(f"{sink.item():.0%} of the weight is outside the image")
     ax.figure.colorbar(drawn, cax=ax.inset_axes([1.04, 0, 0.04, 1]), label="weight")
     return ax
 

@@ -4,7 +4,7 @@ import base64
 import html
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
@@ -14,7 +14,9 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.files import write_file
 from keras_attention._backend.tensors import to_floats
-from keras_attention._plotting.tokens import Tokens, read_sides, without_padding
+from keras_attention._inspection.roles import ROLES
+from keras_attention._plotting.sides import tokens_of
+from keras_attention._plotting.tokens import Shown, Tokens, read_sides, without_padding
 
 MOST_WEIGHTS = 8_000_000  # about 11 MB
 
@@ -52,9 +54,13 @@ def view(
 ) -> Page:
     """A page with every layer and head at a glance, and what each token reads in any one of them.
 
-    With `target_tokens`, it tells from shapes, causal masks and the maps' order which side's tokens
-    a map has. To say so yourself, give dicts with the keys of `maps`: `source_tokens` for the
-    tokens that each map reads, and `target_tokens` for those that do the reading.
+    Negative weights are red. If rows sum to less than 1, a bar beside each shows the rest, which is
+    the share that a sink took.
+
+    For a translator, give `target_tokens` too. Each map gets the tokens of its own sides, and a
+    warning tells you if those had to be guessed. To name the sides yourself, give two dicts with
+    the keys of `maps`: `source_tokens` for the tokens that each map reads, and `target_tokens` for
+    those that do the reading.
 
     Args:
         maps: From `attention_maps`: of self-attention, cross-attention or pooling. Over 8 million
@@ -73,20 +79,18 @@ def view(
         rule = "be a dict of weights by name, as `attention_maps` gives"
         checks.refuse("maps", rule, maps if isinstance(maps, Mapping) else type(maps))
     chosen = {key: one_example(key, weights, example) for key, weights in maps.items()}
-    tokens = tokens_of(chosen, source_tokens, target_tokens)
-    sides = {key: read_sides(x, *next(tokens)) for key, x in chosen.items()}
+    roles = {key: ROLES[weights] for key, weights in maps.items()}
+    tokens = tokens_of(chosen, roles, source_tokens, target_tokens)
+    sides = {key: read_sides(x, *tokens[key]) for key, x in chosen.items()}
     every_side = [side for pair in sides.values() for side in pair]
     shown = {key: without_padding(x, *sides[key], every_side) for key, x in chosen.items()}
-    if (count := sum(x.size for x, *_ in shown.values())) > MOST_WEIGHTS:
+    if (count := sum(x.weights.size for x in shown.values())) > MOST_WEIGHTS:
         raise ValueError(
             f"These maps have {count:,} weights, and a page takes {MOST_WEIGHTS:,}. Pick layers, "
             f"as in `attention_maps(model, inputs, layers=[{next(iter(maps))!r}])`, or give fewer "
             "tokens."
         )
-    data = [
-        {"name": str(key), "shape": x.shape, "keys": keys, "queries": queries, "bytes": packed(x)}
-        for key, (x, keys, queries) in shown.items()
-    ]
+    data = [packed(str(key), x) for key, x in shown.items()]
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     # With no "<" in it, no token can end the script that holds it.
     return Page(template.replace("MAPS_AS_JSON", json.dumps(data).replace("<", "\\u003c")))
@@ -105,27 +109,25 @@ def one_example(key: str, weights: Any, example: int) -> np.ndarray:
     return np.array(weights[example], ndmin=3)
 
 
-def tokens_of(maps: dict[str, np.ndarray], source: Any, target: Any) -> Iterator[tuple[Any, Any]]:
-    """For each map, the tokens of its keys and of its queries."""
-    shapes = [x.shape[1:] for x in maps.values()]
-    crossing = next((shape for shape in shapes if 1 != shape[0] != shape[1]), None)
-    in_decoder = False
-    for i, (key, weights) in enumerate(maps.items(), start=1):
-        _, queries, keys = weights.shape
-        if isinstance(source, Mapping):
-            yield source.get(key), (target or (source if queries == keys else {})).get(key)
-        elif target is None or (queries == 1 and len(target) > 1):
-            yield source, source if queries == keys else None
-        elif queries != keys or (crossing is None and i == len(maps)):
-            yield source, target
-        elif keys == crossing[0] if crossing else not np.triu(weights, 1).any():
-            in_decoder = True
-            yield target, target
-        else:
-            yield source, target if in_decoder and not crossing else source
+def packed(name: str, shown: Shown) -> dict[str, Any]:
+    """A byte for each weight: the square root of its size, as a share of its row's largest.
+
+    The root keeps small weights apart. Signs take a bit each, and only if some are negative.
+    """
+    sizes, is_negative = np.abs(shown.weights), shown.weights < 0
+    tops = sizes.max(axis=-1, keepdims=True)
+    levels = np.round(255 * np.sqrt(sizes / np.where(tops > 0, tops, 1)))
+    return {
+        "name": name,
+        "shape": sizes.shape,
+        "keys": shown.columns,
+        "queries": shown.rows,
+        "tops": as_text(tops.astype("<f4")),
+        "sink": "" if shown.sink is None else as_text(shown.sink.astype("<f4")),
+        "signs": as_text(np.packbits(is_negative, bitorder="little")) if is_negative.any() else "",
+        "bytes": as_text(levels.astype("uint8")),
+    }
 
 
-def packed(weights: np.ndarray) -> str:
-    """A byte for each weight's square root, which keeps small weights apart."""
-    levels = np.round(255 * np.sqrt(np.clip(weights, 0, 1))).astype("uint8")
-    return base64.b64encode(levels.tobytes()).decode()
+def as_text(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_numpy
+from keras_attention._plotting.sinks import sink_shares
 
 Tokens = Sequence[str | bytes]
 PADDING_LABEL = re.compile(r"|[<\[]pad[>\]]", re.IGNORECASE)
@@ -73,18 +74,29 @@ def positions_of(side: Side, others: Iterable[Side]) -> np.ndarray:
     return np.arange(count)
 
 
+class Shown(NamedTuple):
+    """What a picture shows of one example's map."""
+
+    weights: np.ndarray  # (heads, queries, keys)
+    columns: list[str]  # this and the next are empty if there are no labels
+    rows: list[str]
+    sink: np.ndarray | None  # (heads, queries): the share that no key gets, if there is one
+
+
 def without_padding(
     weights: np.ndarray, keys: Side, queries: Side, others: Sequence[Side] = ()
-) -> tuple[np.ndarray, list[str], list[str]]:
-    """(heads, queries, keys) weights, and the labels of their keys and of their queries."""
+) -> Shown:
     columns, rows, others = keys.labels, queries.labels, (keys, queries, *others)
-    weights = weights[:, positions_of(queries, others)][:, :, positions_of(keys, others)]
+    weights = weights[:, positions_of(queries, others)]
+    sink = sink_shares(weights)  # before keys are left out, since their weight went to no sink
+    weights = weights[:, :, positions_of(keys, others)]
     reads = np.any(weights != 0, axis=(0, 2))
     down = span(reads & ~marks_padding(rows) if rows else reads)
     is_read = np.any(weights[:, down] != 0, axis=(0, 1))
     across = span(is_read | ~marks_padding(columns)) if columns else slice(None)
     down = down if rows else slice(down.stop)  # positions without labels keep their numbers
-    return weights[:, down, across], columns[across], rows[down]
+    sink = None if sink is None else sink[:, down]
+    return Shown(weights[:, down, across], columns[across], rows[down], sink)
 
 
 def marks_padding(labels: list[str]) -> np.ndarray:

@@ -1,5 +1,6 @@
 import base64
 import io
+import itertools
 import json
 import re
 
@@ -73,6 +74,12 @@ def shown_in(page):
     return json.loads(re.search("const maps = (.*);", page.html)[1])
 
 
+def weights_in(shown):
+    tops = np.frombuffer(base64.b64decode(shown["tops"]), "<f4")
+    levels = np.frombuffer(base64.b64decode(shown["bytes"]), "uint8").reshape(len(tops), -1)
+    return ((levels / 255) ** 2 * tops[:, None]).ravel()
+
+
 @pytest.fixture(scope="module")
 def maps_of():
     """With Keras's `Attention` too, which spreads a padded query over all the keys."""
@@ -88,8 +95,7 @@ def test_labels_stand_on_the_real_positions(ids, maps_of):
     padded, alone = maps_of(ids), maps_of([3, 4, 5])
     for shown, expected in zip(shown_in(view(padded, WORDS)), alone.values(), strict=True):
         assert shown["keys"] == WORDS
-        levels = np.frombuffer(base64.b64decode(shown["bytes"]), "uint8")
-        assert_close((levels / 255) ** 2, expected.ravel(), 0.004)
+        assert_close(weights_in(shown), expected.ravel(), 0.004)
     for plot, key, pick in ((plot_heads, "self", 0), (plot_alignment, "self", (0, 0))):
         image = plot(padded[key][pick], WORDS, WORDS).figure.findobj(AxesImage)[0]
         assert_close(image.get_array(), alone[key][0, 0])
@@ -100,8 +106,7 @@ def test_labels_stand_on_the_real_positions(ids, maps_of):
 def test_a_map_that_reads_the_padding_takes_its_positions_from_one_that_does_not():
     unmasked = np.arange(25).reshape(1, 5, 5) / 25
     shown, _ = shown_in(view({"unmasked": unmasked, "pool": [[0, 0, 0.2, 0.3, 0.5]]}, WORDS))
-    levels = np.frombuffer(base64.b64decode(shown["bytes"]), "uint8")
-    assert_close((levels / 255) ** 2, unmasked[0, 2:, 2:].ravel(), 0.004)
+    assert_close(weights_in(shown), unmasked[0, 2:, 2:].ravel(), 0.004)
 
 
 def test_labels_that_may_stand_on_padding_are_told():
@@ -176,18 +181,54 @@ def test_an_overlay_colours_the_place_that_has_the_weight(white):
         plot_overlay(np.ones(8), image[None])
 
 
-def sides(page):
-    return ["".join(x["queries"]) + ">" + "".join(x["keys"]) for x in shown_in(page)]
+def colour_at(ax, x, y):
+    pixels = imread(io.BytesIO(ax._repr_png_()))[::-1]
+    column, row = ax.transData.transform((x, y)).astype(int)
+    return pixels[row, column, :3]
 
 
-@pytest.mark.parametrize(("sources", "targets"), [(3, 3), (3, 4), (5, 3)])
-def test_a_page_gives_each_map_its_side_s_tokens(sources, targets):
-    own, causal = np.ones((1, 2, sources, sources)), np.tri(targets)[None]
-    cross, pool = np.ones((1, targets, sources)), np.ones((1, sources))
-    maps = dict(enumerate([own, pool, causal, cross, causal, cross]))
-    assert sides(view(maps, [*"abc"], [*"xyz"])) == ["abc>abc", ">abc", *["xyz>xyz", "xyz>abc"] * 2]
-    assert sides(view({"rnn": cross}, [*"abc"], [*"xyz"])) == ["xyz>abc"]
-    assert sides(view({"own": own}, {"own": [*"ab"]}, {"own": [*"xy"]})) == ["xy>ab"]
+def test_negative_weights_have_their_own_colour_and_zero_has_none():
+    weights = np.array([[-3.0, 0, 1.5]] * 3)
+    overlay = plot_overlay(weights, np.ones((3, 3)))
+    for ax in (plot_alignment(weights), plot_heads(weights[None]).axes[0], overlay):
+        negative, zero, positive = (colour_at(ax, x, 1) for x in range(3))
+        assert ax.images[-1].get_clim() == (-3, 3)
+        assert zero.min() > 0.93
+        assert (negative[0] - negative[1]) * (positive[0] - positive[1]) < -0.05
+        assert sink_bars(ax) is None
+
+
+def sink_bars(ax):
+    found = [x for x in ax.child_axes if x.get_title() == "sink"]
+    return [bar.get_width() for bar in found[0].patches] if found else None
+
+
+def test_the_share_of_a_sink_stands_beside_each_row():
+    weights = np.array([[0, 0, 0], [0, 0.75, 0], [0, 0.06, 0.04]])
+    assert sink_bars(plot_alignment(weights, [*"ab"], [*"ab"])) == pytest.approx([0.25, 0.9])
+    assert sink_bars(plot_alignment(weights)) == pytest.approx([0, 0.25, 0.9])
+    figure = plot_heads([weights, weights / 2], [*"ab"], [*"ab"])
+    assert sink_bars(figure.axes[1]) == pytest.approx([0.625, 0.95])
+    figure.draw_without_rendering()
+    first, second = figure.axes
+    boxes = [x.get_window_extent() for x in (first, *first.child_axes, second, *second.child_axes)]
+    assert all(a.x1 < b.x0 for a, b in itertools.pairwise(boxes))
+    assert boxes[-1].x1 < figure.bbox.x1
+    assert plot_overlay(np.eye(2) / 5, np.ones((4, 4))).get_xlabel().startswith("60% of the weight")
+    assert plot_overlay(np.eye(2) / 2, np.ones((4, 4))).get_xlabel() == ""
+
+
+@pytest.mark.parametrize(
+    ("weights", "tokens"),
+    [
+        ([[0.5, 0.496], [0, 0]], None),  # rounding, and a query that reads nothing
+        ([[0.1, 0.2], [0.3, 0.4]], None),  # pooling over a grid
+        ([[0.1, 0.2], [1.3, 0.4]], None),  # linear attention
+        ([[0.5, 0.2, 0.3]], [*"ab"]),  # a key that is left out
+    ],
+)
+def test_no_sink_is_shown_where_there_is_none(weights, tokens):
+    assert sink_bars(plot_alignment(weights, tokens)) is None
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,18 @@
+"""The share of a query's attention that goes to no key."""
+
+import numpy as np
+
+ROUNDING = 0.01  # of a row's sum, which allows for bfloat16
+
+
+def sink_shares(weights: np.ndarray) -> np.ndarray | None:
+    """1 minus the sum of each row of (heads, queries, keys) weights, or 0 for an empty row.
+
+    It is None if the rows sum to 1, or if they are no shares at all, as in linear attention.
+    """
+    sums = weights.sum(axis=-1)
+    shares = np.where(sums > 0, np.maximum(1 - sums, 0), 0)
+    are_shares = np.all(weights >= 0) and np.all(sums < 1 + ROUNDING)
+    # Pooling over a grid has one softmax for all its rows.
+    pools_a_grid = np.allclose(sums.sum(axis=-1), 1, atol=1e-4)
+    return shares if are_shares and not pools_a_grid and np.any(shares > ROUNDING) else None
