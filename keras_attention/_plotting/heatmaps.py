@@ -147,13 +147,18 @@ class Picture(Shown):
     def add_scale(self, image: Any, ax: Any) -> None:
         _, queries, keys = self.weights.shape
         if queries == 1:
-            place, orientation = [0, -0.5, min(1, 10 / keys), 0.2], "horizontal"
+            from matplotlib.transforms import ScaledTranslation, blended_transform_factory
+
+            # In inches below the strip: a share of its height would move while it is laid out.
+            below = ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)
+            frame = blended_transform_factory(ax.transAxes, below)
+            place, orientation = [0, -0.25, min(1, 10 / keys), 0.12], "horizontal"
         else:
-            gap = max(0.3 / keys, 0.015)
+            frame, gap = ax.transAxes, max(0.3 / keys, 0.015)
             start = 1 if self.sink is None else 1 + 1.3 * sink_width(ax)
             place, orientation = [start + gap, 0, gap, 1], "vertical"
-        bar = ax.figure.colorbar(image, cax=ax.inset_axes(place), orientation=orientation)
-        bar.set_label("weight")
+        bar = ax.inset_axes(place, transform=frame)
+        ax.figure.colorbar(image, cax=bar, orientation=orientation, label="weight")
 
 
 def sink_width(ax: Any) -> float:

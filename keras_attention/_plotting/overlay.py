@@ -38,6 +38,7 @@ def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
     if ax is None:
         inches = 4.5 / max(height, width)
         (ax,) = new_axes((max(inches * width, 1) + 1.6, max(inches * height, 1) + 0.3))
+        ax.set_anchor("W")  # which leaves the spare room to the colour scale's labels
     from matplotlib.colors import ListedColormap
 
     ax.imshow(image, cmap="gray", vmin=0, vmax=1)

@@ -52,6 +52,13 @@ def texts(labels):
     return [label.get_text() for label in labels]
 
 
+def test_a_strip_s_colour_scale_is_inside_the_picture():
+    ax = plot_alignment(np.full(13, 1 / 13), ["because"] * 13)
+    ax.figure.draw_without_rendering()
+    scale = ax.child_axes[0].get_tightbbox()
+    assert 0 <= scale.y0 < scale.y1 < ax.get_window_extent().y0
+
+
 def test_control_characters_are_spelled_out():
     ax = plot_alignment([0.5, 0.3, 0.2], ["a\n", "\x02", "\x85"])
     ax.figure.savefig(io.BytesIO())  # warns of a character that it cannot draw
