@@ -1,8 +1,19 @@
 site_name: keras_attention
 theme:
-  name: readthedocs
-  highlightjs: false # it would come from the network
-use_directory_urls: false
+  name: material
+  font: false # it would come from the network
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+  palette:
+    - { media: "(prefers-color-scheme: light)", scheme: default }
+    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+hooks:
+  - docs/hooks/offline_search.py
+  - docs/hooks/reference.py
+  - docs/hooks/tutorials.py
+exclude_docs: hooks/
+extra:
+  # offline_search.py writes this. Unless one has "iframe-worker" in its name, the theme fetches its own.
+  polyfills: [assets/in-place-of-iframe-worker.js]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -11,25 +22,35 @@ validation:
 markdown_extensions:
   - toc:
       permalink: true
-  - pymdownx.highlight:
-      noclasses: true
+  - attr_list
+  - pymdownx.highlight
   - pymdownx.superfences
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,:;=()\[\]"`/]+' # with the dot, so that "Generator" finds ka.Generator
+  - offline
   - mkdocstrings:
       handlers:
         python:
           options:
-            heading_level: 3
+            members: false # reference.py gives each an entry
             show_root_heading: true
             show_root_full_path: false
+            show_if_no_docstring: true
+            show_docstring_attributes: false
+            show_labels: false
             show_source: false
             show_bases: false
+            separate_signature: true
+            line_length: 80
             merge_init_into_class: true
-            members_order: source
-            filters: ["!^_"]
+            docstring_section_style: list
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/1_copying.md
+      - tutorials/2_translating.md
+      - tutorials/3_your_own_model.md
   - Guide:
       - layers.md
       - masks.md
