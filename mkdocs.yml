@@ -61,6 +61,8 @@ nav:
       - migration.md
       - inspection.md
       - generation.md
+      - streaming.md
+      - keras-hub.md
       - saving.md
       - runtimes.md
   - Examples:

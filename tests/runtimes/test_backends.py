@@ -11,11 +11,16 @@ WITH_TORCH = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="p
 def run_without_tensorflow(checks, backend, **settings):
     code = f"import tests.runtimes.{checks}"
     environment = {**os.environ, "KERAS_BACKEND": backend, **settings}
+    # JAX compiles a thousand single operations here, and its older emitters take half the time.
+    environment["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     run_python(backend, code=code, blocked=["tensorflow"], cwd=ROOT, env=environment)
 
 
 @pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=WITH_TORCH)])
-@pytest.mark.parametrize("checks", ["backend_checks", "kernel_checks", "by_hand_checks"])
+@pytest.mark.parametrize(
+    "checks",
+    ["backend_checks", "kernel_checks", "by_hand_checks", "mechanism_checks", "stream_checks"],
+)
 def test_the_layers_load_agree_decode_and_train(checks, backend):
     run_without_tensorflow(checks, backend)
 
