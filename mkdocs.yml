@@ -4,8 +4,14 @@ theme:
   font: false # it would come from the network
   features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
   palette:
-    - { media: "(prefers-color-scheme: light)", scheme: default }
-    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+    - media: "(prefers-color-scheme)"
+      toggle: { icon: material/brightness-auto, name: Switch to light }
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/brightness-7, name: Switch to dark }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/brightness-4, name: Follow the system }
 hooks:
   - docs/hooks/offline_search.py
   - docs/hooks/reference.py

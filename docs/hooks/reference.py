@@ -47,7 +47,7 @@ def entries(name: str, thing: Any, public: dict[str, str]) -> Iterator[str]:
     for member in own:
         yield entry(f"{name}.{member}", f"{thing.name}.{member}", level=4)
         if thing[member].is_attribute and not thing[member].docstring:
-            yield description_of(thing[member], thing)
+            yield attributes_of(thing).get(member) or comment_on(thing[member])
 
 
 def entry(name: str, heading: str, level: int) -> str:
@@ -56,20 +56,20 @@ def entry(name: str, heading: str, level: int) -> str:
 
 
 def members(cls: Any) -> list[str]:
-    """The public ones. What a constructor keeps on `self` is described among its arguments."""
+    """The public ones. What a constructor sets on `self` counts if `Attributes:` lists it."""
     return [
         name
         for owner in (cls, *cls.mro())
         for name, member in owner.members.items()
         if (name == "__call__" or not name.startswith("_"))
         and member.canonical_path == cls[name].canonical_path
-        and not (member.is_attribute and is_set_on_self(member))
+        and (name in attributes_of(cls) or not is_set_on_self(member))
     ]
 
 
-def is_set_on_self(field: Any) -> bool:
-    is_declared = {"class-attribute", "property"} & field.labels
-    return not is_declared and "self." in field.lines[0].partition("#")[0]
+def is_set_on_self(member: Any) -> bool:
+    is_declared = not member.is_attribute or {"class-attribute", "property"} & member.labels
+    return not is_declared and "self." in member.lines[0].partition("#")[0]
 
 
 def home_of(member: str, cls: Any, public: dict[str, str]) -> str | None:
@@ -82,11 +82,13 @@ def home_of(member: str, cls: Any, public: dict[str, str]) -> str | None:
     return public[(described or owners[-1:] or [cls])[0].canonical_path]
 
 
-def description_of(field: Any, cls: Any) -> str:
-    """From the `Attributes:` of the class's docstring, or else from the comment beside it."""
-    for section in cls.docstring.parse("google", warnings=False):
-        if section.kind == "attributes":
-            for attribute in section.value:
-                if attribute.name == field.name:
-                    return str(attribute.description)
+def attributes_of(cls: Any) -> dict[str, str]:
+    """The descriptions under `Attributes:` in the class's docstring."""
+    sections = cls.docstring.parse("google", warnings=False)
+    return {
+        x.name: x.description for part in sections if part.kind == "attributes" for x in part.value
+    }
+
+
+def comment_on(field: Any) -> str:
     return str(field.lines[0].partition("  # ")[2])

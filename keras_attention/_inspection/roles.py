@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from keras import ops, tree
 
+from keras_attention._backend.keras_private import WEIGHING_METHODS
 from keras_attention._backend.operations import watching
 from keras_attention._backend.tensors import Tensor
 from keras_attention._hooks.patching import intercepting
@@ -66,6 +67,8 @@ class RoleFinder:
         """The first argument of every attention call is its queries, or is computed from them."""
         queries = self.inputs_of([*call.arguments.values()][:1])
         memory = [self.inputs_of(call.arguments.get(name)) for name in MEMORY_ARGUMENTS]
+        if call.name not in WEIGHING_METHODS and not call.arguments.keys() & MEMORY_ARGUMENTS:
+            memory = [queries]  # pooling and linear attention take one sequence
         if queries and any(memory):
             self.calls[key] = queries, memory
 

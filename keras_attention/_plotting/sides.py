@@ -27,7 +27,8 @@ def tokens_of(maps: Maps, told: Roles, source: Any, target: Any) -> dict[str, tu
     pooling = [key for key, x in maps.items() if x.shape[1] == 1 and lengths[1] != 1]
     maps_of_pairs = {key: x for key, x in maps.items() if key not in pooling}
     roles = roles_of(maps_of_pairs, told, *lengths)
-    return {key: sides[roles[key]] if key in roles else (source, None) for key in maps}
+    pooled = {key: (target if told[key] == "decoder" else source, None) for key in pooling}
+    return pooled | {key: sides[role] for key, role in roles.items()}
 
 
 def roles_of(maps: Maps, told: Roles, sources: int, targets: int) -> dict[str, Role]:

@@ -29,6 +29,10 @@ class Tokenizer(keras.layers.Layer):
     Args:
         model: A serialized SentencePiece model, as `learn` makes and `save` writes.
 
+    Attributes:
+        start_id: The id of the token that starts a text.
+        end_id: The id of the token that ends a text.
+
     Examples:
         >>> tokenizer = ka.text.Tokenizer.learn(["the cat sleeps", "the cats sleep"], 300)
         >>> ids = tokenizer(["the café sleeps", "cats"])

@@ -1,5 +1,6 @@
 """The built reference has every public method and field of the classes as Python sees them."""
 
+import functools
 import inspect
 import re
 
@@ -24,6 +25,13 @@ READ_PAGE = """() => {
   }
   return [entries, inherited];
 }"""
+source_of = functools.cache(inspect.getsource)
+
+
+def listed_fields(cls):
+    section = (cls.__doc__ or "").partition("Attributes:\n")[2].partition("\n\n")[0]
+    indent = re.match(" *", section)[0]
+    return re.findall(rf"^{indent}(\w+):", section, re.MULTILINE)
 
 
 def members(cls):
@@ -32,7 +40,7 @@ def members(cls):
         name: owner
         for owner in reversed(cls.__mro__)
         if owner.__module__.startswith("keras_attention")
-        for name in (*vars(owner), *inspect.get_annotations(owner))
+        for name in (*vars(owner), *inspect.get_annotations(owner), *listed_fields(owner))
         if name == "__call__" or not name.startswith("_")
     }
 
@@ -48,7 +56,9 @@ def test_every_public_method_and_field_has_an_entry_or_a_link_to_one(tab, site):
         assert f"keras_attention.{name}" in entries
     for path, cls in CLASSES.items():
         for name, owner in members(cls).items():
-            entry = inherited[path].get(name, f"{path}.{name}")
+            # A decorator may attach one of Keras's methods, which the class's source does not show.
+            own_entry = f"{path}.{name}" if name in source_of(owner) else "Keras"
+            entry = inherited[path].get(name, own_entry)
             member = getattr(owner, name, None)
             docstring = member.__doc__ if inspect.isroutine(member) else None
             if entry == "Keras":

@@ -75,6 +75,14 @@ def test_the_model_tells_the_sides_of_equally_long_sentences(build, kind):
         view({key: x.copy() for key, x in maps.items()}, SOURCE, TARGET)
 
 
+def test_layers_of_one_sequence_get_its_tokens():
+    source, target = keras.Input((3, 4)), keras.Input((3, 4))
+    x = ka.LinearAttention(1, 2, name="encoder")(source)
+    y = ka.AttentionPooling(name="pool")(ka.LuongAttention(name="cross")(target, x))
+    maps = attention_maps(keras.Model([source, target], y), [*np.random.normal(size=(2, 1, 3, 4))])
+    assert sides(view(maps, SOURCE, TARGET)) == [LABELS["encoder"], LABELS["cross"], ">xyz"]
+
+
 def test_self_attention_that_was_read_without_any_cross_attention_is_a_guess():
     maps = attention_maps(recurrent("Keras's"), IDS, layers="encoder")
     with pytest.warns(UserWarning, match="a guess: {'encoder': 'encoder'}"):
