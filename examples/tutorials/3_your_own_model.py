@@ -97,7 +97,7 @@ print(f"The logits differ by at most {difference:.0e}.")
 # TensorFlow alone, without this package or the class above.
 
 # %%
-generator = ka.Generator(converted, end_id=None)
+generator = ka.Generator(converted, end_id=None, pad_id=0)
 prompts = test[:, : HALF + 1]
 endings = generator(prompts, max_new_tokens=HALF).ids.numpy()
 print("".join(SYMBOLS[prompts[0]]) + "".join(SYMBOLS[endings[0]]))

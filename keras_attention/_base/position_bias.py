@@ -35,6 +35,7 @@ class PositionBias(Layer):
         )
 
     def call(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        """The same as `bias`. Calling the layer also builds it."""
         return self.bias(query_positions, key_positions)
 
 

@@ -32,6 +32,7 @@ class HashedDropout(Layer):
         self.seed, self.seed_generator = read_seed_option(seed, draws=self.rate > 0)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        """In training, zeroes a share of the inputs, and scales up the rest."""
         inputs = ops.cast(inputs, self.compute_dtype)
         dropout = draw_dropout(self.seed_generator, self.rate if training else 0, ops.shape(inputs))
         return inputs if dropout is None else dropout(inputs)
