@@ -17,13 +17,13 @@ from keras_attention._backend.keras_private import (
     set_quantization_config,
 )
 from keras_attention._base.layer import check_model, register
+from keras_attention._base.projection import own_policy, quantization_config
 from keras_attention._convert.copying import Copier
 from keras_attention._convert.hub import OnOurKernels, put_on_our_kernels
 from keras_attention._convert.messages import messages
 from keras_attention._core.kernels import IMPLEMENTATIONS
 from keras_attention._hooks.keras_tap import MULTI_HEAD
 from keras_attention._layers.multi_head.layer import MultiHeadAttention
-from keras_attention._layers.multi_head.projection import own_policy, quantization_config
 
 
 def convert(model: Any, implementation: str = "auto") -> Any:

@@ -11,9 +11,7 @@ from keras_attention._arguments.inputs import output_batch, read_widths
 from keras_attention._backend.tensors import Shape, Tensor, dtype_of
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import register
-from keras_attention._base.weight_options import WeightOptions
-from keras_attention._core.heads import one_head, swap_heads_and_length
-from keras_attention._layers.multi_head.projection import (
+from keras_attention._base.projection import (
     HeadNorm,
     Projection,
     own_policy,
@@ -21,6 +19,8 @@ from keras_attention._layers.multi_head.projection import (
     read_output_shape,
     with_policies_of,
 )
+from keras_attention._base.weight_options import WeightOptions
+from keras_attention._core.heads import one_head, swap_heads_and_length
 from keras_attention._layers.rotary import Rotary, read_rotary
 
 

@@ -20,13 +20,7 @@ from keras_attention._backend.tensors import (
     wide_dtype,
 )
 from keras_attention._base.layer import Layer, freeze_parts, register, require_built
-from keras_attention._base.weight_options import WeightOptions
-from keras_attention._core.linear.attention import as_terms, mix, weights_of
-from keras_attention._core.linear.recurrence import Terms
-from keras_attention._core.masks import clear_padding
-from keras_attention._hooks.tap import tappable
-from keras_attention._layers.linear.convolution import convolve
-from keras_attention._layers.multi_head.projection import (
+from keras_attention._base.projection import (
     NORM_EPSILON,
     HeadNorm,
     Projection,
@@ -35,6 +29,12 @@ from keras_attention._layers.multi_head.projection import (
     read_output_shape,
     with_policies_of,
 )
+from keras_attention._base.weight_options import WeightOptions
+from keras_attention._core.linear.attention import as_terms, mix, weights_of
+from keras_attention._core.linear.recurrence import Terms
+from keras_attention._core.masks import clear_padding
+from keras_attention._hooks.tap import tappable
+from keras_attention._layers.linear.convolution import convolve
 
 Cache = tuple[Tensor, ...]  # the state, then the last queries, keys and values before convolution
 FIRST_SPANS = (1000, 10)  # the positions that the first head, and the last, remember at the start

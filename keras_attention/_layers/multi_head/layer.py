@@ -18,11 +18,7 @@ from keras_attention._backend.keras_private import (
 from keras_attention._backend.tensors import Shape, Tensor
 from keras_attention._base.attention_base import AttentionBase, output_spec
 from keras_attention._base.layer import register
-from keras_attention._base.weight_options import WeightOptions
-from keras_attention._core.heads import swap_heads_and_length
-from keras_attention._hooks.tap import tappable
-from keras_attention._layers.multi_head.like_keras import LikeKeras
-from keras_attention._layers.multi_head.projection import (
+from keras_attention._base.projection import (
     NORM_EPSILON,
     HeadNorm,
     Projection,
@@ -31,6 +27,10 @@ from keras_attention._layers.multi_head.projection import (
     read_output_shape,
     with_policies_of,
 )
+from keras_attention._base.weight_options import WeightOptions
+from keras_attention._core.heads import swap_heads_and_length
+from keras_attention._hooks.tap import tappable
+from keras_attention._layers.multi_head.like_keras import LikeKeras
 from keras_attention._layers.rotary import Rotary, read_rotary, sections_of
 
 

@@ -6,9 +6,9 @@ from keras_attention._arguments import axes, inputs
 from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._backend.tensors import Shape, static_shape
 from keras_attention._base.attention_base import AttentionBase
+from keras_attention._base.projection import EXAMPLES
 from keras_attention._hooks.patching import holding
 from keras_attention._layers.multi_head import keras_masks
-from keras_attention._layers.multi_head.projection import EXAMPLES
 
 
 class LikeKeras:
