@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
             sweeps[item.function].append(item)
     for cases in sweeps.values():
         sample = covering([tuple(map(repr, x.callspec.params.values())) for x in cases])
+        sample = sample[:: cases[0].get_closest_marker("sweep").kwargs.get("every", 1)]
         for i, item in enumerate(cases):
             if i not in sample:
                 item.add_marker("further")

@@ -40,6 +40,15 @@ def test_imports_run_one_way_and_only_the_backend_imports_a_framework():
         assert not used[folder] & {*FOLDERS[i + 1 :], *(frameworks if i else ())}, folder
 
 
+def test_autograph_can_convert_the_code_of_a_call():
+    """It warns of a `:=` in a comparison, but only the first time in a process."""
+    for folder in ("_core", "_arguments", "_layers", "_search"):
+        for path in (PACKAGE / folder).rglob("*.py"):
+            nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            inside = (y for x in nodes if isinstance(x, ast.Compare) for y in ast.walk(x))
+            assert not any(isinstance(x, ast.NamedExpr) for x in inside), path
+
+
 def test_built_in_layers_neither_override_nor_use_a_private_name_of_their_base():
     def private(names):
         return {x for x in names if x.startswith("_") and not x.endswith("__")}

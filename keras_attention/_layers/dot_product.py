@@ -61,7 +61,8 @@ class ScaledDotProductAttention(AttentionBase):
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         super().build(query_shape, value_shape, key_shape)
-        if query_shape[-1] != (key_width := (key_shape or value_shape)[-1]):
+        key_width = (key_shape or value_shape)[-1]
+        if query_shape[-1] != key_width:
             rule = (
                 f"have the width of the keys, {key_width}, for a dot product; project one of them "
                 "with `Dense`, or use `LuongAttention`"

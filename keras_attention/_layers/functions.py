@@ -99,7 +99,8 @@ def dot_product_attention(
     bias, mask = check_pairwise("bias", bias, shape), check_pairwise("mask", mask, shape)
     if segment_ids is not None:
         check_segments(segment_ids, shape[0], *shape[2:])
-    if sinks is not None and tuple((sinks := as_tensor(sinks)).shape) != shape[1:2]:
+    sinks = None if sinks is None else as_tensor(sinks)
+    if sinks is not None and tuple(sinks.shape) != shape[1:2]:
         checks.refuse_shape("sinks", f"have one logit for each head, {shape[1:2]}", sinks.shape)
     tensors = query, key, value, bias, mask, scale, segment_ids
     if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((tensors, sinks))):
@@ -119,7 +120,8 @@ def dot_product_attention(
     )
     modifiers: list[Modifier] = []
     if mask is not None:
-        modifiers.append(Mask(mask := inputs.read_pairwise(with_rank_4(mask), "bool", shape)))
+        mask = inputs.read_pairwise(with_rank_4(mask), "bool", shape)
+        modifiers.append(Mask(mask))
         query, key, value = without_hidden(query, key, value, mask)
     if is_causal or sliding_window:
         modifiers.append(Band.of(at, keys_at, is_causal, sliding_window, from_zero=True))

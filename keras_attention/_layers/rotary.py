@@ -95,7 +95,8 @@ class Rotary:
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """Turns (batch, heads, length, width) by int32 positions, (batch or 1, 1, length, axes)."""
-        if (axes := positions.shape[-1]) not in (1, None):  # a single axis serves every section
+        axes = positions.shape[-1]
+        if axes not in (1, None):  # a single axis serves every section
             if axes != len(self._sections or ()):
                 rule = f"have one entry for each of the {axes} axes of `positions`"
                 checks.refuse("sections", rule, self._sections)

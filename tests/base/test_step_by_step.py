@@ -75,7 +75,7 @@ def decode(layer, x, mask, bias):
 
 @pytest.mark.parametrize("name", ["multi_head", "multi_head_options"])
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla", "saved"])
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_the_cache_equals_the_full_causal_pass(name, mode, tmp_path):
     layer, x = built(name), normal(BATCH, KEYS, WIDTH)
     bias = tf.constant(normal(1, layer.num_heads, KEYS, KEYS + 2))

@@ -30,7 +30,7 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("make", MODELS)
-@pytest.mark.sweep
+@pytest.mark.sweep(every=2)
 def test_it_predicts_trains_saves_loads_and_exports(make, tmp_path):
     original = trained(make)
     original.compile("adam", lambda y, prediction: ops.mean(prediction))
@@ -73,7 +73,7 @@ def test_it_predicts_trains_saves_loads_and_exports(make, tmp_path):
         ({"use_gate": True, "sliding_window": 2}, {}),
     ],
 )
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_every_treatment_of_padding_on_the_tiled_path(kind, options, given, small_tiles):
     needs(kind, options)
     make = functools.partial(kind, *((2, 3) if kind is STOCK[0] else (3, 4, 2)), **options)

@@ -44,7 +44,7 @@ def results(layer, inputs, arguments, compile_as=None):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_the_paths_agree_on_outputs_and_every_gradient(seed, small_tiles):
     make, inputs, arguments = random_case(seed)
     compile_as = [("graph", True), ("graph", False), ("graph", False), ("xla", False)][seed % 4]
@@ -55,7 +55,7 @@ def test_the_paths_agree_on_outputs_and_every_gradient(seed, small_tiles):
 
 
 @pytest.mark.parametrize("seed", range(200, 206))
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_short_sequences_of_unknown_length_have_the_plain_gradients(seed):
     make, inputs, arguments = random_case(seed)
     compile_as = ("xla" if seed % 2 else "graph", False)
@@ -64,7 +64,7 @@ def test_short_sequences_of_unknown_length_have_the_plain_gradients(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_the_paths_agree_in_mixed_precision(seed, small_tiles):
     make, inputs, arguments = random_case(seed)
     dtype, tolerance = [("mixed_float16", 1e-2), ("mixed_bfloat16", 8e-2)][seed % 2]

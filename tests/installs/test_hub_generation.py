@@ -85,8 +85,8 @@ OTHERS = {
 }
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.sweep(every=3)
 def test_others_that_follow_the_conventions_are_cached_too(name):
     check(OTHERS[name]())
 

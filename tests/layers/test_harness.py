@@ -81,7 +81,7 @@ def test_config_round_trip(name):
 
 
 @every_layer
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_eager_graph_and_xla_agree_on_unknown_shapes(name, small_budget, small_chunks):
     model = model_of(LAYERS[name]())
 
@@ -123,7 +123,7 @@ def test_dtypes(name, dtype, tolerance):
 
 
 @every_layer
-@pytest.mark.sweep
+@pytest.mark.sweep(every=4)
 def test_fit_with_dropout_moves_every_weight_and_lowers_the_loss(name):
     inner = model_of(LAYERS[name](dropout=0.1))
     model = keras.Model(inner.inputs, layers.Dense(1)(inner.output))

@@ -51,7 +51,7 @@ class Nearby(ka.PositionBias):
 
 @every_mode
 @pytest.mark.parametrize("name", ["multi_head_options", "bahdanau", "custom"])
-@pytest.mark.sweep
+@pytest.mark.sweep(every=2)
 def test_a_bias_of_one_s_own_and_segments_equal_their_matrices(name, mode, small_tiles):
     common = {"dropout": 0.2, "seed": 1}
     bias, offset = Nearby(2), np.array([0, 2, 40])  # the last row has nothing to read

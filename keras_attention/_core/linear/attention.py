@@ -17,7 +17,8 @@ def as_terms(given: Terms, mask: Tensor | None, starts: Tensor | None) -> Terms:
     if mask is not None:  # terms of zero neither write, decay nor read
         given = map_given(lambda x: select(by_position(mask), x, constant(0.0, x)), given)
     query, key, value, log_decay, beta = given
-    if (group := value.shape[2] // key.shape[2]) > 1:
+    group = value.shape[2] // key.shape[2]
+    if group > 1:
         query, key = (ops.repeat(x, group, axis=2) for x in (query, key))
     if starts is not None:
         forgetting = ops.cast(by_position(starts), dtype_of(beta)) * constant(FORGET_ALL, beta)

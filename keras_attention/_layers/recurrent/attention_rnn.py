@@ -268,7 +268,8 @@ class AttentionRNN(Layer):
         rows = batch if isinstance(batch, int) else None
         specs: list[Any] = [((rows, width), self.compute_dtype) for width in tree.flatten(layout)]
         if self._attention_has_state:
-            specs += (own := state_specs(self.attention, prepared))
+            own = state_specs(self.attention, prepared)
+            specs += own
             layout += [0] * len(own)
         arguments.check_states(name, flat, [shape for shape, _ in specs[: len(flat)]])
         # Copies, since a mask that Keras left on a state would be taken for the query's.

@@ -64,7 +64,8 @@ def run_steps(
 
 def add_mean_loss(layer: Any, losses: Tensor, mask: Tensor | None) -> None:
     """One step's (batch,) `losses`, of which the mean over all the real steps counts."""
-    if (in_loop := STEP_LOSSES.get()) is not None:
+    in_loop = STEP_LOSSES.get()
+    if in_loop is not None:
         in_loop.append(losses)
     else:
         layer.add_loss(

@@ -29,7 +29,7 @@ TARGET = tf.constant([[1, 5, 3], [1, 12, 4], [1, 7, 7]])
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sweep
+@pytest.mark.sweep(every=3)
 def test_decoding_step_by_step_equals_the_model_and_padding_changes_nothing(name):
     model = MODELS[name]()
     expected = model((SOURCE, TARGET))

@@ -37,9 +37,10 @@ def run_processes(tmp_path, models, configs):
 
 
 @pytest.mark.processes
-def test_two_logical_cpus(tmp_path):
-    models = ["bahdanau", "transformer"]  # with XLA and Adam, and without
-    assert run_processes(tmp_path, models, [{}]) == [models]
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("model", ["bahdanau", "transformer"])  # with XLA and Adam, and without
+def test_two_logical_cpus(model, tmp_path):
+    assert run_processes(tmp_path, [model], [{}]) == [[model]]
 
 
 @pytest.mark.processes
