@@ -1,6 +1,5 @@
 """`AttentionBase`: the call, the masks and the step-by-step methods of every query-key layer."""
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,18 +9,16 @@ from keras import ops
 
 from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.request import MemoryArguments, QueryArguments, split_arguments
-from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.keras_private import set_keras_mask
 from keras_attention._backend.modes import is_ragged, on_torch
-from keras_attention._backend.portable import select
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
-    constant,
     dynamic_shape,
     static_shape,
     wide_dtype,
 )
-from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
+from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache, nan_unless
 from keras_attention._base.layer import Layer, require_built
 from keras_attention._base.mechanism import METHODS, Mechanism
 from keras_attention._base.memory import PreparedMemory
@@ -427,10 +424,7 @@ class AttentionBase(Layer):
         )
         result = mechanism.attend(self, asked, view.memory, view.positions)
         output, *weights = result if return_attention_scores else (result,)
-        fits = ops.reshape(view.fits, (-1, *(1 for _ in output.shape[1:])))
-        checked = select(fits, output, constant(math.nan, output))
-        set_keras_mask(checked, get_keras_mask(output))
-        return checked, view.after, *map(view.by_slot, weights)
+        return nan_unless(view.fits, output), view.after, *map(view.by_slot, weights)
 
     # What Keras asks for.
 

@@ -1,18 +1,22 @@
 """The key-value cache: a value that goes in and comes out, and is never changed in place."""
 
+import math
 from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.segments import check_segments, is_pair, sides
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import require
-from keras_attention._backend.portable import pick
-from keras_attention._backend.tensors import Tensor, as_tensor, dtype_of
+from keras_attention._backend.portable import pick, select
+from keras_attention._backend.tensors import Tensor, as_tensor, constant, dtype_of, is_floating
 from keras_attention._base.memory import Layout, PreparedMemory
 from keras_attention._core.heads import transposed
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION, positions
+
+CACHE_IS_FULL = "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
 
 
 class KeyValueCache(NamedTuple):
@@ -68,7 +72,7 @@ class CacheView:
     def __init__(self, cache: KeyValueCache, new: PreparedMemory, window: int | None) -> None:
         steps, self.length = ops.shape(new.key)[2], ops.shape(cache.mask)[1]
         self.fits = cache.index <= self.length - steps
-        message = "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
+        message = CACHE_IS_FULL
         if window is not None:
             self.fits = ops.logical_or(self.fits, self.length >= min(window, LAST_POSITION))
             message += f" One of {window:,}, the sliding window, never fills."
@@ -129,6 +133,16 @@ class CacheView:
         if not is_pair(ids):
             of_queries = pick(whole, ops.minimum(self.at[:, 0, :, 0], given - 1))
         return of_queries, pick(whole, ops.minimum(self.key_positions[:, 0, 0], given - 1))
+
+
+def nan_unless(fits: Tensor, output: Tensor) -> Tensor:
+    """NaN in each row whose cache is full, since XLA cannot raise. Integers stay as they are."""
+    if not is_floating(output):
+        return output
+    fits = ops.reshape(fits, (-1, *(1 for _ in output.shape[1:])))
+    checked = select(fits, output, constant(math.nan, output))
+    set_keras_mask(checked, get_keras_mask(output))
+    return checked
 
 
 def slot_positions(index: Tensor, length: Tensor) -> Tensor:

@@ -241,17 +241,20 @@ class Generator:
             save_served(path, {"serving_default": traced(serve, signature)}, [self.model], [seeds])
 
     def _generate(
-        self, inputs: Nest, limit: Any, options: Options, has_own_seed: bool, kept: Any
+        self, inputs: Nest, limit: Any, options: Options, has_own_seed: bool, prompt_cache: Any
     ) -> Texts:
         runner, given = self._read(inputs, limit, options, has_own_seed)
-        if kept is not None:
-            check_prompt_cache("prompt_cache", kept, given)
+        if prompt_cache is not None:
+            check_prompt_cache("prompt_cache", prompt_cache, given)
         if is_abstract(given):
             return runner.in_a_trace(options, given)
         if not (rows := len(given.prompts.lengths) * options.num_results) or not int(limit):
             return Texts.empty((rows,), int(limit), 0)
         options, given = for_compiling(options, given)
-        if kept is not None and (stream := Stream(runner, options, given, kept)).is_steady:
+        if (
+            prompt_cache is not None
+            and (stream := Stream(runner, options, given, prompt_cache)).is_steady
+        ):
             return stream.texts()
         return runner.from_python(options, given)
 

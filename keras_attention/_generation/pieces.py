@@ -28,7 +28,10 @@ class Pieces(NamedTuple):
     size: int
 
     def source(self, others: list[Tensor], batch: int) -> Source:
-        """Its digest is each row of each weight times a random vector."""
+        """What a cache made now would depend on, by which a `PromptCache` notices a change.
+
+        Copying the weights would be too slow, so each of their rows is reduced to one number.
+        """
 
         def digest(*_: None) -> tuple[None, Tensor]:
             parts = [ops.zeros((1,))]

@@ -56,9 +56,8 @@ class Prompts(NamedTuple):
         return Prompts(self.tokens, lengths, ops.logical_and(self.usable, holds))
 
     def requiring_ids(self, ids: Tensor, name: str, vocabulary: int) -> "Prompts":
-        """For another input, such as a source. Keras counts a negative id from the table's end."""
-        known = ops.logical_and(ids >= -vocabulary, ids < vocabulary)
-        message = f"The input {name!r} has an id outside its vocabulary, 0 to {vocabulary - 1:,}."
+        """For another input, such as a source."""
+        known, message = within_vocabulary(ids, name, vocabulary)
         return self.requiring(ops.all(known, axis=tuple(range(1, len(ids.shape)))), message)
 
     def resized(self, width: Tensor, filler: int) -> Tensor:
@@ -71,6 +70,12 @@ class Prompts(NamedTuple):
         added = pick(new, ops.clip(at - lengths, 0, ops.shape(new)[1] - 1))
         added = ops.where(at < lengths + ops.expand_dims(counts, 1), added, filler)
         return ops.where(at < lengths, own, added)
+
+
+def within_vocabulary(ids: Tensor, name: str, size: int) -> tuple[Tensor, str]:
+    """Whether each id is, and the error if not. Keras counts a negative id from the table's end."""
+    message = f"The input {name!r} has an id outside its vocabulary, 0 to {size - 1:,}."
+    return ops.logical_and(ids >= -size, ids < size), message
 
 
 def warn_of_dropped_zeros(given: Tensor) -> None:

@@ -1,6 +1,5 @@
 """`Stepper`: a model that was written for whole sequences, run a chunk at a time."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +11,16 @@ from keras import ops, tree
 
 from keras_attention._arguments import checks, inputs
 from keras_attention._backend import compiling, files
-from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import is_abstract, require
-from keras_attention._backend.portable import select
 from keras_attention._backend.tensors import Nest, Tensor, constant, is_floating, same_shape
+from keras_attention._base.cache import CACHE_IS_FULL, nan_unless
 from keras_attention._base.layer import check_model
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._generation.flat_cache import CacheLayout
 from keras_attention._generation.for_devices import exporting_for_devices
 from keras_attention._generation.language_model import check_has_call
+from keras_attention._generation.prompts import within_vocabulary
 from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.derived import DerivedStep
 from keras_attention._generation.step.inputs import Inputs, is_declared
@@ -130,10 +129,8 @@ class Stepper:
             outputs, after = layout.derived.step(targets, before, mask)
         else:
             fits = before.position <= room - ops.shape(targets[0])[1]
-            message = (
-                "The cache is full: `step` ran past `max_length`. Give `init_cache` a larger one."
-            )
-            before = before._replace(position=require(ops.all(fits), message, before.position))
+            position = require(ops.all(fits), CACHE_IS_FULL, then=before.position)
+            before = before._replace(position=position)
             outputs, after = layout.derived.step(targets, before, mask)
             outputs = self._of_positions(layout, outputs, lambda x: nan_unless(fits, x))
         return outputs, {**layout.flattened(after), ROOM: room}
@@ -277,8 +274,8 @@ class Stepper:
             )
         x = model.inputs.converted(i, x)
         if count := (model.id_counts or {}).get(i):
-            message = f"The input {name!r} has an id outside its vocabulary, 0 to {count - 1:,}."
-            x = require(ops.all((x >= -count) & (x < count)), message, then=x)
+            known, message = within_vocabulary(x, name, count)
+            x = require(ops.all(known), message, then=x)
         return x
 
     @staticmethod
@@ -287,11 +284,3 @@ class Stepper:
         pairs = zip(tree.flatten(outputs), layout.derived.plan.root.made[::2], strict=True)
         changed = [change(x) if role and role.time else x for x, role in pairs]
         return tree.pack_sequence_as(outputs, changed)
-
-
-def nan_unless(fits: Tensor, x: Tensor) -> Tensor:
-    if not is_floating(x):
-        return x
-    checked = select(ops.reshape(fits, (-1, *(1 for _ in x.shape[1:]))), x, constant(math.nan, x))
-    set_keras_mask(checked, get_keras_mask(x))
-    return checked

@@ -27,19 +27,24 @@ class Stream:
     """One call. Making it checks the arguments, and `steps` or `texts` then does the work."""
 
     def __init__(
-        self, runner: Runner, options: Options, given: CallInputs, kept: PromptCache | None
+        self, runner: Runner, options: Options, given: CallInputs, prompt_cache: PromptCache | None
     ) -> None:
-        self.runner, self.options, self.given, self.kept = runner, options, given, kept
+        self.runner, self.options, self.given, self.prompt_cache = (
+            runner,
+            options,
+            given,
+            prompt_cache,
+        )
         self.limit, self.longest = int(given.limit), int(to_numpy(given.prompts.lengths).max())
-        if kept is None:
+        if prompt_cache is None:
             self._make_room(runner.first_budget(options, self.limit))
-        elif self.longest + self.limit - 1 <= kept.max_length:
-            self._make_room(self.limit, kept.max_length)
+        elif self.longest + self.limit - 1 <= prompt_cache.max_length:
+            self._make_room(self.limit, prompt_cache.max_length)
         else:
             raise ValueError(
-                f"The `PromptCache` has room for {kept.max_length:,} tokens, too few for a prompt "
-                f"of {self.longest:,} and {self.limit:,} more. Give it a larger `max_length`, drop "
-                "the oldest turns, or lower `max_new_tokens`."
+                f"The `PromptCache` has room for {prompt_cache.max_length:,} tokens, too few for a "
+                f"prompt of {self.longest:,} and {self.limit:,} more. Give it a larger "
+                "`max_length`, drop the oldest turns, or lower `max_new_tokens`."
             )
 
     @property
@@ -105,12 +110,12 @@ class Stream:
 
     def _read(self, prompts: Prompts) -> Cache:
         """A cache that has all but the last token of each prompt."""
-        cache = None if self.kept is None else self._resume(self.kept, prompts)
+        cache = None if self.prompt_cache is None else self._resume(self.prompt_cache, prompts)
         cache = cache or self.pieces.prefill(self.given.others, prompts)
         self._keep(cache, prompts.tokens)
         return cache
 
-    def _resume(self, kept: PromptCache, prompts: Prompts) -> Cache | None:
+    def _resume(self, prompt_cache: PromptCache, prompts: Prompts) -> Cache | None:
         """From the beginning that the last call shares, or from nothing, a chunk at a time.
 
         None for rows of different lengths that cannot be wound back. Those need a prefill.
@@ -124,12 +129,12 @@ class Stream:
             return in_step or plan.rewinds(len(goal), pieces.size)
 
         self.source = pieces.source(others, len(goal))
-        kept._user, kept.reused = self, 0
+        prompt_cache._user, prompt_cache.reused = self, 0
         if (old := self._take_contents()) and old.source.equals(self.source):
             position = to_numpy(old.cache.position)
             shared = np.logical_and.accumulate(to_numpy(old.tokens) == tokens, axis=1).sum(axis=1)
             if can_go_on(done := np.min([shared, position, goal], axis=0), position):
-                kept.reused = int(done.min())
+                prompt_cache.reused = int(done.min())
                 return pieces.feed(old.cache, tokens, done, goal)
         if can_go_on(nothing, nothing):
             return pieces.feed(pieces.empty(others, len(goal)), tokens, nothing, goal)
@@ -137,19 +142,19 @@ class Stream:
 
     def _take_contents(self) -> Contents | None:
         """A cache is changed in place. If that is interrupted, the `PromptCache` is left empty."""
-        if self.kept is None:
+        if self.prompt_cache is None:
             return None
-        if self.kept._user is not self:
+        if self.prompt_cache._user is not self:
             raise RuntimeError(
                 "This stream cannot go on, as a later call has used its `PromptCache`. Give each "
                 "conversation a `PromptCache` of its own."
             )
-        contents, self.kept._contents = self.kept._contents, None
+        contents, self.prompt_cache._contents = self.prompt_cache._contents, None
         return contents
 
     def _keep(self, cache: Cache, tokens: Tensor) -> None:
-        if self.kept is not None:
-            self.kept._contents = Contents(self.source, cache, tokens)
+        if self.prompt_cache is not None:
+            self.prompt_cache._contents = Contents(self.source, cache, tokens)
 
     def _warn_of_padding(self, now: Progress, running: np.ndarray) -> None:
         limits = self.runner.limits

@@ -104,9 +104,9 @@ class Inputs:
         for i, x in numbered.items():
             if len(x.shape) != len(self.specs[i].shape):
                 checks.refuse_shape(self.names[i], f"have the shape {self.specs[i].shape}", x.shape)
+        last = needed[-1]
         for i, x in numbered.items():
-            first = needed[-1]
-            check_batch(self.names[i], tuple(x.shape), self.names[first], numbered[first].shape)
+            check_batch(self.names[i], tuple(x.shape), self.names[last], numbered[last].shape)
         return numbered
 
     def converted(self, i: int, x: Any) -> Tensor:
@@ -189,11 +189,12 @@ def built_shapes(layer: Any) -> list[Any]:
 
 def built_inputs(layer: Any, by_name: bool) -> Nest:
     """Keras keeps only their shapes, and none of a mask. So the dtypes are a guess."""
-    if not built_shapes(layer):
+    flat_shapes = built_shapes(layer)
+    if not flat_shapes:
         rule = "have been called on its inputs once, so that their shapes are known"
         checks.refuse("model", rule, layer)
     config, arguments = layer.get_build_config(), required_arguments(layer)
-    shapes = config.get("input_shape") or built_shapes(layer)
+    shapes = config.get("input_shape") or flat_shapes
     if len(arguments) > 1:
         named = config.get("shapes_dict", {}).items()
         known = {key.rpartition("_")[0]: x for key, x in named} or {arguments[0]: shapes}
