@@ -1,6 +1,7 @@
 """A case's work as each backend runs it: the output and, in training, every gradient.
 
 The loss is half the sum of the squared outputs. The input's gradient comes before the weights'.
+A call returns when the device has finished.
 """
 
 from collections.abc import Callable
@@ -48,9 +49,16 @@ def on_tensorflow(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Mod
     signature = [tf.TensorSpec((None, None, case.width) if case.unknown_lengths else x.shape)]
     graph, xla = (tf.function(work, signature, False, jit_compile=j) for j in (False, True))
     on_cpu = not tf.config.list_logical_devices("GPU")
+
+    def finished(function: Any) -> list[Any]:
+        results = function(x)
+        if not on_cpu:
+            tf.test.experimental.sync_devices()
+        return results
+
     if "bfloat16" in case.dtype and on_cpu and "bf16" not in cpu_info():
-        return {"XLA": lambda: xla(x)}  # in graph mode, a step of either side can take minutes
-    return {"graph": lambda: graph(x), "XLA": lambda: xla(x)}
+        return {"XLA": lambda: finished(xla)}  # in graph mode, a step can take minutes
+    return {"graph": lambda: finished(graph), "XLA": lambda: finished(xla)}
 
 
 def on_jax(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Modes:
@@ -75,7 +83,10 @@ def on_torch(case: Case, attend: Attend, x: Any, weights: list[Any]) -> Modes:
     def work() -> list[Any]:
         output = attend(x.requires_grad_())
         sources = [x, *(w.value for w in weights)]
-        return [output.detach(), *torch.autograd.grad(output, sources, output.detach())]
+        results = [output.detach(), *torch.autograd.grad(output, sources, output.detach())]
+        if x.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return results
 
     return {"eager": work}
 

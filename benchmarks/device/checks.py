@@ -18,11 +18,12 @@ import numpy as np
 from keras import layers, ops
 
 import keras_attention as ka
-from benchmarks import modes, sides
+from benchmarks import modes
 from benchmarks.cases import TABLE, Case
 from benchmarks.device import exact
 from benchmarks.device.report import Row, header
-from benchmarks.measure import processor, seconds_of
+from benchmarks.device.timing import quickest
+from benchmarks.measure import processor
 from keras_attention._backend.devices import device_of, device_rounding
 from keras_attention._core import kernels
 
@@ -31,7 +32,6 @@ LENGTH, WINDOW = 301, 40  # more than one tile, and odd, which some fused kernel
 # The largest error allowed, over the largest number.
 ALLOWED = {"float32": 1e-4, "mixed_float16": 1e-2, "mixed_bfloat16": 6e-2}
 PATTERNS = ("no mask", "causal", "padding and an empty row", "causal window", "additive, padding")
-TURNS = 3
 
 Check = Callable[[], tuple[str, bool | None]]
 
@@ -114,20 +114,8 @@ def generation(mixer: str) -> tuple[str, bool]:
 
 
 def speed(case: Case) -> tuple[str, None]:
-    """A training step. Each side is at its quicker mode, and they take turns."""
-    keras.config.set_dtype_policy(case.dtype)
-    ways = {name: list(sides.SIDES[name](case).values()) for name in ("ours", "Keras")}
-    keras.config.set_dtype_policy("float32")
-    best = dict.fromkeys(ways, np.inf)
-
-    def finished(work: Callable[[], list[Any]]) -> None:
-        to_array(sum(ops.cast(ops.ravel(x)[0], "float32") for x in work()))  # waits for the device
-
-    for _, name in itertools.product(range(1 + TURNS), ways):
-        for work in ways[name]:
-            best[name] = min(best[name], 1e3 * seconds_of(functools.partial(finished, work)))
-    ours, theirs = best.values()
-    return f"{ours:,.1f} ms, Keras {theirs:,.1f} ms: {theirs / ours:.2f}×", None
+    ours, theirs = quickest(case, ["ours", "Keras"])
+    return f"{ours:,.2f} ms, Keras {theirs:,.2f} ms: {theirs / ours:.2f}×", None
 
 
 def checks() -> Iterator[tuple[str, str, Check]]:

@@ -1,0 +1,1 @@
+"""`Generator` beside the engines that a user might pick instead, on pretrained models."""
