@@ -109,7 +109,7 @@ class Options(NamedTuple):
 
     @property
     def beams(self) -> BeamOptions:
-        return BeamOptions(self.beam_size, self.length_penalty)
+        return BeamOptions(self.beam_size, self.length_penalty, self.num_results)
 
     @property
     def sampling(self) -> Sampling:

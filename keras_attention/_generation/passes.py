@@ -6,8 +6,11 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend import compiling
+from keras_attention._backend.few_rows import products_of_few_rows
+from keras_attention._backend.hoisting import hoisting
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor, to_numpy, widen
+from keras_attention._generation.head import SkippedHead
 from keras_attention._generation.language_model import LanguageModel
 from keras_attention._generation.options import Options
 from keras_attention._generation.prompts import Prompts
@@ -16,7 +19,11 @@ from keras_attention._generation.step.derived import Cache, DerivedStep
 from keras_attention._generation.step.proof import Cuts, Proof
 from keras_attention._generation.step.sites import tapping_every_call
 from keras_attention._generation.step.trial import Findings
+from keras_attention._hooks.patching import intercepting
 from keras_attention._search.common import Texts, loop, of_tokens, repeat_rows
+
+# XLA must know how many positions it computes logits for, so the check takes this many at a turn.
+CHECKED_AT_ONCE = 32
 
 
 class Vocabulary(NamedTuple):
@@ -68,15 +75,16 @@ class Passes(NamedTuple):
             options, given, sizes, next_logits, self.vocabulary.inputs, self.vocabulary.filler
         )
 
-    def logits(self, result: Nest, at: Tensor = None) -> Tensor:
-        """From the model's result: at every position, or `at` some, (batch, positions)."""
-        (output,) = self.model.chosen(result)
-        output = widen(self.model.logits_of(output if at is None else pick(output, at, 1)))
-        return ops.log(output) if self.vocabulary.gives_probabilities else output
+    def logits(self, output: Tensor) -> Tensor:
+        """From the model's chosen output, at any of its positions."""
+        logits = widen(self.model.logits_of(output))
+        return ops.log(logits) if self.vocabulary.gives_probabilities else logits
 
-    def whole(self, others: list[Any], tokens: Tensor, at: Tensor = None) -> Tensor:
+    def whole(self, others: list[Any], tokens: Tensor, at: Tensor) -> Tensor:
+        """The logits at one position of each row, (batch, 1), by a pass that knows no plan."""
         with tapping_every_call():
-            return self.logits(self.model(others, [tokens]), at)
+            (output,) = self.model.chosen(self.model(others, [tokens]))
+            return self.logits(pick(output, at, 1))[:, 0]
 
     def stepping(self, shared: Nest) -> NextLogits:
         """For a search whose state and constants are a cache's `states` and `rows`."""
@@ -84,7 +92,8 @@ class Passes(NamedTuple):
         def next_logits(ids: Tensor, _: Tensor, position: Tensor, states: Nest, rows: Nest) -> Any:
             cache = Cache(position, states, rows, shared)
             result, cache = self.derived.step([ops.expand_dims(ids, 1)], cache)
-            return self.logits(result)[:, 0], cache.states
+            with products_of_few_rows(intercepting):  # for a backbone, whose logits are made here
+                return self.logits(*self.model.chosen(result))[:, 0], cache.states
 
         return next_logits
 
@@ -93,14 +102,19 @@ class Passes(NamedTuple):
         tokens = prompts.tokens
         if self.findings.plan.needs_whole_length or self.findings.fixed_length:
             tokens = prompts.resized(capacity, self.vocabulary.filler)
-        return self.derived.prefill(others, [tokens], prompts.lengths - 1, capacity)
+        head = SkippedHead(self.model, self.findings.plan)
+        return self.derived.prefill(others, [tokens], prompts.lengths - 1, capacity, head)
+
+    def decode(self, given: CallInputs, cache: Cache, sizes: Sizes) -> tuple[Texts, Tensor]:
+        """The texts that follow a `prefill`, and whether the search came to its end."""
+        search = self.search(given, sizes, self.stepping(cache.shared))
+        with hoisting(self.model.layer.weights, intercepting):
+            return search.run(cache.states, cache.rows)
 
     def with_cache(self, given: CallInputs, sizes: Sizes) -> Attempt:
         """By the derived step, and then checked."""
         cache = self.prefill(given.others, given.prompts, sizes.capacity)
-        search = self.search(given, sizes, self.stepping(cache.shared))
-        texts, is_done = search.run(cache.states, cache.rows)
-        return Attempt(texts, self._is_confirmed(texts, is_done, given, sizes), is_done)
+        return self.checked(*self.decode(given, cache, sizes), given, sizes)
 
     def without_cache(self, given: CallInputs, sizes: Sizes, *, alone: bool) -> Texts:
         """The whole model for every token: on each row `alone`, or on rows that are filled up."""
@@ -111,7 +125,7 @@ class Passes(NamedTuple):
             position = ops.expand_dims(position, 1)
             at = places(length or sizes.capacity)
             tokens = ops.where(at <= position, pick(tokens, ops.minimum(at, position)), padding)
-            return self.whole(others, tokens, position)[:, 0], state
+            return self.whole(others, tokens, position), state
 
         def row_by_row(
             ids: Tensor, tokens: Tensor, position: Tensor, state: Nest, others: Nest
@@ -120,7 +134,8 @@ class Passes(NamedTuple):
                 i, found = carry
                 row = ops.reshape(i, (1,))
                 own = [ops.take(x, row, axis=0) for x in others]
-                logits = self.whole(own, ops.take(tokens, row, axis=0)[:, : position[i] + 1])[:, -1]
+                text = ops.take(tokens, row, axis=0)[:, : position[i] + 1]
+                logits = self.whole(own, text, ops.reshape(position[i], (1, 1)))
                 is_own = ops.equal(ops.transpose(places(batch)), i)
                 return i + 1, ops.where(is_own, ops.cast(logits, "float32"), found)
 
@@ -149,20 +164,11 @@ class Passes(NamedTuple):
                     return next(iter(faults)).layer
         return self.model.layer
 
-    def _is_confirmed(
-        self, texts: Texts, is_done: Tensor, given: CallInputs, sizes: Sizes
-    ) -> Tensor:
+    def checked(self, texts: Texts, is_done: Tensor, given: CallInputs, sizes: Sizes) -> Attempt:
         """No trial can show all that a model does, but this sees the very tokens and weights."""
-        count, length = self.options.num_results, sizes.capacity
+        count = self.options.num_results
         others, prompts = repeat_rows((given.others, given.prompts), count)
-        if not sizes.is_static and not self.findings.fixed_length:
-            length = ops.maximum(ops.max(prompts.lengths + texts.lengths, initial=0) - 1, 1)
-        text = prompts.followed_by(texts.ids, texts.lengths, length + 1, self.vocabulary.filler)
-        log_probs = ops.cast(ops.log_softmax(self.whole(others, text[:, :-1]), axis=-1), "float32")
-        gains = of_tokens(log_probs, ops.minimum(text[:, 1:], self.vocabulary.outputs - 1))
-        made = places(length) - ops.expand_dims(prompts.lengths - 1, 1)
-        is_new = ops.logical_and(made >= 0, made < ops.expand_dims(texts.lengths, 1))
-        expected = ops.sum(ops.where(is_new, gains, 0.0), axis=1)
+        expected = self._scores_by_a_whole_pass(texts, others, prompts, sizes)
         slack = 2 * self.findings.tolerance * ops.sqrt(ops.cast(texts.lengths, "float32"))
         difference = ops.abs(ops.sum(texts.token_scores, axis=1) - expected)
         agrees = ops.logical_and(difference <= slack + 1e-5 * ops.abs(expected), texts.lengths > 0)
@@ -173,4 +179,31 @@ class Passes(NamedTuple):
                 places(ops.shape(agrees)[0])[0] % count > 0, texts.lengths < 1
             )
             is_excused = is_excused | ops.logical_not(is_done) | is_spare
-        return ops.logical_or(agrees, is_excused)
+        return Attempt(texts, ops.logical_or(agrees, is_excused), is_done)
+
+    def _scores_by_a_whole_pass(
+        self, texts: Texts, others: list[Tensor], prompts: Prompts, sizes: Sizes
+    ) -> Tensor:
+        length, longest = sizes.capacity, ops.max(texts.lengths, initial=0)
+        if not sizes.is_static and not self.findings.fixed_length:
+            length = ops.maximum(ops.max(prompts.lengths + texts.lengths, initial=0) - 1, 1)
+        text = prompts.followed_by(texts.ids, texts.lengths, length + 1, self.vocabulary.filler)
+        head = SkippedHead(self.model, self.findings.plan)
+        result = self.findings.plan.whole(lambda: self.model(others, [text[:, :-1]]), head)
+
+        def add_some(carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            done, total = carry
+            made = done + places(some)
+            at = ops.minimum(ops.expand_dims(prompts.lengths - 1, 1) + made, length - 1)
+            log_probs = ops.log_softmax(self.logits(head.output_at(result, at)), axis=-1)
+            tokens = ops.minimum(pick(text, at + 1), self.vocabulary.outputs - 1)
+            gains = of_tokens(ops.cast(log_probs, "float32"), tokens)
+            is_new = made < ops.expand_dims(texts.lengths, 1)
+            return done + some, total + ops.sum(ops.where(is_new, gains, 0.0), axis=1)
+
+        start = ops.zeros((), "int32"), ops.zeros_like(texts.scores)
+        some = sizes.new_tokens if sizes.is_static else longest
+        if isinstance(some, int) and some > CHECKED_AT_ONCE:
+            some = CHECKED_AT_ONCE
+            return loop(lambda carry: carry[0] < longest, add_some, start)[1]
+        return add_some(start)[1]

@@ -1,4 +1,4 @@
-"""The compiled pieces of a stream, between which Python holds the cache."""
+"""The compiled pieces of a call or a stream, between which Python holds the cache."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from keras import ops
 from keras_attention._backend import compiling
 from keras_attention._backend.tensors import Nest, Tensor, to_numpy
 from keras_attention._generation.compiler import Compiler
-from keras_attention._generation.passes import Passes
+from keras_attention._generation.passes import Attempt, Passes
 from keras_attention._generation.prompt_cache import Source
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.searching import CallInputs, Search, Sizes
@@ -18,6 +18,12 @@ from keras_attention._search.common import Texts
 from keras_attention._search.greedy import Progress, begin
 
 CHUNK = 32  # tokens that are read at once. One size serves all turns, so none compiles again.
+LEAST_WIDTH = 32
+
+
+def rounded_up(positions: int) -> int:
+    """XLA compiles again for each size, so a size is a power of two."""
+    return max(LEAST_WIDTH, 1 << (positions - 1).bit_length())
 
 
 class Pieces(NamedTuple):
@@ -56,6 +62,8 @@ class Pieces(NamedTuple):
         def run(_: None, given: tuple[list[Tensor], Prompts]) -> tuple[None, Cache]:
             return None, self.passes.prefill(*given, self.size)
 
+        width = rounded_up(int(to_numpy(prompts.lengths).max()))
+        prompts = prompts._replace(tokens=prompts.tokens[:, :width])
         cache: Cache = self._run("prefill", run, None, (others, prompts))[1]
         return cache
 
@@ -96,19 +104,33 @@ class Pieces(NamedTuple):
         states, now = self._run(("token", self.passes.options), run, cache.states, rest)
         return cache._replace(position=now.state.position, states=states), now
 
-    def search(self, given: CallInputs, cache: Cache) -> Texts:
+    def decode(self, given: CallInputs, cache: Cache) -> tuple[Texts, Tensor]:
         """A whole search, which leaves the cache as it is."""
 
-        def run(_: None, both: tuple[CallInputs, Cache]) -> tuple[None, Texts]:
-            return None, self._search(*both).run(both[1].states, both[1].rows)[0]
+        def run(_: None, both: tuple[CallInputs, Cache]) -> tuple[None, tuple[Texts, Tensor]]:
+            return None, self.passes.decode(*both, self.sizes)
 
         both = given, compiling.as_tensors(cache)
-        texts: Texts = self._run(("search", self.passes.options), run, None, both)[1]
-        return texts
+        texts, is_done = self._run(("decode", self.passes.options), run, None, both)[1]
+        return texts, is_done
+
+    def with_cache(self, given: CallInputs) -> Attempt:
+        """As `Passes.with_cache`, but a prompt of another length compiles only its own pass."""
+
+        def check(_: None, found: tuple[Texts, Tensor, CallInputs]) -> tuple[None, Attempt]:
+            return None, self.passes.checked(*found, self.sizes)
+
+        found = *self.decode(given, self.prefill(given.others, given.prompts)), given
+        key = "check", self.passes.options.num_results, self.passes.options.beam_size > 1
+        attempt: Attempt = self._run(key, check, None, found)[1]
+        return attempt
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.size, self.size)
 
     def _search(self, given: CallInputs, cache: Cache) -> Search:
-        sizes = Sizes(self.size, self.size)
-        return self.passes.search(given, sizes, self.passes.stepping(cache.shared))
+        return self.passes.search(given, self.sizes, self.passes.stepping(cache.shared))
 
     def _run(self, key: Any, function: Callable[..., Any], state: Nest, argument: Nest) -> Any:
         def unchanging(state: Nest, argument: Nest) -> Any:

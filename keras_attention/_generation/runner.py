@@ -16,6 +16,7 @@ from keras_attention._generation.compiler import Compiler
 from keras_attention._generation.language_model import LanguageModel
 from keras_attention._generation.options import NUMBERS, Options
 from keras_attention._generation.passes import Attempt, Passes, Vocabulary
+from keras_attention._generation.pieces import Pieces, rounded_up
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.searching import CallInputs, Sizes
 from keras_attention._generation.step.causes import name_of
@@ -23,7 +24,6 @@ from keras_attention._generation.step.limits import FARTHEST_TRIAL, Limits
 from keras_attention._generation.step.trial import derive
 from keras_attention._search.common import Texts, check_ids, loop
 
-LEAST_CAPACITY = 32
 # Most texts end long before a generous `max_new_tokens`. So the first attempt has room for this
 # many tokens, and a search that fills its room starts again with some times as much.
 FIRST_BUDGET, GROWTH = 256, 4
@@ -63,12 +63,6 @@ class Runner:
     def first_budget(self, options: Options, limit: int) -> int:
         return min(limit, FIRST_BUDGET) if self._may_end_early(options) else limit
 
-    def capacity_for(self, positions: int, is_rounded: bool = False) -> int:
-        """XLA compiles again for each size, and so does a stream. There it is a power of two."""
-        if not (is_rounded or self.compiler.uses_xla):
-            return positions
-        return max(LEAST_CAPACITY, 1 << (positions - 1).bit_length())
-
     def fitted(self, given: CallInputs, new_tokens: Any) -> CallInputs:
         """Refuses a text that would outgrow the model's positions."""
         if (most := self.limits.positions) is None:
@@ -96,23 +90,18 @@ class Runner:
     ) -> tuple[Attempt | None, int]:
         """With room for at least `budget` tokens, and how many that was. None if no cache can."""
         before = int(to_numpy(given.prompts.lengths).max()) - 1  # the last token is never read
-        self.limits.explore(capacity := self.capacity_for(before + budget))
+        capacity = rounded_up(before + budget) if self.compiler.uses_xla else before + budget
+        self.limits.explore(capacity)
         self.fitted(given, budget)
         capacity = self.limits.findings.fixed_length or self.limits.clip(capacity)
         if capacity < before + budget:
             return None, 0
         budget, passes = min(int(given.limit), capacity - before), self.passes(options)
         given = given._replace(budget=ops.convert_to_tensor(budget, "int32"))
-
-        def at_width(_: None, given: CallInputs) -> tuple[None, Attempt]:
-            width = given.prompts.tokens.shape[1]
-            with compiling.unchanging(self.model.layer):
-                return None, passes.with_cache(given, Sizes(width, width))
-
-        key, padded = ("call", passes.findings.plan, options), self.padded(given, capacity)
-        if found := self.compiler.in_xla(key, at_width, None, padded):
-            return found[1], budget
-        return self._in_a_graph(key, passes.with_cache)(given), budget
+        if self.compiler.uses_xla:
+            pieces = Pieces(self.compiler, passes, capacity)
+            return pieces.with_cache(self.padded(given, capacity)), budget
+        return self._in_a_graph((passes.findings.plan, options), passes.with_cache)(given), budget
 
     def padded(self, given: CallInputs, width: int) -> CallInputs:
         tokens = given.prompts.resized(width, self.vocabulary.filler)

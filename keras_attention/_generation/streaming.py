@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_attention._backend.tensors import Tensor, to_numpy
 from keras_attention._generation.options import Options
-from keras_attention._generation.pieces import Pieces
+from keras_attention._generation.pieces import Pieces, rounded_up
 from keras_attention._generation.prompt_cache import Contents, PromptCache
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.runner import GROWTH, Runner
@@ -86,12 +86,12 @@ class Stream:
             (last,) = collections.deque(self.steps(), maxlen=1)
             texts = blank_failures(last.texts, self.options.stopping(None, None, None))
         else:  # several texts grow from one prompt, so the cache keeps the prompt alone
-            texts = self.pieces.search(self.given, self._read(self.given.prompts))
+            texts, _ = self.pieces.decode(self.given, self._read(self.given.prompts))
         return texts.of_width(self.limit, self.options.filler)
 
     def _make_room(self, budget: int, size: int | None = None) -> None:
         runner, limits = self.runner, self.runner.limits
-        size = size or runner.capacity_for(self.longest + budget - 1, is_rounded=True)
+        size = size or rounded_up(self.longest + budget - 1)
         limits.prove(size, self.options.ends)
         runner.fitted(self.given, budget)
         size = limits.findings.fixed_length or limits.clip(size)

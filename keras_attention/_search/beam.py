@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend.portable import is_possible
-from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._backend.portable import is_possible, pick
+from keras_attention._backend.tensors import Nest, Tensor, smaller
 from keras_attention._search.common import (
     Rules,
     SearchResult,
@@ -84,6 +84,7 @@ def beam_search(
 class BeamOptions(NamedTuple):
     size: int
     length_penalty: Tensor
+    wanted: int = 0  # how many of the best hypotheses must be final. By default, all
 
     @classmethod
     def read(cls, beam_size: Any, length_penalty: Any) -> "BeamOptions":
@@ -139,6 +140,7 @@ def follow_beams(
         # A sum of log-probabilities only falls, so its best hope is the kindest penalty left.
         kindest = ops.maximum(options.divisor(stop.limit), options.divisor(length + 1))
         hope = ops.max(log_probs, axis=1, keepdims=True) / kindest
+        to_beat = ops.expand_dims(finished.scores[:, options.wanted - 1], 1)
         return Beams(
             position=length,
             last_ids=ops.reshape(tokens, (-1,)),
@@ -146,7 +148,7 @@ def follow_beams(
             ids=ids,
             token_scores=token_scores,
             # A row that cannot improve is emptied, so that what others still need cannot break it.
-            log_probs=ops.where(hope > finished.scores[:, -1:], log_probs, -math.inf),
+            log_probs=ops.where(hope > to_beat, log_probs, -math.inf),
             finished=finished,
             broken=ops.logical_or(now.broken, ops.any(broken, axis=1)),
         )
@@ -177,12 +179,17 @@ def follow_beams(
 
 def best_continuations(log_probs: Tensor, next_log_probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's best (log-probability, parent beam, token), each (batch, beams)."""
-    batch, beams = ops.shape(log_probs)
-    vocabulary = ops.shape(next_log_probs)[1]
-    totals = ops.reshape(log_probs, (-1, 1)) + next_log_probs
-    best, indices = ops.top_k(ops.reshape(totals, (batch, beams * vocabulary)), beams)
+    (batch, beams), count = ops.shape(log_probs), ops.shape(next_log_probs)[1]
+    totals = ops.reshape(next_log_probs, (batch, beams, count)) + ops.expand_dims(log_probs, 2)
+    # `top_k` is slow. So it first finds the few tokens that can win, by each one's best beam.
+    count = smaller(beams, count)
+    tokens = ops.cast(ops.top_k(ops.max(totals, axis=1), count)[1], "int32")
+    by_beam = ops.broadcast_to(ops.expand_dims(tokens, 1), (batch, beams, count))
+    rows = ops.reshape(totals, (batch * beams, ops.shape(totals)[2]))
+    totals = pick(rows, ops.reshape(by_beam, (batch * beams, count)))
+    best, indices = ops.top_k(ops.reshape(totals, (batch, beams * count)), beams)
     indices = ops.cast(indices, "int32")
-    return best, indices // vocabulary, indices % vocabulary
+    return best, indices // count, pick(tokens, indices % count)
 
 
 def best_of(a: Texts, b: Texts) -> Texts:

@@ -177,8 +177,8 @@ def advance(
 def log_probabilities(logits: Tensor) -> tuple[Tensor, Tensor]:
     """In float32, and which rows were NaN. Those, like rows of nothing but -inf, are all -inf."""
     log_probs = ops.cast(ops.log_softmax(logits, axis=-1), "float32")
-    undefined = ops.any(ops.isnan(log_probs), axis=-1)
-    broken = ops.logical_and(undefined, ops.logical_not(ops.all(is_minus_infinity(logits), -1)))
+    undefined = ops.isnan(log_probs[:, 0])  # the softmax spreads a NaN over its row
+    broken = ops.logical_and(undefined, ops.logical_not(is_minus_infinity(ops.sum(logits, -1))))
     return ops.where(ops.expand_dims(undefined, -1), -math.inf, log_probs), broken
 
 

@@ -46,7 +46,7 @@ class TextRules(NamedTuple):
                 now = pick(tokens, ops.maximum(last + 1 - back, 0))
                 repeats = ops.logical_and(repeats, ops.equal(before, now))
             scores = ops.where(marked(tokens, repeats, vocabulary), -math.inf, scores)
-        if stop.ends:
+        if stop.ends and (ops.is_tensor(self.min_new_tokens) or self.min_new_tokens):
             is_end = among(ops.arange(vocabulary, dtype="int32"), stop.ends)
             too_early = ops.logical_and(is_end, made < self.min_new_tokens)
             scores = ops.where(too_early, -math.inf, scores)

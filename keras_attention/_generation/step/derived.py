@@ -6,11 +6,13 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend import compiling
+from keras_attention._backend.few_rows import products_of_few_rows
 from keras_attention._backend.portable import places
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._generation.step.model import Model
-from keras_attention._generation.step.plan import Plan
+from keras_attention._generation.step.plan import Plan, Watch
 from keras_attention._generation.strategies.general import SiteCache
+from keras_attention._hooks.patching import intercepting
 
 
 class Cache(NamedTuple):
@@ -40,12 +42,13 @@ class DerivedStep(NamedTuple):
         targets: list[Tensor],
         read: Tensor,
         size: Tensor,
+        watch: Watch | None = None,
         is_empty: bool = False,
     ) -> Cache:
         """A cache of `size` with the first `read` positions of each row, from one whole pass."""
         with compiling.unchanging(self.model.layer):
             found = self.plan.prefill(
-                lambda: self.model(others, targets), read, size, None, is_empty
+                lambda: self.model(others, targets), read, size, watch, is_empty
             )
         states, rows, shared = ({n: x[i] for n, x in found.items()} for i in range(3))
         return Cache(read, states, (others, rows), shared)
@@ -55,7 +58,7 @@ class DerivedStep(NamedTuple):
         steps, (others, rows) = ops.shape(targets[0])[1], cache.rows
         at = ops.expand_dims(cache.position, 1) + places(steps)
         caches = {n: SiteCache(x, rows[n], cache.shared[n]) for n, x in cache.states.items()}
-        with compiling.unchanging(self.model.layer):
+        with compiling.unchanging(self.model.layer), products_of_few_rows(intercepting):
             result, caches = self.plan.step(lambda: self.model(others, targets, mask), caches, at)
         states = {n: x.state for n, x in caches.items()}
         return result, cache._replace(position=cache.position + steps, states=states)

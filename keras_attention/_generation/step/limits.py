@@ -22,6 +22,7 @@ from keras_attention._hooks.patching import intercepting
 
 # A proof holds every layer's output at once. It takes as many positions as fit in these bytes.
 PROOF_BYTES, PROOF_LENGTHS = 2**29, (128, 256, 512, 1024)
+SHORT_TEXT = 256  # up to which one whole pass is quicker than a prefill and a step
 LONGEST_PROMPT = 32  # of a trial that needs only one step
 FARTHEST_TRIAL = 2048  # for the end of a model's positions, where the length is not known
 
@@ -114,8 +115,8 @@ class Limits:
         if self.positions or length <= self._tried:
             return
         with self.findings.trial_scope(), intercepting(layers.Embedding, "call", look_up):
-            start = self._tried
-            beginning = functools.cache(lambda length: self._output(length, first=start))
+            start, by_a_step = self._tried, length > SHORT_TEXT
+            beginning = functools.cache(lambda length: self._output(length, start, by_a_step))
 
             def runs(length: int) -> bool:
                 return beginning(length) is not None
@@ -131,22 +132,24 @@ class Limits:
             if self.steady is None and (steady := last_where(is_steady, start, longest)) < longest:
                 self.steady, self.unsteady_layer = steady, self._changing_layer(steady)
 
-    def _output(self, length: int, first: int) -> np.ndarray | None:
+    def _output(self, length: int, first: int, by_a_step: bool) -> np.ndarray | None:
         """None past the end of a table of positions. Under XLA a lookup there would be silent."""
         try:
-            output = values(self._reached(self._run(length, first)))[0]
+            output = values(self._reached(self._run(length, first, by_a_step)))[0]
         except Exception as error:  # of any kind, as it is the user's code
             self.error = f"On {length:,} positions it raised {in_one_line(error)}"
             return None
         return None if np.isnan(output).any() else output[:first].copy()
 
-    def _run(self, length: int, first: int) -> Any:
+    def _run(self, length: int, first: int, by_a_step: bool) -> Any:
         """The model's result, for one row, in a text that is `length` long."""
         plan, others = self.findings.plan, self.findings.others
         tokens = self.findings.random_tokens(length)[:1]
         seeing = [x.strategy for x in plan.served if x.strategy.sees_length]
-        if plan.needs_whole_length or not all(isinstance(x, Recompute) for x in seeing):
-            return self.model.on(others, tokens)()
+        by_a_step &= not plan.needs_whole_length and all(isinstance(x, Recompute) for x in seeing)
+        if not by_a_step:
+            is_tried = length == self.model.trial_length
+            return plan.root.example if is_tried else self.model.on(others, tokens)()
         # Only the recomputed calls see the length, and a single step runs those on all of it.
         read = min(first, LONGEST_PROMPT) - 1
         at = ops.convert_to_tensor([[read]], "int32")

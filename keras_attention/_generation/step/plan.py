@@ -13,7 +13,7 @@ from keras_attention._generation.step.sites import LAYER_CALL, Site, tapping_eve
 from keras_attention._generation.strategies.general import Recompute, SiteCache
 from keras_attention._hooks.tap import Call
 
-# Stands around each call in a trial: `watch(site, call, serve)`, where `serve()` gives the result.
+# Stands around each call: `watch(site, call, serve)`, where `serve()` gives the result.
 Watch = Callable[[Site, Call, Callable[[], Any]], Any]
 
 
@@ -81,6 +81,10 @@ class Plan:
             return result
 
         return self._run(run, serve, watch), new
+
+    def whole(self, run: Callable[[], Any], watch: Watch) -> Any:
+        """`run` calls the model on whole texts, and each call runs its own code."""
+        return self._run(run, lambda _, call: call.run(), watch)
 
     def _run(
         self, run: Callable[[], Any], serve: Callable[[Site, Call], Any], watch: Watch | None

@@ -45,7 +45,7 @@ class Findings(NamedTuple):
     plan: Plan
     fixed_length: int | None  # if the model takes no other
     remarks: list[str]  # for the summary
-    output: np.ndarray  # the first of the chosen ones, in a trial
+    output: np.ndarray  # the first of the chosen ones, for the trial's random tokens
     masks_zero: bool
     tolerance: float
     others: list[Any]  # one row of each other input, which the model takes
@@ -94,7 +94,7 @@ def derive(model: Model, pad_id: int | None, with_masks: bool = False) -> Findin
             plan=plan,
             fixed_length=model.trial_length if is_fixed else None,
             remarks=remarks,
-            output=values(model.chosen(first.result)[0]),
+            output=values(model.chosen(plan.root.example)[0]),
             masks_zero=masks_zero,
             tolerance=tolerance,
             others=others,

@@ -23,6 +23,7 @@ from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.cache import CacheView, KeyValueCache, cache_of, slot_positions
 from keras_attention._base.memory import PreparedMemory
 from keras_attention._core.heads import swap_heads_and_length, transposed
+from keras_attention._core.kernels import kernel_for
 from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Band, Mask
 from keras_attention._core.positions import positions
@@ -202,6 +203,10 @@ class KerasSelfAttention(CachedAttention):
         seen = CacheView(self.resumed(cache.state, at), new, window)
         band = Band.of(seen.at, seen.key_positions, True, window)
         attend = Attend(DotProduct(), True, (Mask(per_key(seen.memory.mask)), band))
-        mix, weights = attend(swap_heads_and_length(call.arguments["query"]), *seen.memory[:2])
+        given = swap_heads_and_length(call.arguments["query"]), *seen.memory[:2]
+        mix, weights = attend(*given)
+        if kernel_for(attend.problem(*given), "auto").name == "filled":
+            # It gives no weights. XLA drops those above, unless the model uses them.
+            mix, _ = attend._replace(implementation="auto")(*given)
         weights = self.among_themselves(seen.by_slot(weights), at)
         return (swap_heads_and_length(mix), weights), seen.after

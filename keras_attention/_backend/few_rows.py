@@ -1,0 +1,84 @@
+"""Products of a few rows with a large matrix, in the forms that XLA runs quickly on a CPU.
+
+A decode step is mostly such products, and they stand in the layers' own code. Left alone, XLA
+copies the whole matrix into another layout for each, which takes longer than the product.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_attention._backend.devices import on_accelerator
+from keras_attention._backend.modes import is_for_xla, is_taped, is_traced, tf
+from keras_attention._backend.operations import Intercepting
+from keras_attention._backend.tensors import Tensor
+
+MOST_ROWS = 32
+LEAST_WEIGHTS = 2**16
+LEAST_SLICE = 128  # of a matrix's rows
+
+
+@contextlib.contextmanager
+def products_of_few_rows(intercepting: Intercepting) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if is_traced() and is_for_xla() and not is_taped() and not on_accelerator(None):
+            from tensorflow.python.ops import gen_math_ops
+
+            for name in ("mat_mul", "batch_mat_mul_v2", "batch_mat_mul_v3"):
+                stack.enter_context(intercepting(gen_math_ops, name, product))
+        yield
+
+
+def product(multiply: Any, x: Tensor, matrix: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Takes the place of TensorFlow's own `multiply`, whose two flags say what to transpose."""
+    flags = ("transpose_a", "transpose_b") if "transpose_a" in options else ("adj_x", "adj_y")
+    if args or options.get(flags[0]) or not has_few_rows(x, matrix):
+        return multiply(x, matrix, *args, **options)
+    is_transposed = bool(options.pop(flags[1], False))
+    if is_a_transpose(matrix):  # as a tied embedding's table is
+        matrix, is_transposed = matrix.op.inputs[0], not is_transposed
+    multiply, rows = functools.partial(multiply, **options), tf.reshape(x, (-1, x.shape[-1]))
+    count = rows.shape[0]
+    if x.dtype == tf.int8:  # for a single row, XLA would widen the matrix to int32
+        rows = tf.pad(rows, ((0, int(count == 1)), (0, 0)))
+        result = multiply(rows, matrix, **{flags[1]: is_transposed})[:count]
+    elif is_transposed:
+        result = with_matrix_on_the_left(multiply, rows, matrix)
+    else:
+        result = in_slices(multiply, rows, matrix)
+    return tf.reshape(result, (*x.shape[:-1], -1))
+
+
+def with_matrix_on_the_left(multiply: Callable[..., Tensor], rows: Tensor, table: Tensor) -> Tensor:
+    """rows @ tableᵀ. XLA copies only a right operand, and without barriers it would swap them."""
+    from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
+
+    (columns,) = optimization_barrier(tf.transpose(rows))
+    return tf.transpose(*optimization_barrier(multiply(table, columns)))
+
+
+def in_slices(multiply: Callable[..., Tensor], rows: Tensor, matrix: Tensor) -> Tensor:
+    """rows @ matrix, as a sum over slices whose copies stay in the processor's cache."""
+    count, depth = rows.shape
+    most = depth // max(LEAST_SLICE, 16 * count)  # or the sum would be as large as the matrix
+    parts = next((n for n in range(most, 1, -1) if depth % n == 0), 1)
+    if parts == 1 or rows.dtype != tf.float32:
+        return multiply(rows, matrix)
+    rows = tf.transpose(tf.reshape(rows, (count, parts, -1)), (1, 0, 2))
+    return tf.reduce_sum(rows @ tf.reshape(matrix, (parts, depth // parts, -1)), axis=0)
+
+
+def has_few_rows(x: Tensor, matrix: Tensor) -> bool:
+    if not (x.shape.is_fully_defined() and matrix.shape.is_fully_defined()):
+        return False
+    is_large = len(matrix.shape) == 2 and math.prod(matrix.shape) >= LEAST_WEIGHTS
+    return is_large and 0 < math.prod(x.shape[:-1]) <= MOST_ROWS and not x.dtype.is_complex
+
+
+def is_a_transpose(matrix: Tensor) -> bool:
+    if not tf.is_symbolic_tensor(matrix) or matrix.op.type != "Transpose":
+        return False
+    order = tf.get_static_value(matrix.op.inputs[1])
+    return order is not None and [*order] == [1, 0]
