@@ -1,11 +1,13 @@
 # %% [markdown]
 # # Copying, through one vector and with attention
 #
-# An encoder reads a string of letters, and a decoder must write it again. If all that passes
-# between them is the encoder's last state, long strings do not fit. Attention keeps a state for
-# every letter, and lets each step of the decoder choose which to read.
+# In this tutorial you train two models to copy a string of letters, and see what attention adds.
 #
-# Run this file as a script, or open it as a notebook. It needs the `plot` extra.
+# An encoder reads the string, and a decoder must write it again. In the first model, the decoder
+# gets only the encoder's last state, and a long string does not fit in that one vector. In the
+# second model, attention lets the decoder read the encoder's state at any letter.
+#
+# Run this file as a script, or open it as a notebook. It needs this package's `plot` extra.
 
 # %%
 import string
@@ -19,12 +21,13 @@ import keras_attention as ka
 
 keras.utils.set_random_seed(0)
 EPOCHS = 3
-SCALE = True  # divides the scores by √units. Try False, or "learned"
+SCALE = True  # True divides the attention scores by √units. Try False, or "learned".
 
 # %% [markdown]
 # ## Data
-# The decoder's input is the answer after a start token, and its label is the answer before an end
-# token. So at each position it learns the next letter from the earlier ones.
+# Each example is 12 random letters. The decoder is trained by teacher forcing: at each position it
+# sees the correct letters so far, and predicts the next one. For the string `abc`, its input would
+# be `<s> a b c`, and its labels `a b c </s>`.
 
 # %%
 SYMBOLS = np.array(["<pad>", "<s>", "</s>", *string.ascii_lowercase])
@@ -35,9 +38,9 @@ answers = np.pad(train, ((0, 0), (1, 1)), constant_values=((0, 0), (START, END))
 
 # %% [markdown]
 # ## Two models
-# They differ in the decoder alone. A plain `GRU` starts from the encoder's last state, and has
-# nothing else to go by. `AttentionRNN` also reads all the encoder's states, its memory, at each
-# step.
+# The models differ only in the decoder. The first decoder is a plain `GRU` that starts from the
+# encoder's last state. The second is an `AttentionRNN`, which wraps a GRU cell. At each step, it
+# also attends to the sequence of all the encoder's states, which is called the memory.
 
 
 # %%
@@ -54,7 +57,7 @@ def trained(attention: ka.AttentionBase | None) -> keras.Model:
     model = keras.Model([source, target], layers.Dense(len(SYMBOLS))(decoded))
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    # On a GPU, a GRU uses cuDNN, which XLA cannot compile. Keras then warns, and does without XLA.
+    # On a GPU, a GRU uses cuDNN, which XLA cannot compile. Keras then warns and turns XLA off.
     model.compile(keras.optimizers.Adam(0.01, global_clipnorm=1.0), loss, jit_compile=True)
     model.fit([train, answers[:, :-1]], answers[:, 1:], batch_size=32, epochs=EPOCHS, verbose=2)
     return model
@@ -65,8 +68,9 @@ with_attention = trained(ka.BahdanauAttention(32, scale=SCALE))
 
 # %% [markdown]
 # ## Generating
-# In training the decoder was shown the right letters so far. Now it must go on from its own.
-# `Generator` does that with the very model that was trained, given a column of start tokens.
+# In training, the decoder saw the correct letters so far. To copy a new string, it must read its
+# own earlier outputs instead. `Generator` runs that loop on the trained model, so you need no
+# separate model for inference. Give it the source strings, and a start token for each one.
 
 # %%
 starts = np.full((len(test), 1), START, "int32")
@@ -77,9 +81,10 @@ for name, model in (("one vector", through_one_vector), ("attention", with_atten
     print("  ", "".join(SYMBOLS[test[0]]), "->", "".join(SYMBOLS[copies[0]]))
 
 # %% [markdown]
-# ## Where it looked
-# Each row is one step of the decoder, and shows how much it read of each letter. No one told the
-# model to follow the diagonal.
+# ## Where the model looked
+# `attention_maps` returns the attention weights for an input. In the picture, each row is one step
+# of the decoder, and each column is one source letter. The weights follow the diagonal: the model
+# has learned by itself to look at the letter that it is copying.
 
 # %%
 so_far = np.hstack([starts, copies[:, :-1]])
@@ -90,7 +95,8 @@ picture
 
 # %% [markdown]
 # ## Saving
-# The SavedModel holds the whole search, and loads with TensorFlow alone.
+# `export` writes a SavedModel that contains the model and the decoding loop. Loading it needs only
+# TensorFlow, and not this package.
 
 # %%
 generator.export("copier", max_new_tokens=LENGTH)

@@ -1,11 +1,13 @@
 # %% [markdown]
 # # A small Transformer, from strings to strings
 #
-# This trains an encoder and a decoder of `MultiHeadAttention` to translate a toy English into
-# French. Word for word will not do: a colour follows its noun in French, and both it and the
-# article agree with that noun.
+# In this tutorial you build a Transformer from `MultiHeadAttention`, and train it to translate
+# simple English into French. You then export it as a SavedModel that takes and returns strings.
 #
-# Run this file as a script, or open it as a notebook. It needs the `plot` extra.
+# The model cannot translate word for word: "the green cow" becomes "la vache verte". The colour
+# moves after the noun, and both the colour and the article must match the noun's gender.
+#
+# Run this file as a script, or open it as a notebook. It needs this package's `plot` extra.
 
 # %%
 import itertools
@@ -24,7 +26,8 @@ WIDTH = 48
 
 # %% [markdown]
 # ## Data
-# Every sentence is a subject, a verb and an object. 200 of them are kept out of training.
+# Every sentence has a subject, a verb and an object. We hold out 200 sentences for testing. Two
+# `TextVectorization` layers turn words into ids: `read` for English, and `write` for French.
 
 # %%
 MASCULINE = {"dog": "chien", "cat": "chat", "horse": "cheval", "wolf": "loup"}
@@ -50,8 +53,12 @@ sources, targets = read(english[200:]), write([f"<s> {x} </s>" for x in french[2
 
 # %% [markdown]
 # ## The model
-# A block adds what attention read to its input. Id 0 pads, and its mask travels from the embeddings
-# to every attention layer. Rotary positions give self-attention the order of the words.
+# The encoder has one self-attention layer. The decoder has a causal self-attention layer, and then
+# a cross-attention layer that reads the encoder's output. After each attention layer, `block` adds
+# the usual residual connections, normalization and feed-forward network.
+#
+# Id 0 is padding. With `mask_zero=True`, Keras passes the padding mask to every attention layer.
+# `rotary_base` turns on rotary position embeddings, which tell self-attention the word order.
 
 
 # %%
@@ -67,7 +74,7 @@ memory = block(x, ka.MultiHeadAttention(4, 12, rotary_base=100.0, name="encoder"
 
 target = keras.Input((None,), dtype="int32", name="target")
 y = layers.Embedding(write.vocabulary_size(), WIDTH, mask_zero=True)(target)
-# The causal mask keeps each position from the words that it is to predict.
+# The causal mask hides later words, so that a position cannot see the word that it must predict.
 decoder = ka.MultiHeadAttention(4, 12, rotary_base=100.0, name="decoder")
 y = block(y, decoder(y, y, use_causal_mask=True))
 y = block(y, ka.MultiHeadAttention(4, 12, name="cross")(y, memory))
@@ -79,8 +86,11 @@ model.fit([sources, targets[:, :-1]], targets[:, 1:], batch_size=31, epochs=EPOC
 
 # %% [markdown]
 # ## From strings to strings
-# `Generator` finds out for itself that the encoder can run once, and that the decoder can keep a
-# cache. The SavedModel holds that search and both vocabularies.
+# `Generator` translates with beam search. It detects that the encoder needs to run only once, and
+# that the decoder can cache its keys and values. `summary` prints what it found for each layer.
+#
+# `export_generator` then writes a SavedModel that contains the model, the search and both
+# vocabularies.
 
 # %%
 generator = ka.Generator(model, end_id=END, beam_size=2)
@@ -98,8 +108,9 @@ translations = [text.decode() for text in found["text"].numpy()]
 print(f"{np.mean(np.array(translations) == french[:200]):.0%} of new sentences are exactly right.")
 
 # %% [markdown]
-# ## Where it looked
-# Each head of the cross-attention, with the English across and the French that it wrote down.
+# ## Where the model looked
+# The picture shows the weights of each cross-attention head for one sentence. The columns are the
+# English words, and the rows are the French words that the model wrote.
 
 # %%
 longest = max(range(200), key=lambda i: len(english[i]))

@@ -1,8 +1,9 @@
 # %% [markdown]
 # # A model that you already have
 #
-# Nothing here is built on this package. We train a language model of Keras's own layers, and then
-# look inside it, convert it, and generate from it.
+# This package also works on models that were built without it. In this tutorial you train a small
+# language model that uses only Keras's own layers. You then view its attention weights, convert it
+# to this package's layers, and generate text from it.
 #
 # Run this file as a script, or open it as a notebook.
 
@@ -22,7 +23,7 @@ EPOCHS = 3
 # %% [markdown]
 # ## Data
 # Each text is six letters, a bar, and the same letters backwards: `qwerty|ytrewq`. The first half
-# cannot be predicted. The second can, by looking back to the right place.
+# is random. To predict the second half, the model must look back at the right letter.
 
 # %%
 SYMBOLS = np.array(["<pad>", "|", *string.ascii_lowercase])
@@ -32,7 +33,9 @@ texts = np.hstack([letters, np.ones((len(letters), 1), "int32"), letters[:, ::-1
 test, train = texts[:200], texts[200:]
 
 # %% [markdown]
-# ## Plain Keras
+# ## A plain Keras model
+# The model has two causal `keras.layers.MultiHeadAttention` layers, and learns to predict the next
+# symbol. Nothing in this step uses `keras_attention`.
 
 
 # %%
@@ -60,9 +63,12 @@ model.compile(keras.optimizers.Adam(0.003), loss)
 model.fit(train[:, :-1], train[:, 1:], batch_size=32, epochs=EPOCHS, verbose=2)
 
 # %% [markdown]
-# ## Its maps
-# The model returns no weights, and need not. Pick a head, and point at a letter to see what it
-# reads. From the bar on, some heads read the letter that comes next.
+# ## Viewing the attention weights
+# `attention_maps` collects the weights of every attention layer, even though the model does not
+# return them. `view` turns them into an interactive page, which this code saves as `maps.html`.
+#
+# On that page, click a head, and point at a letter to see which letters it attends to. From the bar
+# onwards, some heads look back at the letter that the model must write next.
 
 # %%
 maps = ka.inspection.attention_maps(model, test[:1, :-1])
@@ -71,8 +77,9 @@ page.save("maps.html")
 page
 
 # %% [markdown]
-# Weights say where a head looks, but not whether that matters. This is how much the loss on the
-# second half rises without each head.
+# The weights show where a head looks, but not whether the model needs that head. `head_effects`
+# turns off one head at a time, and reports how much the loss rises. Here we measure the loss on the
+# second half of the text.
 
 # %%
 effects = ka.inspection.head_effects(
@@ -83,8 +90,9 @@ for name, rises in effects.items():
 
 # %% [markdown]
 # ## Converting
-# The copy has this package's attention, and so trains on long sequences in linear memory. It
-# predicts what the original does.
+# `convert` returns a copy of the model that uses this package's attention layers. The copy makes
+# the same predictions. When it trains on long sequences, its memory grows only linearly with their
+# length.
 
 # %%
 converted = ka.convert(model)
@@ -93,8 +101,11 @@ print(f"The logits differ by at most {difference:.0e}.")
 
 # %% [markdown]
 # ## Generating and saving
-# `Generator` takes either model, and gives its attention a cache. The SavedModel loads with
-# TensorFlow alone, without this package or the class above.
+# `Generator` continues a prompt, and caches keys and values so that it computes each position once.
+# It accepts the original model as well as the converted one.
+#
+# `export` writes a SavedModel. Loading it needs only TensorFlow, and neither this package nor the
+# `Embeddings` class above.
 
 # %%
 generator = ka.Generator(converted, end_id=None, pad_id=0)
