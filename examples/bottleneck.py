@@ -1,6 +1,11 @@
-"""One vector for the whole sequence, against attention: accuracy by length and by position.
+"""Measures how much a GRU model can copy through one vector, and with attention.
 
-With --length-test: which attention holds on inputs far longer than it was trained on?
+    python examples/bottleneck.py
+
+It trains four models to copy random letters, and plots their accuracy by length
+and by position. With --length-test, it instead compares six attention
+mechanisms on inputs that are far longer than those they were trained on.
+docs/why-attention.md explains the results.
 """
 
 from typing import Any
@@ -93,7 +98,7 @@ def main() -> None:
         accuracy = copy_accuracy(model, tests)
         copying[name] = {**trained, **accuracy}
         exact = zip(LENGTHS, accuracy["exact"], strict=True)
-        print("Exact, by length:", ", ".join(f"{n}: {share:.0%}" for n, share in exact))
+        print("Exact copies, by length:", ", ".join(f"{n}: {share:.0%}" for n, share in exact))
 
     recall = {}
     for name, frozen in (("encoder of the copier", True), ("encoder trained to recall", False)):
@@ -101,7 +106,10 @@ def main() -> None:
         copier = models[PROBED] if frozen else build(PROBED)
         recall[name] = recall_accuracy(copier, frozen, tests[PROBED_LENGTH], budget, run.seed)
         fifths = np.reshape(recall[name], (5, -1)).mean(axis=1)
-        print("Right, by fifth of the sequence:", ", ".join(f"{share:.0%}" for share in fifths))
+        print(
+            "Letters recalled, in each fifth of the string:",
+            ", ".join(f"{share:.0%}" for share in fifths),
+        )
 
     run.finish(
         lengths=LENGTHS, longest_trained=LONGEST, probed=PROBED, copying=copying, recall=recall

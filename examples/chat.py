@@ -1,4 +1,10 @@
-"""Chats in the terminal with SmolLM2, rebuilt in Keras on this package's layers."""
+"""Chats in the terminal with a pretrained language model, SmolLM2 by default.
+
+    python examples/chat.py --system "Answer in one sentence."
+
+The script downloads the model and rebuilds it in Keras with this package's
+layers. Ctrl-C stops an answer, and Ctrl-D ends the chat.
+"""
 
 import argparse
 import contextlib
@@ -13,14 +19,18 @@ from ka_examples.serving.conversation import Conversation
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = flags.new_parser(__doc__)
     pretrained.add_flags(parser, "HuggingFaceTB/SmolLM2-135M-Instruct", "270 MB", new_tokens=256)
-    parser.add_argument("--system", help="instructions for the model (default: its template's own)")
+    parser.add_argument(
+        "--system",
+        help="the system prompt: instructions for the model (default: from its chat template)",
+    )
     parser.add_argument(
         "--context",
         type=flags.positive_integer,
         default=2048,
-        help="the most tokens of the conversation that the model reads (default: %(default)s)",
+        help="the maximum length of the conversation, in tokens. Beyond it, the oldest turns are "
+        "dropped (default: %(default)s)",
     )
     return parser.parse_args()
 
@@ -46,11 +56,14 @@ def start(args: argparse.Namespace) -> Conversation:
     template = pretrained.chat_template(args.model)
     model, tokenizer, end_ids, positions = pretrained.load(args.model)
     if (context := min(args.context, positions)) <= args.max_new_tokens:
-        sys.exit(f"A context of {context:,} tokens needs a lower --max-new-tokens.")
-    tell("Deriving the model's step…")
+        sys.exit(
+            f"An answer of {args.max_new_tokens:,} tokens leaves no room for your message in a "
+            f"context of {context:,} tokens. Lower --max-new-tokens."
+        )
+    tell("Preparing the model to generate with a cache…")
     generator = ka.Generator(model, end_ids, **pretrained.search_options(args))
     chat = Conversation(generator, tokenizer, template, args.system, context, args.max_new_tokens)
-    tell("Checking and compiling it, which takes a minute or two…")
+    tell("Checking and compiling the model. This takes a minute or two…")
     greeting = chat.prompt([{"role": "user", "content": "Hello"}])
     generator([greeting], 1, prompt_cache=chat.prompt_cache, seed=0)
     return chat

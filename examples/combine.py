@@ -1,6 +1,11 @@
-"""Draws one experiment's figures from several seeds, and prints each number's mean and range."""
+"""Combines runs of one experiment that were made with different seeds.
 
-import argparse
+    python examples/combine.py runs/recall-0 runs/recall-1 --out figures
+
+It prints the mean and the range of every metric, and draws them. The runs can
+come from bottleneck.py, recall.py, scaling.py or weights.py.
+"""
+
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +15,7 @@ from ka_examples.cli import process  # isort: skip  (first: it readies the proce
 
 import numpy as np
 
+from ka_examples.cli import flags
 from ka_examples.experiments import figures
 
 
@@ -26,9 +32,17 @@ def summary(entries: list[Any], name: str = "") -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="finished runs' --out")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the figures")
+    parser = flags.new_parser(__doc__)
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="DIR", help="the --out folder of each finished run"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the figures (required)",
+    )
     args = parser.parse_args()
     process.require("matplotlib", extra="plot")
     runs = []
@@ -36,12 +50,17 @@ def main() -> None:
         try:
             runs.append(json.loads((folder / "metrics.json").read_text()))
         except (OSError, ValueError):
-            parser.error(f"{folder} holds no finished run: it has no readable metrics.json")
+            parser.error(f"{folder} has no readable metrics.json. Give a finished run's folder")
     kinds = {(run.get("script"), run.get("steps")) for run in runs}
     if len(kinds) > 1 or runs[0].get("script") not in figures.FIGURES:
-        parser.error(f"give runs of one experiment, {[*figures.FIGURES]}, with the same --steps")
+        parser.error(
+            "the runs must all come from the same experiment, with the same --steps. "
+            f"The experiments are {', '.join(figures.FIGURES)}"
+        )
     if (args.out / "run.json").exists():
-        parser.error(f"{args.out} holds a run, with figures of its own: choose another --out")
+        parser.error(
+            f"{args.out} holds a run, whose figures would be replaced. Choose another --out"
+        )
     print(*summary(runs), sep="\n")
     figures.draw(runs, args.out)
 

@@ -1,4 +1,11 @@
-"""Trains a model to copy random sequences, with attention or through one fixed vector."""
+"""Trains a GRU encoder and decoder to copy random strings of letters.
+
+    python examples/copy_task.py --model bahdanau
+
+It prints the share of held-out strings that are copied exactly. It saves the
+model, its metrics and a picture of its attention in the --out folder. To resume
+a run that was stopped, run the same command again.
+"""
 
 import argparse
 import sys
@@ -26,16 +33,25 @@ LONG_TESTS = 100
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MECHANISMS, default="bahdanau", help="default: bahdanau")
+    parser = flags.new_parser(__doc__)
     parser.add_argument(
-        "--length", type=flags.integer(3, 256), default=20, help="the longest (default: 20)"
+        "--model",
+        choices=MECHANISMS,
+        default="bahdanau",
+        help="the decoder's attention. fixed has none, and gets one vector for the whole input "
+        "(default: bahdanau)",
+    )
+    parser.add_argument(
+        "--length",
+        type=flags.integer(3, 256),
+        default=20,
+        help="the length of the longest training string, from 3 to 256 (default: 20)",
     )
     parser.add_argument(
         "--test-length",
         type=flags.integer(1, 10_000),
         metavar="N",
-        help=f"also copy {LONG_TESTS} strings of exactly this length",
+        help=f"also test the trained model on {LONG_TESTS} strings of N letters (default: off)",
     )
     flags.add_steps_argument(parser, default=2000)
     flags.add_scale_argument(parser)
@@ -103,7 +119,10 @@ def main() -> None:
 
     reloaded = tf.saved_model.load(str(out / "saved_model"))
     if not np.array_equal(reloaded.serve(sources)["ids"], result["ids"]):
-        sys.exit("The reloaded SavedModel gives other copies than the Keras model.")
+        sys.exit(
+            "The reloaded SavedModel and the Keras model give different copies, so the export is "
+            "faulty. Use model.keras instead."
+        )
     print("The reloaded SavedModel gives the same copies.")
     run.finish({"model": args.model, "exact_match": exact, **metrics})
 

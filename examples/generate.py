@@ -1,9 +1,14 @@
-"""Continues prompts with a GPT-2 or Llama-type model, rebuilt in Keras on this package's layers."""
+"""Continues prompts with a pretrained language model, distilgpt2 by default.
 
-import argparse
+    python examples/generate.py "The history of Paris" --temperature 0.8
+
+The script downloads the model and rebuilds it in Keras with this package's
+layers. It prints each prompt with its continuation.
+"""
+
 import sys
 
-from ka_examples.cli import pretrained, process  # isort: skip  (first: it readies the process)
+from ka_examples.cli import flags, pretrained, process  # isort: skip  (first: readies the process)
 
 import keras
 
@@ -11,8 +16,14 @@ import keras_attention as ka
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", nargs="*", metavar="PROMPT", default=["The history of Paris"])
+    parser = flags.new_parser(__doc__)
+    parser.add_argument(
+        "prompts",
+        nargs="*",
+        metavar="PROMPT",
+        default=["The history of Paris"],
+        help='one or more texts to continue (default: "The history of Paris")',
+    )
     pretrained.add_flags(parser, "distilbert/distilgpt2", "350 MB", new_tokens=40)
     args = parser.parse_args()
 
@@ -21,7 +32,7 @@ def main() -> None:
     if (longest := max(map(len, prompts))) + args.max_new_tokens > positions:
         sys.exit(
             f"The model has {positions} positions, too few for a prompt of {longest} tokens and "
-            f"{args.max_new_tokens} more. Shorten it, or lower --max-new-tokens."
+            f"{args.max_new_tokens} more. Shorten the prompt, or lower --max-new-tokens."
         )
     try:
         generator = ka.Generator(model, end_ids, **pretrained.search_options(args))

@@ -1,7 +1,11 @@
-"""A state of fixed size against softmax attention: recall of key-value pairs by their number.
+"""Measures how many key-value pairs linear and softmax attention can recall.
 
-The task follows Arora et al. (2023), "Zoology". Each position gives a new pair, and asks for the
-value of one of the keys so far. So the accuracy at position n is the recall among n pairs.
+    python examples/recall.py
+
+Each position of the input presents a new pair, and asks for the value of one of
+the keys seen so far. The accuracy at position n is thus the recall among n
+pairs. The task follows Arora et al. (2023), "Zoology".
+docs/why-attention.md explains the results.
 """
 
 from typing import Any
@@ -83,7 +87,7 @@ def main() -> None:
     results: dict[str, dict[str, Any]] = {str(width): {} for width in HEAD_WIDTHS}
     for width in HEAD_WIDTHS:
         for name, kinds in MODELS.items():
-            print(f"\n{name}, with heads of {width}")
+            print(f"\n{name}, with a head width of {width}")
             keras.utils.set_random_seed(run.seed)
             model = build(kinds, width)
             train(model, *training)
@@ -94,7 +98,10 @@ def main() -> None:
                 "right": right.tolist(),
                 "among": reported,
             }
-            print("Right, by pairs:", ", ".join(f"{n}: {x:.0%}" for n, x in reported.items()))
+            print(
+                "Values recalled, by number of pairs:",
+                ", ".join(f"{n}: {x:.0%}" for n, x in reported.items()),
+            )
     run.finish(recall=results)
 
 

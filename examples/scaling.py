@@ -1,4 +1,11 @@
-"""Why divide by √d: the softmax at the start of training, and learning curves."""
+"""Shows why dot-product attention divides its scores by √d.
+
+    python examples/scaling.py
+
+It measures the softmax of random queries and keys at several widths d, with and
+without the division. It then trains a layer on a lookup task, and plots the
+learning curves. docs/why-attention.md explains the results.
+"""
 
 from typing import Any
 

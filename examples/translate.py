@@ -1,8 +1,14 @@
-"""Trains a translator, or translates with one.
+"""Trains a translator, or translates with one that was trained earlier.
 
-With no corpus it learns English to French from a small grammar. A corpus is two line-aligned
-files, or one file of pairs: tab-separated, or a spreadsheet's CSV. Either may be gzipped.
-Training that was stopped goes on when the same command is run again.
+    python examples/translate.py --out runs/toy
+    python examples/translate.py --load runs/toy "she sees a red car"
+    python examples/translate.py --train pairs.tsv --minutes 30 --out runs/mine
+
+Without --train, it learns English to French from a small built-in grammar.
+
+A corpus is either two files whose lines translate each other, or one TSV or CSV
+file with a pair on each line. The files may be gzipped. To resume a run that
+was stopped, run the same command again. docs/training.md has the details.
 """
 
 import argparse
@@ -89,7 +95,10 @@ def train_translator(args: argparse.Namespace) -> None:
     sample = questions[:32]
     direct = saved_model.decoder_of(model, tokenizer, beam_size)(tokenizer(sample))
     if [x.decode() for x in tokenizer.detokenize(direct.ids).numpy()] != served(sample):
-        sys.exit("The reloaded SavedModel gives other translations than the Keras model.")
+        sys.exit(
+            "The reloaded SavedModel and the Keras model give different translations, so the "
+            "export is faulty. Use model.keras instead."
+        )
     print("The reloaded SavedModel gives the same translations as the Keras model.")
 
 

@@ -1,4 +1,17 @@
-"""What attention weights show, and what they don't, on the toy translator of translate.py."""
+"""Tests whether attention weights explain the output of a small translator.
+
+    python examples/weights.py
+
+It trains the toy translator of translate.py twice: with a bidirectional
+("two-way") encoder, and with a left-to-right ("one-way") one. It reports:
+
+    alignment    how often the largest weight is on the right English word
+    the_man      where the model looks when it writes the l' of "l'homme"
+    exact_match  accuracy as trained, and when only the top position is read
+    removal      how well weights predict the effect of deleting a word
+
+docs/why-attention.md explains the results.
+"""
 
 import dataclasses
 from typing import Any

@@ -47,7 +47,10 @@ def begin(
     shared: Any = devices.from_chief(strategy, json.dumps([command, plan]).encode())
     chief_command, plan = json.loads(shared)
     if command != chief_command:
-        sys.exit(f"Every worker needs the chief's flags and corpus: {chief_command}, not {command}")
+        sys.exit(
+            "Every worker needs the same flags and corpus as the chief. "
+            f"The chief has {chief_command}, but this worker has {command}."
+        )
     shared = devices.from_chief(strategy, vocabulary)
     with hushed():
         return run, Settings.from_dict(plan), text.Tokenizer(shared)

@@ -27,22 +27,47 @@ def add_flags(parser: argparse.ArgumentParser, model: str, size: str, new_tokens
     parser.add_argument(
         "--model",
         default=model,
-        help="a GPT-2 or Llama-type model on the Hugging Face hub, or a folder with its "
-        f"config.json, tokenizer.json and model.safetensors (default: %(default)s, about {size})",
+        help="the name of a GPT-2, Llama, Mistral or Qwen2 model on the Hugging Face hub, or a "
+        "folder with its config.json, tokenizer.json and model.safetensors "
+        f"(default: %(default)s, a download of about {size})",
     )
     count = flags.positive_integer
     parser.add_argument(
-        "--max-new-tokens", type=count, default=new_tokens, help="default: %(default)s"
+        "--max-new-tokens",
+        type=count,
+        default=new_tokens,
+        help="the maximum number of tokens to generate for each prompt (default: %(default)s)",
     )
     parser.add_argument(
-        "--temperature", type=float, default=0.0, help="above 0, samples (default: 0)"
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="0 always picks the most likely token. A value above 0 samples, and higher values "
+        "give more varied text (default: 0)",
     )
-    parser.add_argument("--top-k", type=count, help="samples among this many tokens")
-    parser.add_argument("--top-p", type=float, help="samples among tokens of this much probability")
     parser.add_argument(
-        "--repetition-penalty", type=float, default=1.0, help="above 1, repeats less (default: 1)"
+        "--top-k",
+        type=count,
+        help="sample only from this many of the most likely tokens. Needs a --temperature above 0 "
+        "(default: all tokens)",
     )
-    parser.add_argument("--seed", type=int, help="to sample the same texts again")
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        help="sample only from the most likely tokens whose probabilities add up to this value. "
+        "Needs a --temperature above 0 (default: all tokens)",
+    )
+    parser.add_argument(
+        "--repetition-penalty",
+        type=float,
+        default=1.0,
+        help="a value above 1 makes repeated tokens less likely (default: 1, no penalty)",
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        help="the random seed, to make sampling repeatable (default: a new one for each run)",
+    )
 
 
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -62,11 +87,14 @@ def find(source: str, name: str) -> Path | None:
     except (errors.EntryNotFoundError, OSError, ValueError) as error:
         if name != "config.json" and isinstance(error, errors.EntryNotFoundError):
             return None
-        sys.exit(f"{source} is no folder, and could not be read from the hub: {error}")
+        sys.exit(
+            f"{source} is not a folder, and could not be read from the Hugging Face hub. "
+            f"Check --model and your connection. ({error})"
+        )
 
 
 def needed(source: str, name: str) -> Path:
-    return find(source, name) or sys.exit(f"{source} lacks {name}.")
+    return find(source, name) or sys.exit(f"{source} lacks {name}. Give a --model that has it.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -105,7 +133,10 @@ def load_tensors(source: str) -> dict[str, np.ndarray]:
 def load(source: str) -> Pretrained:
     saved = read_json(needed(source, "config.json"))
     if (kind := saved.get("model_type")) not in [*FAMILIES]:
-        sys.exit(f"Cannot use {source}: it is of type {kind}, and not one of {[*FAMILIES]}.")
+        sys.exit(
+            f"Cannot use {source}: its model_type is {kind}. "
+            f"Give a --model of one of these types: {', '.join(FAMILIES)}."
+        )
     tokenizer, tensors = load_tokenizer(needed(source, "tokenizer.json")), load_tensors(source)
     family = FAMILIES[saved["model_type"]]
     try:
@@ -130,4 +161,4 @@ def chat_template(source: str) -> tuple[str, dict[str, str]]:
     if path := find(source, "chat_template.jinja"):
         with reading(path):
             return path.read_text(encoding="utf-8-sig"), tokens
-    sys.exit(f"{source} has no chat template. Pick a model for chat, or use generate.py.")
+    sys.exit(f"{source} has no chat template. Give a chat model as --model, or use generate.py.")

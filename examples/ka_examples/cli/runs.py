@@ -52,7 +52,10 @@ class Run:
             if has_locks(out):
                 self._lock.acquire()
             else:
-                print(f"{out} is on a file system without locks. Start no second run in it.")
+                print(
+                    f"{out} is on a file system without locks, so a second run in this folder "
+                    "cannot be detected. Do not start one."
+                )
         except filelock.Timeout:
             self._refuse("is in use by a run that is still going")
         except OSError as error:

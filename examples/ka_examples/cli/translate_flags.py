@@ -18,31 +18,51 @@ def add_form_arguments(parser: argparse.ArgumentParser) -> None:
         try:
             "a".encode(text)
         except LookupError:
-            raise argparse.ArgumentTypeError(f"{text!r} is unknown. Try windows-1252") from None
+            raise argparse.ArgumentTypeError(
+                f"the encoding {text!r} is unknown. Give a name such as utf-8 or windows-1252"
+            ) from None
         return text
 
-    form = parser.add_argument_group("how the files are saved, where that is not plain")
+    form = parser.add_argument_group("format of the corpus files")
     form.add_argument(
         "--columns",
         nargs="+",
         metavar=("SOURCE", "TARGET"),
-        help="the two columns of a file of pairs, by name or by number from 1",
+        help="the source and target columns in a file of pairs, by name or by number from 1 "
+        "(default: detected)",
     )
-    form.add_argument("--delimiter", type=delimiter, help='one character, or "tab"')
-    form.add_argument("--encoding", type=encoding, help="also of --load's standard input")
     form.add_argument(
-        "--header", action=argparse.BooleanOptionalAction, help="whether the first row is names"
+        "--delimiter",
+        type=delimiter,
+        help='the character between columns, or "tab" (default: detected)',
+    )
+    form.add_argument(
+        "--encoding",
+        type=encoding,
+        help="the encoding of the files, or with --load of standard input "
+        "(default: detects UTF-8, UTF-16 or UTF-32)",
+    )
+    form.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether the first row holds column names (default: detected)",
     )
 
 
 def parse_arguments(description: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+    parser = flags.new_parser(description)
     models = ["bahdanau", "transformer", "fixed", "coverage"]
-    parser.add_argument("--model", choices=models, default=models[0], help="default: bahdanau")
+    parser.add_argument(
+        "--model",
+        choices=models,
+        default=models[0],
+        help="the model to train: a GRU with bahdanau or coverage attention, a transformer, or a "
+        "GRU with one fixed vector and no attention (default: bahdanau)",
+    )
     for name, purpose in (
-        ("train", "the corpus to learn from"),
-        ("valid", "picks the best weights (default: held out of --train)"),
-        ("test", "gives the scores (default: held out of --train)"),
+        ("train", "the training corpus: two files, or one file of pairs (default: a toy grammar)"),
+        ("valid", "the corpus that selects the best weights (default: held out of --train)"),
+        ("test", "the corpus for the final scores (default: held out of --train)"),
     ):
         parser.add_argument(f"--{name}", nargs="+", type=Path, metavar=("SRC", "TGT"), help=purpose)
     add_form_arguments(parser)
@@ -50,33 +70,48 @@ def parse_arguments(description: str) -> argparse.Namespace:
         "--minutes",
         type=flags.positive_number,
         metavar="M",
-        help="the most time to train for (default: 15 with a corpus, else 3.5)",
+        help="the time limit for training (default: 15 with --train, 3.5 without)",
     )
     parser.add_argument(
         "--batch-tokens",
         type=flags.integer(*BATCH_TOKENS),
         metavar="N",
-        help="target tokens in a batch, over all devices (default: from the corpus and the time)",
+        help="the number of target tokens in a batch, over all devices (default: chosen from the "
+        "corpus's size and --minutes, or 800 without --train)",
     )
     parser.add_argument(
         "--distribute",
         action="store_true",
-        help="train on all of this machine's GPUs, or on the workers of TF_CONFIG",
+        help="train on all of this machine's GPUs, or on the workers that TF_CONFIG lists "
+        "(default: one device)",
     )
     parser.add_argument(
         "--beam-size",
         type=flags.integer(1, 100),
         metavar="N",
-        help="1 is greedy search (default: 4, or with --load the size that was exported)",
+        help="the beam size for translating. 1 is greedy search (default: 4, or with --load the "
+        "size that the run was saved with)",
     )
     flags.add_scale_argument(parser)
     flags.add_run_arguments(parser, out="runs/translate-MODEL")
-    parser.add_argument("--load", type=Path, metavar="DIR", help="translate with this finished run")
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="with --load, draw one sentence's alignment"
+        "--load",
+        type=Path,
+        metavar="DIR",
+        help="do not train, but translate with the finished run in this folder",
     )
     parser.add_argument(
-        "sentences", nargs="*", metavar="SENTENCE", help="for --load (default: standard input)"
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="with --load and one sentence, also save a picture of the attention weights, such as "
+        "a .png, .pdf or .svg file (default: no picture)",
+    )
+    parser.add_argument(
+        "sentences",
+        nargs="*",
+        metavar="SENTENCE",
+        help="with --load, the sentences to translate (default: each line of standard input)",
     )
     args = parser.parse_args()
     if args.columns and len(args.columns) == 1:
@@ -87,16 +122,19 @@ def parse_arguments(description: str) -> argparse.Namespace:
 
 def refuse_conflicts(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     if any(len(paths or []) > 2 for paths in (args.train, args.valid, args.test)):
-        parser.error("a corpus is one file of pairs, or two line-aligned files")
+        parser.error(
+            "too many files: --train, --valid and --test each take one file of pairs, or two "
+            "line-aligned files"
+        )
     if (args.valid or args.test) and not args.train:
-        parser.error("--valid and --test go with --train")
+        parser.error("--valid and --test go with --train. Give a training corpus too")
     if args.columns and len(args.columns) != 2:
-        parser.error("--columns takes two: the source's, then the target's")
+        parser.error("--columns takes two names or numbers: the source column, then the target")
     tables = [paths for paths in (args.train, args.valid, args.test) if len(paths or []) == 1]
     if (args.columns or args.delimiter) and not tables:
-        parser.error("--columns and --delimiter go with a corpus that is one file of pairs")
+        parser.error("--columns and --delimiter apply only to a corpus that is one file of pairs")
     if (args.encoding or args.header is not None) and not (args.train or args.load):
-        parser.error("--encoding and --header go with --train")
+        parser.error("--encoding and --header describe corpus files. Give those with --train")
     if args.sentences and not args.load:
         parser.error("to translate a sentence, name a finished run with --load DIR")
     if args.plot and len(args.sentences) != 1:
@@ -104,4 +142,4 @@ def refuse_conflicts(parser: argparse.ArgumentParser, args: argparse.Namespace) 
     for name, value in vars(args).items():
         for_training = name not in ("load", "plot", "sentences", "beam_size", "seed", "encoding")
         if args.load and for_training and value != parser.get_default(name):
-            parser.error(f"--{name.replace('_', '-')} is for training, and does not go with --load")
+            parser.error(f"--{name.replace('_', '-')} is for training. Leave it out with --load")

@@ -39,16 +39,19 @@ def read_corpus(paths: Sequence[Path], columns: Column = (), **form: Any) -> lis
         report_later_header(files, rows)
     chosen = pick(asked, names, len(cells)) if asked else sentence_columns(names, cells)
     if chosen is None:
-        cause = "it is not plain which two columns are the sentences"
-        cause = f"{' and '.join(asked)} do not name two columns" if asked else cause
+        cause = "cannot tell which two columns hold the sentences"
+        cause = f"{' and '.join(asked)} do not name two different columns" if asked else cause
         shown = "".join(f"\n  {i}: {cell[:60]}" for i, cell in enumerate(first, start=1))
-        advice = "Give the source's and the target's name or number with --columns SOURCE TARGET"
-        raise CorpusError(f"{files}: {cause}. {advice}. Line {line} has these:{shown}")
+        advice = "Choose two columns, by name or by number, with --columns SOURCE TARGET"
+        raise CorpusError(f"{files}: {cause}. {advice}. The columns of line {line} are:{shown}")
     if chosen != [0, 1]:
         print(f"{files}: the source is column {chosen[0] + 1}, the target column {chosen[1] + 1}.")
     pairs = list(zip(cells[chosen[0]], cells[chosen[1]], strict=True)) if cells else []
     if not (whole := [pair for pair in pairs if all(pair)]):
-        raise CorpusError(f"{files}, line {line} on: there is no pair of sentences.")
+        raise CorpusError(
+            f"{files}: there is no pair of sentences from line {line} on. "
+            "Each pair needs both a source and a target."
+        )
     if one_sided := sum(any(pair) for pair in pairs) - len(whole):
         print(f"{files}: left out {one_sided} pairs that are empty on one side.")
     source, target = (sentence[:60] for sentence in whole[0])
@@ -76,7 +79,7 @@ def read_rows(paths: Sequence[Path], delimiter: Any = None, encoding: Any = None
     for name, pattern in OTHER_FORMATS.items():
         if all(re.fullmatch(pattern, "\n".join(lines[:20] + lines[-20:])) for lines in files):
             advice = "Give pairs as CSV or tab-separated text, or as two line-aligned files"
-            raise CorpusError(f"{paths[0]}: this is {name}, which is not read. {advice}.")
+            raise CorpusError(f"{paths[0]}: this is {name}, which is not supported. {advice}.")
     if len(paths) == 1:
         return read_table(paths[0], files[0], delimiter)
     sides = [[*map("\t".join, split(*x, "\t").values())] for x in zip(paths, files, strict=True)]

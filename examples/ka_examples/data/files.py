@@ -31,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     except (OSError, tf.errors.OpError) as error:
         reason = getattr(error, "strerror", None) or getattr(error, "message", error)
-        sys.exit(f"Cannot write {path}: {reason}. Mend that, and run the same command again.")
+        sys.exit(f"Cannot write {path}: {reason}. Fix that, and run the same command again.")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -43,7 +43,7 @@ def reading(path: Path) -> Iterator[Path]:
         yield path
     except Exception as error:  # each format's loader has errors of its own
         reason = str(getattr(error, "message", error)).strip().partition("\n")[0][:300]
-        sys.exit(f"Cannot read {path}, which may be cut off or damaged: copy it again. ({reason})")
+        sys.exit(f"Cannot read {path}, which may be cut off or damaged. Copy it again. ({reason})")
 
 
 def write_json(path: Path, content: Any) -> None:

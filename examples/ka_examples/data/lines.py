@@ -48,7 +48,7 @@ def lines_between_lfs(name: object, stream: Any, encoding: str | None) -> Iterat
         stream = gzip.open(stream) if stream.peek().startswith(b"\x1f\x8b") else stream  # noqa: SIM115
         if (head := stream.peek(8)).startswith(WORKBOOKS_AND_ARCHIVES):
             raise CorpusError(
-                f"{name}: this is a workbook or an archive. Unpack it, or save as CSV."
+                f"{name}: this is a workbook or an archive. Save it as CSV, or unpack it."
             )
         if encoding:
             check_mark(name, head, encoding)
@@ -68,7 +68,7 @@ def check_mark(name: object, head: bytes, encoding: str) -> None:
     """Refuses an `encoding` that the file's own byte order mark contradicts."""
     mark = next(filter(head.startswith, BYTE_ORDER_MARKS), b"")
     if mark.decode(encoding, "replace") not in ("", "\ufeff"):
-        cause = f"it starts with the mark of {BYTE_ORDER_MARKS[mark]}, so it is not {encoding}"
+        cause = f"the file has the byte order mark of {BYTE_ORDER_MARKS[mark]}, not {encoding}"
         advice = "Leave out --encoding, and save any other files as UTF-8"
         raise CorpusError(f"{name}, line 1: {cause}. {advice}.")
 
@@ -77,10 +77,10 @@ def misencoded(name: object, number: int, encoding: str | None, alone: bool = Fa
     """The message for a line that does not decode. It is `alone` if all the others do."""
     cause = f"{name}, line {number}: this is not {encoding or 'UTF-8, 16 or 32'} text"
     if alone:
-        return f"{cause}, though every other line is. Mend or delete this line."
+        return f"{cause}, though every other line is. Fix or delete this line."
     return (
         f"{cause}. If all the text has another encoding, name it, as in --encoding windows-1252. "
-        "Otherwise mend the lines that differ."
+        "Otherwise fix the lines that are not valid."
     )
 
 

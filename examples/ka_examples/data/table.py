@@ -26,7 +26,7 @@ def read_table(path: Path, lines: list[str], delimiter: str | None) -> Rows:
         except CorpusError as error:
             errors.append(error)
     if len(readings) > 1:
-        cause = "both commas and semicolons divide every line. Say which with --delimiter"
+        cause = "both commas and semicolons could separate the columns. Choose with --delimiter"
         raise CorpusError(f"{path}, line {min(readings[0], default=1)}: {cause}.")
     if not readings:
         raise errors[0]
@@ -80,11 +80,11 @@ def aligned(path: Path, rows: Rows, delimiter: str) -> Rows:
     used = max((i + 1 for row in rows.values() for i, x in enumerate(row[:usual]) if x), default=0)
     for line, cells in sorted(rows.items(), key=lambda row: len(row[1]) > 1):
         if len(cells) == 1:
-            cause = f"there is no {name} in {cells[0][:60]!r}, which is one column"
-            raise CorpusError(f"{path}, line {line}: {cause}. Give --delimiter, or two files.")
+            cause = f"there is no {name} in {cells[0][:60]!r}, so the line has only one column"
+            advice = "Set --delimiter, or give the sources and the targets as two files"
+            raise CorpusError(f"{path}, line {line}: {cause}. {advice}.")
         if len(cells) < used or "".join(cells[usual:]).strip():
             cause = f"there are {len(cells)} columns, where other lines have {usual}"
-            raise CorpusError(
-                f"{path}, line {line}: {cause}. Quote a sentence that holds a {name}."
-            )
+            advice = f"If a sentence contains a {name}, put the sentence in double quotes"
+            raise CorpusError(f"{path}, line {line}: {cause}. {advice}.")
     return titles | {line: cells[: max(used, 2)] for line, cells in rows.items()}

@@ -53,8 +53,8 @@ def from_files(
         sources = list(dict.fromkeys(source for source, _ in pairs))
         if len(sources) <= size:
             raise CorpusError(
-                f"{train[0]}: there are too few different sentences to hold any out. Give more, "
-                "or give --valid and --test."
+                f"{train[0]}: there are too few different sentences to hold some out for "
+                "validation and testing. Add more pairs, or give --valid and --test."
             )
         chosen = set(random.Random(seed).sample(sources, size))
         held_out.append([pair for pair in pairs if pair[0] in chosen])
@@ -81,7 +81,9 @@ def encode(
     )
     kept = [i for i in range(len(pairs)) if max(len(sources[i]), len(targets[i])) <= limit]
     if not kept:
-        raise CorpusError(f"Every {name} pair is over {limit} tokens. Give one sentence a line.")
+        raise CorpusError(
+            f"Every {name} pair is over {limit} tokens. Put each sentence on its own line."
+        )
     if len(kept) < len(pairs):
         print(f"Left out {len(pairs) - len(kept)} {name} pairs of more than {limit} tokens.")
     return [pairs[i] for i in kept], [sources[i] for i in kept], [targets[i] for i in kept]

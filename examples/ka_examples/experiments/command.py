@@ -1,6 +1,5 @@
 """The command line and the folder that every experiment has."""
 
-import argparse
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,14 @@ class Experiment:
 
         `other` is the name and the steps of a second experiment, which a flag of that name picks.
         """
-        parser = argparse.ArgumentParser(description=about)
+        parser = flags.new_parser(about)
         flags.add_steps_argument(parser, default=steps)
         flags.add_run_arguments(parser, out=f"runs/{name}")
         if other:
-            advice = f"run this instead, for {other[1]} steps, into runs/{other[0]}"
+            advice = (
+                f"run the {other[0]} experiment instead. --steps then defaults to {other[1]}, "
+                f"and --out to runs/{other[0]}"
+            )
             parser.add_argument(f"--{other[0]}", action="store_true", dest="other", help=advice)
             if parser.parse_args().other:
                 name = other[0]

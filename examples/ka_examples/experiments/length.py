@@ -65,7 +65,10 @@ def copying(seed: int, steps: int) -> dict[str, Any]:
         copy = trained(name, examples, False, seed, steps)
         right = [copied_right(copy(list(rows), rows.shape[1] + 1), rows) for rows in tests]
         exact = [x.all(axis=1).mean() for x in right]
-        print("Exact:", ", ".join(f"{n}: {x:.0%}" for n, x in zip(LENGTHS, exact, strict=True)))
+        print(
+            "Exact copies, by length:",
+            ", ".join(f"{n}: {x:.0%}" for n, x in zip(LENGTHS, exact, strict=True)),
+        )
         before_a_mistake = np.median(np.cumprod(right[-1][:, :-1], axis=1).sum(axis=1))
         results[name] = {"exact": exact, "letters_before_a_mistake": before_a_mistake}
     return results
@@ -98,7 +101,10 @@ def translating(seed: int, steps: int) -> dict[str, Any]:
             found.append(judge(translate(sources, 2 * max(map(len, references))), references))
         results[name] = {kind: [x[kind] for x in found] for kind in found[0]}
         exact = zip(CLAUSES, results[name]["exact"], strict=True)
-        print("Exact, by clauses:", ", ".join(f"{n}: {share:.0%}" for n, share in exact))
+        print(
+            "Exact translations, by number of clauses:",
+            ", ".join(f"{n}: {share:.0%}" for n, share in exact),
+        )
     return results
 
 

@@ -40,7 +40,7 @@ def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None
     from matplotlib.backend_bases import FigureCanvasBase
 
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or path.is_dir():
-        sys.exit(f"--plot needs a picture's file name, such as one in .png, .pdf or .svg: {path}")
+        sys.exit(f"--plot needs a picture's file name, such as a .png, .pdf or .svg, not {path}")
     model, tokenizer = load_parts(folder, "--plot")
     if not attention_layers(model):
         sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")

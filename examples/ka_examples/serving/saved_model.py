@@ -41,7 +41,7 @@ class Translator:
         if "text" not in getattr(
             self._loaded.signatures.get("serving_default"), "output_dtypes", ()
         ):
-            sys.exit(f"{found[0]} is no translator. Give the --out folder of translate.py.")
+            sys.exit(f"{found[0]} is not a translator. Give the --out folder of translate.py.")
 
     def __call__(self, sentences: list[str]) -> list[str]:
         serve = self._loaded.signatures["serving_default"]
@@ -64,7 +64,10 @@ def load(folder: Path, beam_size: int | None) -> Translator:
 
 def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
     if missing := [n for n in ("model.keras", "tokenizer.model") if not (folder / n).is_file()]:
-        sys.exit(f"{folder} lacks {' and '.join(missing)}, which {flag} needs.")
+        sys.exit(
+            f"{folder} lacks {' and '.join(missing)}, which {flag} needs. "
+            "Give the --out folder of a finished run."
+        )
     with reading(folder / "model.keras") as path:
         model = keras.saving.load_model(path)
     with reading(folder / "tokenizer.model") as path, hushed():

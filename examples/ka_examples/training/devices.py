@@ -32,7 +32,7 @@ def read_tf_config() -> tuple[dict[str, list[str]], tuple[str, int]]:
     sys.exit(
         'TF_CONFIG must list the workers and name this one, as in {"cluster": {"worker": '
         '["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}. '
-        f"It is {given}"
+        f"It is now set to {given}"
     )
 
 
@@ -45,7 +45,7 @@ def make_strategy() -> tf.distribute.Strategy:
     else:
         found = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         strategy = tf.distribute.MirroredStrategy(found)
-    print(f"Replicas in training: {strategy.num_replicas_in_sync}.", flush=True)
+    print(f"Devices used for training: {strategy.num_replicas_in_sync}.", flush=True)
     return strategy
 
 

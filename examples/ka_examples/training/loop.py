@@ -97,7 +97,7 @@ def train(
                 bar.write(report)
                 sys.stdout.flush()
             if stopping:
-                advice = " Run the same command to go on." if checkpoint else ""
+                advice = " Run the same command to resume." if checkpoint else ""
                 bar.write(f"Stopped after step {now.steps}.{advice}", file=sys.stderr)
                 sys.exit(128 + (signals[0] if signals else signal.SIGINT))
 
@@ -145,17 +145,17 @@ def restore(runner: TrainStepRunner, path: Path | None) -> Checkpoint:
     try:
         state = Checkpoint.from_bytes(data)
         if [x.shape for x in state.variables] != [x.shape for x in runner.variables]:
-            raise ValueError("it is of another model")
+            raise ValueError("it belongs to another model")
         validated = state.progress.best_loss < np.inf
         if len(state.best_weights) != validated * len(runner.model.weights):
             raise ValueError("it is cut off or damaged")
     except ValueError as error:
         name = path or "the chief's checkpoint"
-        sys.exit(f"Cannot go on from {name}: {error}. To start again, choose another --out.")
+        sys.exit(f"Cannot resume from {name}: {error}. To start again, choose another --out.")
     for variable, value in zip(runner.variables, state.variables, strict=True):
         variable.assign(value)
     now = state.progress
-    print(f"Going on from step {now.steps}, after {now.seconds:.0f} s of training.", flush=True)
+    print(f"Resuming from step {now.steps}, after {now.seconds:.0f} s of training.", flush=True)
     return state
 
 
@@ -171,7 +171,7 @@ def deferred_signals() -> Iterator[list[int]]:
     def defer(number: int, frame: Any) -> None:
         received.append(number)
         restore_handlers()
-        os.write(2, b"Stopping between steps. A second Ctrl-C stops at once.\n")
+        os.write(2, b"Stopping after this step. A second Ctrl-C stops at once.\n")
 
     handlers = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

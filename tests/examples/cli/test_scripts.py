@@ -61,7 +61,7 @@ def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
     stopped = stopped_by_ctrl_c(ROOT / "examples/copy_task.py", *flags)
     main(monkeypatch, *flags, name="copy_task")
     said = capsys.readouterr().out
-    assert f"Going on from step {stopped}," in said
+    assert f"Resuming from step {stopped}," in said
     assert "gives the same copies" in said
     assert {path.name for path in tmp_path.iterdir()} == SAVED
     metrics = json.loads((tmp_path / "metrics.json").read_text())
@@ -76,7 +76,7 @@ def train_through_a_kill(out, *command):
     assert saved > 0
 
     finished = run_python(*command)
-    assert f"Going on from step {saved}," in finished.stdout
+    assert f"Resuming from step {saved}," in finished.stdout
     assert finished.stderr == ""  # of TensorFlow's own lines, too
 
 

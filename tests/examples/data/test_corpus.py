@@ -144,9 +144,9 @@ def test_what_python_s_csv_writes_is_read_back_or_refused_and_never_misread(tmp_
         (['a,x\n"b,y\nc,z\n'], "line 2: a cell's quotation marks do not pair up"),
         (
             ["a\tx\nb\té\n".encode("cp1252")],
-            "line 2: this is not UTF-8.* Mend or delete this line.$",
+            "line 2: this is not UTF-8.* Fix or delete this line.$",
         ),
-        (["é\tx\n".encode() + b"b\t\xff\n"], "line 2: (?!.*--encoding).* Mend or delete this line"),
+        (["é\tx\n".encode() + b"b\t\xff\n"], "line 2: (?!.*--encoding).* Fix or delete this line"),
         (["a\tx\nb\té\nç\tz\n".encode("cp1252")], "line 2: .* --encoding windows-1252"),
         (["a\tx\nb\ty\n".encode("utf-16")[:-1]], "line 2: this is not UTF-8"),
         (["日本\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8.* --encoding"),
