@@ -1,1 +1,1 @@
-"""From what users pass to what the core takes: checks, masks, ragged input, extra axes."""
+"""Checks a call's arguments, and converts masks, ragged inputs and extra axes for the core."""

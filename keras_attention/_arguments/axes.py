@@ -1,6 +1,6 @@
-"""Inputs of any rank, folded to sequences and back.
+"""Folds inputs of any rank into sequences, and unfolds the results.
 
-The attention axes become one length, row by row, and all the others join the batch.
+The attention axes are flattened into one length axis, row by row. The other axes join the batch.
 """
 
 import math
@@ -46,7 +46,7 @@ def check_axes(axes: Any) -> Axes | None:
 
 
 def split_axes(axes: Axes | None, rank: int) -> tuple[Axes, Axes]:
-    """The axes that stay apart, the batch among them, and those that attention runs along."""
+    """Returns the axes that are not attended over, the batch first, and then those that are."""
     between = range(1, rank - 1)
     along = tuple(between if axes is None else (x + rank if x < 0 else x for x in axes))
     if len({*along} & {*between}) != len(along):
@@ -70,9 +70,9 @@ def check_grids(axes: Axes | None, query: Shape, value: Shape, key: Shape) -> No
 def check_grid_positions(
     axes: Axes | None, sections: Axes | None, positions: Any, query: Shape, value: Shape
 ) -> None:
-    """For a grid that is given `positions`, or whose coordinates take their place."""
+    """Checks a grid's `positions`. If they are None, checks `sections` against the grid's axes."""
     if not same_shape(query[1:-1], value[1:-1]):
-        rule = f"have the grid of `query`, {query}, as `positions` are those of both"
+        rule = f"have the grid of `query`, {query}, because both use the same `positions`"
         refuse_shape("value", rule, value)
     _, along = split_axes(axes, len(query))
     if positions is None:
@@ -82,12 +82,15 @@ def check_grid_positions(
         return
     shape = static_shape(positions)
     if len(shape) > len(query) or not same_shape(shape[1 : len(query) - 1], query[1:-1]):
-        rule = f"have the shape of `query`, {query}, without its width or with axes in its place"
+        rule = (
+            f"have the shape of `query`, {query}, without its width. They may have one more axis, "
+            "for each position's coordinates"
+        )
         refuse_shape("positions", rule, shape)
 
 
 def grid_weights_shape(axes: Axes | None, heads: int, query: Shape, value: Shape) -> Shape:
-    """As in Keras: the axes that stay apart, the heads, the queries' axes and the keys'."""
+    """Keras's layout: the axes not attended over, the heads, the query axes and the key axes."""
     apart, along = split_axes(axes, len(query))
     leading = (inputs.output_batch(query, value), *(query[axis] for axis in apart[1:]))
     return (*leading, heads, *(shape[axis] for shape in (query, value) for axis in along))
@@ -145,7 +148,7 @@ class Folding:
         return ops.reshape(x, (batch, length, *sizes[len(order) :]))
 
     def pairwise(self, name: str, x: Any) -> Tensor | None:
-        """As in Keras, a mask may lack the heads axis, and then those just before it."""
+        """Folds a mask or bias. As in Keras, a mask may lack the heads axis and axes before it."""
         if x is None:
             return None
         x = as_tensor(x)
@@ -156,7 +159,7 @@ class Folding:
         if not same_shape(tuple(None if n == 1 else n for n in x.shape), full):
             refuse_shape(name, f"have the weights' shape, {full}, where any axis may be 1", given)
         sizes, groups = iter(x.shape), []
-        for group in self.groups:  # one that is 1 throughout stays so, and costs no memory
+        for group in self.groups:  # a group of all 1s is not broadcast, to save memory
             own = [next(sizes) for _ in group]
             groups.append(own if all(n == 1 for n in own) else group)
         x = ops.broadcast_to(x, [n for group in groups for n in group])

@@ -1,4 +1,4 @@
-"""Checks of plain arguments. Every refusal has the argument, the rule and what was received."""
+"""Checks of plain arguments. Every error names the argument, the rule and the value received."""
 
 import math
 from numbers import Integral, Real

@@ -1,4 +1,4 @@
-"""What one query-key layer takes, and the checks of a call against that."""
+"""The inputs that one `AttentionBase` layer expects, and the checks of a call against them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +17,13 @@ class Expected:
 
     heads: int | None  # None if the weights have no heads axis
     heads_in_inputs: bool  # whether inputs may be (batch, heads, length, width)
-    takes_positions: bool  # whether the projections read them
+    takes_positions: bool  # whether the projections use `positions`
     query_width: int | None = None  # each is known once the layer is built
     value_width: int | None = None
     key_width: int | None = None
 
     def as_sequence(self, shape: Shape) -> Shape:
-        """An input's shape, less any heads axis."""
+        """An input's shape without its heads axis, if it has one."""
         return (shape[0], *shape[2:]) if self.heads_in_inputs and len(shape) == 4 else shape
 
     def heads_of(self, query: Shape) -> int | None:
@@ -45,8 +45,9 @@ class Expected:
         query = self.as_sequence(static_shape(queries.query))
         if queries.positions is not None and not same_shape(query[1:-1], value[1:-1]):
             rule = (
-                f"have the length of `query`, {query}, as `positions` are those of both. For "
-                "cross-attention, give `prepare` and `attend` their own"
+                f"have the length of `query`, {query}, because both use the same `positions`. For "
+                "cross-attention, pass the keys' positions to `prepare` and the queries' to "
+                "`attend`"
             )
             checks.refuse_shape("value", rule, value)
 
@@ -55,9 +56,9 @@ class Expected:
             return
         if not self.takes_positions:
             raise ValueError(
-                "`positions` would change nothing, as this layer has no rotary positions. Give it "
-                "`rotary`, or in a subclass pass `uses_positions=True`. Masks, windows and "
-                "position biases always count from `query_offset`."
+                "`positions` would have no effect, because this layer has no rotary positions. "
+                "Create the layer with `rotary=...`, or in a subclass pass `uses_positions=True`. "
+                "To shift masks, windows and position biases, use `query_offset`."
             )
         check_positions(positions, of)
 
@@ -80,11 +81,11 @@ class Expected:
         ):
             inputs.check_width("x" if shape == x else name, shape, width)
             if not same_shape(shape[:-1], x[:-1]):
-                checks.refuse_shape(name, f"have the positions of `x`, {x}", shape)
+                checks.refuse_shape(name, f"have the batch size and length of `x`, {x}", shape)
         self.check_queries(queries, cache, positional=True)
 
     def check_memory(self, memory: MemoryArguments) -> Shape:
-        """Returns the values' shape as a sequence."""
+        """Checks the keys, values and their masks. Returns the values' shape without heads."""
         value, key = map(self.as_sequence, memory.shapes)
         inputs.check_memory(value, key)
         inputs.check_width("value", value, self.value_width)
@@ -94,7 +95,7 @@ class Expected:
         return value
 
     def check_queries(self, given: QueryArguments, memory: Shape, positional: bool) -> None:
-        """`memory` begins with (batch, keys). A `positional` layer must know where queries are."""
+        """`memory` is a shape that begins (batch, keys). `positional` layers need the offset."""
         whole = static_shape(given.query)
         query, heads = self.as_sequence(whole), self.heads_of(whole)
         inputs.check_query(query, memory)

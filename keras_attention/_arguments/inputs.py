@@ -56,7 +56,7 @@ def check_query(query: Shape, memory: Shape) -> None:
 
 
 def output_batch(query: Shape, memory: Shape) -> int | None:
-    """A query of batch 1 serves every example."""
+    """The output's batch size. A query with a batch size of 1 is used for every example."""
     return memory[0] if isinstance(query[0], int) and query[0] == 1 else query[0]
 
 
@@ -67,7 +67,7 @@ def check_memory(value: Shape, key: Shape) -> None:
 
 
 def read_widths(query: Shape, value: Shape, key: Shape | None) -> tuple[Any, Any, Any]:
-    """From the shapes that `build` is given, once they are checked."""
+    """Checks the shapes that `build` is given, and returns the query, value and key widths."""
     key = value if key is None else key
     check_sequence("query", query, or_one_step=True)
     check_memory(value, key)
@@ -83,7 +83,7 @@ def check_keys_match(value: Shape, key: Shape) -> None:
 
 
 def check_heads(query: Shape, value: Shape, key: Shape) -> None:
-    """For inputs that may be (batch, heads, length, width)."""
+    """Checks the heads axes of inputs that may be (batch, heads, length, width)."""
     ranks = {len(shape) for shape in (query, value, key)}
     if 4 not in ranks:
         return
@@ -94,12 +94,12 @@ def check_heads(query: Shape, value: Shape, key: Shape) -> None:
         )
         refuse_shape("query", rule, query)
     if not query[1] or not value[1] or query[1] % value[1] or key[1] != value[1]:
-        rule = f"have a known number of heads that is `key`'s, {key[1]}, and divides `query`'s,"
-        refuse_shape("value", f"{rule} {query[1]}", value)
+        rule = f"have a known number of heads that equals `key`'s ({key[1]}) and divides `query`'s"
+        refuse_shape("value", f"{rule} ({query[1]})", value)
 
 
 def check_split_in_heads(**named: Tensor) -> None:
-    """For the inputs of the functions in `ka.ops`."""
+    """Checks that each input of a function in `ka.ops` is (batch, length, heads, width)."""
     for name, x in named.items():
         if len(x.shape) != 4 or None in x.shape[2:]:
             rule = "have shape (batch, length, heads, width), with known heads and width"
@@ -107,7 +107,7 @@ def check_split_in_heads(**named: Tensor) -> None:
 
 
 def common_dtype(*tensors: Tensor) -> str:
-    """Their own if they share a floating-point one, and else float32 or wider."""
+    """The tensors' dtype if they share a floating-point one, and otherwise float32 or float64."""
     dtypes = {dtype_of(x) for x in tensors}
     if len(dtypes) == 1 and is_floating(tensors[0]):
         return dtypes.pop()
@@ -123,10 +123,10 @@ def check_is_mask(name: str, mask: Tensor) -> None:
 
 def not_a_mask(name: str, received: str) -> str:
     return (
-        f"{name} must be boolean or integer, with True or 1 where a position may be read. Other "
-        "masks follow rival conventions: compare yours (`mask > 0`) or, if it is meant to be added "
-        "to the scores (0 and -inf, or -10000), pass it as a floating-point `attention_bias`. "
-        f"Received: {received}"
+        f"{name} must be boolean or integer, with True or 1 where attention is allowed. Floats and "
+        "negative values are ambiguous. If your mask holds 1.0 and 0.0, pass `mask > 0`. If it is "
+        "meant to be added to the scores (0 with -inf or -10000), pass it as a floating-point "
+        f"`attention_bias`. Received: {received}"
     )
 
 
@@ -206,7 +206,7 @@ def check_offset(offset: Any, batch: int | None) -> None:
 
 
 def mask_of(x: Any, named: Any) -> Any:
-    """The named mask, else the one that Keras propagated with x."""
+    """The mask that was passed by name if there is one, and otherwise the Keras mask of `x`."""
     return get_keras_mask(x) if named is None else named
 
 

@@ -1,4 +1,4 @@
-"""The `positions` argument, which the projections get in place of the count from 0."""
+"""The `positions` argument, which the projections receive in place of 0, 1, 2 and so on."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ NAME = "positions"
 
 
 def with_axes(given: Any, one_step: bool) -> Tensor:
-    """(batch, length, axes). Those of a single step may lack the length."""
+    """Returns the positions as (batch, length, axes). One step's may lack the length axis."""
     x = given.to_tensor() if is_ragged(given) and ops.is_tensor(given) else as_tensor(given)
     if "int" not in dtype_of(x):
         checks.refuse(NAME, "be integers", dtype_of(x))
@@ -22,7 +22,7 @@ def with_axes(given: Any, one_step: bool) -> Tensor:
 
 
 def check_positions(given: Any, of: Shape) -> None:
-    """`of` is the shape of the input that they belong to."""
+    """Checks the positions against `of`, the shape of the input that they belong to."""
     one_step = len(of) == 2
     shape, length = tuple(with_axes(given, one_step).shape), 1 if one_step else of[1]
     if (
@@ -31,12 +31,12 @@ def check_positions(given: Any, of: Shape) -> None:
         or sizes_differ(shape[1], length)
         or (shape[0] != 1 and sizes_differ(shape[0], of[0]))
     ):
-        rule = f"have shape (batch, length) or (batch, length, axes), here from {(of[0], length)}"
+        rule = f"have shape (batch, length) or (batch, length, axes), starting {(of[0], length)}"
         checks.refuse_shape(NAME, rule, getattr(given, "shape", shape))
 
 
 def read_positions(given: Any, length: Tensor, one_step: bool) -> Tensor:
-    """int32, (batch or 1, 1, length, axes)."""
+    """Returns the positions as int32, of shape (batch or 1, 1, length, axes)."""
     x = ops.cast(with_axes(given, one_step), "int32")
-    # A length that is wrong at run time fails here, where one of 1 would broadcast.
+    # The reshape fails on a wrong length at run time. Otherwise a length of 1 would broadcast.
     return ops.reshape(x, (ops.shape(x)[0], 1, length, x.shape[2]))

@@ -1,4 +1,4 @@
-"""The arguments of a call: those of its queries, and those of its memory."""
+"""A call's arguments in two groups: those for the queries, and those for the keys and values."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class MemoryArguments(NamedTuple):
 
     @property
     def shapes(self) -> tuple[Shape, Shape]:
-        """Of the values and of the keys."""
+        """The shape of the values, and the shape of the keys."""
         return static_shape(self.value), static_shape(self.value if self.key is None else self.key)
 
     def read(self, dtype: str) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -55,7 +55,7 @@ class QueryArguments(NamedTuple):
     positions: Tensor | None = None
 
     def by_name(self) -> dict[str, Any]:
-        """For `call` or `attend`. An override of either may be older than `positions`."""
+        """Keywords for `call` or `attend`, without `positions=None`, which an override may lack."""
         named = self._asdict()
         if self.positions is None:
             del named["positions"]
@@ -77,7 +77,7 @@ class QueryArguments(NamedTuple):
 
 
 def split_arguments(call: Any, args: Any, kwargs: Any) -> tuple[QueryArguments, MemoryArguments]:
-    """Those that a query-key layer's `call` would get."""
+    """Sorts the arguments that an `AttentionBase` layer's `call` would get into the two groups."""
     given = dict(zip(inspect.signature(call).parameters, args, strict=False), **kwargs)
     if not call.__module__.startswith("keras_attention."):
         given.pop("positions", None)  # an override may have that name for something of its own

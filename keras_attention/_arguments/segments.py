@@ -1,4 +1,4 @@
-"""The `segment_ids` argument: one tensor for both sides, or a pair."""
+"""The `segment_ids` argument: one tensor for both queries and keys, or a pair of tensors."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def check_segments(ids: Any, batch: int | None, queries: int | None, keys: int |
 
 def read_segments(ids: Any, queries: Tensor, keys: Tensor) -> Segments:
     of_queries, of_keys = (
-        # A length that is wrong at run time fails here, where one of 1 would broadcast.
+        # The reshape fails on a wrong length at run time. Otherwise a length of 1 would broadcast.
         ops.reshape(side, (ops.shape(side)[0], length))
         for side, length in zip(sides(ids), (queries, keys), strict=True)
     )
@@ -58,16 +58,18 @@ def read_segments(ids: Any, queries: Tensor, keys: Tensor) -> Segments:
 
 
 def check_own_segments(ids: Any, batch: int | None, length: int | None) -> None:
-    """For a layer that has one sequence, and so takes no pair."""
+    """Checks the ids for a layer that takes a single sequence, where a pair makes no sense."""
     if ids is None:
         return
     if is_pair(ids):
-        checks.refuse(NAME, "be one tensor, (batch, length), and no pair", type(ids))
+        checks.refuse(
+            NAME, "be one (batch, length) tensor: linear attention takes no pair", type(ids)
+        )
     check_segments(ids, batch, length, length)
 
 
 def document_starts(ids: Any, mask: Tensor | None, batch: Tensor, length: Tensor) -> Tensor:
-    """(batch, length): True where the id is not that of the real position before."""
+    """(batch, length): True where the id differs from that of the previous unpadded position."""
     ids = sides(ids)[0]
     ids = ops.broadcast_to(ops.reshape(ids, (ops.shape(ids)[0], length)), (batch, length))
     if mask is not None:
@@ -76,7 +78,7 @@ def document_starts(ids: Any, mask: Tensor | None, batch: Tensor, length: Tensor
 
 
 def last_real(mask: Tensor) -> Tensor:
-    """For each position, the last real one up to it. Padding on the left gets the first."""
+    """For each position, the last unpadded position up to it. Left padding gets the first one."""
     batch, length = ops.shape(mask)
     real, place = ops.cast(mask, "int32"), places(length)
     so_far = ops.cumsum(real, axis=1)

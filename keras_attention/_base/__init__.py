@@ -1,1 +1,1 @@
-"""`AttentionBase`, and what it gives every layer: the prepared memory, the cache, biases."""
+"""`AttentionBase` and its parts: the prepared memory, the cache, biases and projections."""

@@ -1,4 +1,4 @@
-"""`AttentionBase`: the call, the masks and the step-by-step methods of every query-key layer."""
+"""`AttentionBase`: the call, the masks and the decoding methods that attention layers share."""
 
 import re
 from collections.abc import Callable
@@ -33,31 +33,52 @@ from keras_attention._hooks.tap import tappable
 
 
 class AttentionBase(Layer):
-    """Attention of your own. Write the parts that differ, and get all the rest.
+    """The base class of the attention layers. Subclass it to write your own attention.
 
-    For a new score, write `score`. For a whole mechanism, pass `num_heads` and write any of
-    `project_query`, `project_memory`, `score_heads`, `attend_heads` and `project_output`. Masks,
-    dropout, the tiled path, the cache, maps and `Generator` come with this class.
+        output = softmax(scale · score(query, key) + bias) · value
 
-    A subclass with weights creates them in `build(query_shape, value_shape, key_shape=None)`,
-    which ends by calling the same method of this class.
+    There are two ways to subclass it:
+
+    - To change only how a query is compared with a key, override `score`.
+    - To write a mechanism with projections or heads, pass `num_heads` to this constructor. Then
+      override any of `project_query`, `project_memory`, `score_heads`, `attend_heads` and
+      `project_output`.
+
+    Either way, your layer inherits masking, dropout, the key-value cache and attention in linear
+    memory. It also works with `Generator` and `inspection.attention_maps`.
+
+    If your layer has weights, create them in `build(query_shape, value_shape, key_shape=None)`. End
+    that method with `super().build(query_shape, value_shape, key_shape)`.
 
     Args:
-        scale: `True` divides scores by the square root of the key width, `False` leaves them, a
-            positive number multiplies them, and `"learned"` trains the factor.
-        dropout: The share of weights that is dropped in training.
-        soft_cap: If c, a scaled score s becomes c·tanh(s/c).
-        sliding_window: If w, a query reads keys at most w - 1 positions from its own.
-        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
-        implementation: `"plain"`, or, if each score depends on its own query and key alone,
-            `"tiled"` (linear memory) or `"auto"`.
-        seed: Seeds dropout.
-        num_heads: The number of query heads. Passing it turns the five methods on. With
-            `"inputs"`, the inputs may bring their own: (batch, heads, length, width).
-        heads_axis: With `num_heads=1`, `False` leaves that axis out of the returned weights.
-        uses_positions: Set it if the projections read `positions`. A single step's query is then
-            refused unless it comes with its `query_offset`.
-        use_sinks: Gives each head a learned logit that joins the softmax and has no value.
+        scale: How scores are scaled. `True` divides them by the square root of the key width, and
+            `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
+            factor a trainable weight.
+        dropout: The fraction of the attention weights that is dropped in training.
+        soft_cap: A number c that bounds the scores: each scaled score s becomes c·tanh(s/c).
+        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
+            positions away from it.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
+            scaled scores.
+        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
+            so memory grows linearly with the length. `"auto"` chooses by the input's size. The last
+            two need each score to depend only on its own query and key.
+        seed: The random seed for dropout.
+        num_heads: The number of query heads. If you pass it, the layer uses the five methods listed
+            above in place of `score`. The value `"inputs"` lets the inputs have a heads axis of
+            their own, (batch, heads, length, width).
+        heads_axis: Whether the returned attention weights have a heads axis. `False` needs
+            `num_heads=1`.
+        uses_positions: Pass `True` if your projections use their `positions` argument. Calls may
+            then pass `positions`, and a call with a query of shape (batch, width) must pass
+            `query_offset`.
+        use_sinks: Whether each head gets an attention sink: a learned logit that takes part in the
+            softmax but has no value. A query's weights then sum to less than 1.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
+
+    Attributes:
+        position_bias: The `PositionBias`, or the list of them, that the layer was given. It is None
+            if the layer has no position bias.
 
     Examples:
         >>> class Nearest(ka.AttentionBase):
@@ -108,30 +129,40 @@ class AttentionBase(Layer):
             object.__setattr__(self, "position_bias", biases.as_given(biases.layers))
         if num_heads is not None and type(self).score is not AttentionBase.score:
             raise TypeError(
-                f"{type(self).__name__} overrides `score`, but its scores come from projected "
-                "queries and keys. Override `score_heads` instead. Subclass `AttentionBase`, "
-                "without `num_heads`, for a `score` of the inputs themselves."
+                f"{type(self).__name__} overrides `score`, but a layer with `num_heads` scores "
+                "projected queries and keys, and never calls `score`. Override `score_heads` "
+                "instead. Subclass `AttentionBase` without passing `num_heads` if you want to "
+                "score the unprojected inputs."
             )
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         self._base_mechanism.build(self, query_shape, value_shape, key_shape or value_shape)
 
-    # What a subclass writes.
+    # The methods that a subclass overrides.
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
-        """Scores (batch, queries, width) against (batch, keys, width): (batch, queries, keys).
+        """Compares every query with every key. Override it to define your own score.
 
-        Both arrive as float32 or wider, with zeros at padded positions. Scaling comes afterwards.
+        Your override receives tensors that are float32 or wider, with zeros at padded positions.
+        The layer applies the scale, biases and masks afterwards.
 
-        A layer that has passed `num_heads` does not override this. There it gives the scores of
-        the layer's projections, with a heads axis if its weights have one.
+        A layer that passes `num_heads` must override `score_heads` instead. On such a layer, this
+        method projects its arguments and returns their scores.
+
+        Args:
+            query: (batch, queries, width).
+            key: (batch, keys, width).
+
+        Returns:
+            The unscaled scores, (batch, queries, keys). If the layer's attention weights have a
+                heads axis, the shape is (batch, heads, queries, keys).
         """
         mechanism = self._base_mechanism
         if not mechanism.has_projections:
             raise NotImplementedError(
                 f"{type(self).__name__} must define `score(self, query, key)`, which returns a "
-                "tensor of shape (batch, queries, keys). Or, to write `project_query` and its "
-                "like, it must pass `num_heads` to `AttentionBase.__init__`."
+                "tensor of shape (batch, queries, keys). To use `project_query`, `project_memory` "
+                "and `score_heads` instead, pass `num_heads` to `AttentionBase.__init__`."
             )
         require_built(self, "score", query, key)
         query, key = (ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key))
@@ -139,52 +170,90 @@ class AttentionBase(Layer):
         return scores if mechanism.expected.heads_of(query.shape) else ops.squeeze(scores, 1)
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
-        """From (batch, queries, width) to (batch, heads, queries, a head's width).
+        """Projects the queries into heads. The default splits the features evenly among the heads.
 
-        `positions` is int32, (batch or 1, 1, queries, axes), as a `Rotary` takes it. By default,
-        the query's features are divided among the heads.
+        Args:
+            query: (batch, queries, width).
+            positions: The queries' positions, in the form that a `Rotary` takes: int32, of shape
+                (batch or 1, 1, queries, axes).
+
+        Returns:
+            The projected queries, (batch, heads, queries, head width).
         """
         return split_heads(query, self._base_mechanism.heads)
 
     def project_memory(
         self, key: Tensor, value: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The keys and the values, each (batch, heads, keys, width), as the cache will hold them.
+        """Projects the keys and values into heads. The default splits the features among the heads.
 
-        They may have fewer heads than the queries, each shared by consecutive query heads. Values
-        of None mean that the keys serve as values. By default, features are divided among heads.
+        The cache and `prepare` store exactly what this method returns.
+
+        Args:
+            key: (batch, keys, width).
+            value: (batch, keys, width).
+            positions: The keys' positions: int32, of shape (batch or 1, 1, keys, axes).
+
+        Returns:
+            The pair `(keys, values)`, each of shape (batch, heads, keys, head width). They may have
+                fewer heads than the queries; consecutive query heads then share one. Return None
+                for the values if the keys also serve as values.
         """
         heads = self._base_mechanism.heads
         return split_heads(key, heads), split_heads(value, heads)
 
     @computed_by(lambda _: DotProduct())
     def score_heads(self, query: Tensor, key: Tensor) -> Tensor:
-        """Scores projected queries against projected keys: (batch, heads, queries, keys).
+        """Compares the projected queries with the projected keys. The default is the dot product.
 
-        Both arrive as float32 or wider, with the same number of heads. By default, the dot product.
+        Your override receives tensors that are float32 or wider, with the same number of heads.
+
+        Args:
+            query: (batch, heads, queries, head width).
+            key: (batch, heads, keys, head width).
+
+        Returns:
+            The unscaled scores, (batch, heads, queries, keys).
         """
         return DotProduct()(query, key)
 
     def attend_heads(
         self, attend: Any, query: Tensor, key: Tensor, value: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The step between the projections: returns each head's mix, and the weights.
+        """Computes attention on the projected queries, keys and values.
 
-        By default it is `attend(query, key, value)`, which applies this call's masks, scale and
-        dropout. Override it to change what goes in or comes out. `attend.is_whole_call` is False
-        where the keys come from a cache or from `prepare`. `scale=True` goes by the width of
-        `query` as it arrives here.
+        The default returns `attend(query, key, value)`. Override it to transform the tensors before
+        or after that call. With `scale=True`, the scale comes from the width of the `query` that
+        this method receives, even if you pass `attend` another width.
+
+        Args:
+            attend: A function of `(query, key, value)` that computes attention with this call's
+                masks, scale and dropout. `attend.is_whole_call` is False if the keys come from a
+                cache or from `prepare`.
+            query: The result of `project_query`.
+            key: The keys from `project_memory`.
+            value: The values from `project_memory`, which may be None.
+
+        Returns:
+            The pair `(mix, weights)`. The mix is each head's weighted sum of the values,
+                (batch, heads, queries, head width). The attention weights may be None if the caller
+                did not ask for them.
         """
         return attend(query, key, value)
 
     def project_output(self, mix: Tensor, query: Tensor) -> Tensor:
-        """From each head's mix, (batch, heads, queries, width), to (batch, queries, width).
+        """Combines the heads into the layer's output. The default concatenates them.
 
-        `query` is what `project_query` was given. By default, the heads are put side by side.
+        Args:
+            mix: Each head's weighted sum of the values, (batch, heads, queries, head width).
+            query: The unprojected query that `project_query` received, for example for a gate.
+
+        Returns:
+            The output, (batch, queries, width).
         """
         return mix if len(query.shape) == 4 else join_heads(mix)
 
-    # What it gets.
+    # The methods that a subclass inherits.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and "value" not in kwargs:
@@ -213,35 +282,43 @@ class AttentionBase(Layer):
         segment_ids: Any = None,
         positions: Tensor | None = None,
     ) -> Any:
-        """For each query, a weighted average of the values.
+        """Computes attention: for each query, a weighted average of the values.
 
-        A mask is True where a position may be read. A query that is padding, or that may read
-        nothing, gets weights of zero.
+        A query that is padding, or whose keys are all masked, gets attention weights of zero.
 
         Args:
-            query: (batch, queries, width), or (batch, width) for one step. A batch of 1 serves
-                every example of `value`.
+            query: (batch, queries, width), or (batch, width) for one decoder step. A query with a
+                batch size of 1 is used for every example of `value`.
             value: (batch, keys, width).
-            key: (batch, keys, width); `value` by default.
-            query_mask: (batch, queries). Keras fills in this and the next two from the inputs'.
-            value_mask: (batch, keys).
-            key_mask: (batch, keys).
-            attention_mask: (batch, queries, keys) or (batch, heads, queries, keys), where any
-                axis may be 1.
-            return_attention_scores: Whether the weights, before dropout, follow the output.
-            training: Turns dropout on.
-            use_causal_mask: Whether a query reads only keys up to its own position.
-            attention_bias: Added to the scaled scores, and shaped as `attention_mask` is. A bias
-                of -inf hides a key.
-            query_offset: The first query's position: an integer, or one for each example.
-            segment_ids: Integers, (batch, length), or a pair of those for queries and for keys. A
-                query reads only keys of its own id.
-            positions: Integers, (batch, length) or (batch, length, axes). In self-attention they
-                replace the count from 0 in the rotary angles, and nowhere else.
+            key: (batch, keys, width). The default is `value`.
+            query_mask: (batch, queries), False at padding. The default is the Keras mask of
+                `query`.
+            value_mask: (batch, keys), False at padding. The default is the Keras mask of `value`.
+            key_mask: (batch, keys), False at padding. The default is the Keras mask of `key`.
+            attention_mask: True where a query may attend to a key. Its shape is
+                (batch, queries, keys) or (batch, heads, queries, keys), and any axis may have size
+                1.
+            return_attention_scores: Whether to return the attention weights too.
+            training: Whether to apply dropout.
+            use_causal_mask: Whether to hide the keys that come after each query's position.
+            attention_bias: Floats that are added to the scaled scores. A bias of -inf hides a key.
+                The shape is (batch, heads, queries, keys), where any axis may have size 1. A layer
+                with no heads also takes (batch, queries, keys).
+            query_offset: The position of the first query among the keys: an integer, or one integer
+                for each example. The default is 0. A query of shape (batch, width) needs it if a
+                causal mask, a window, a position bias or rotary embedding applies.
+            segment_ids: For packed sequences: integers of shape (batch, length). A query attends
+                only to keys with the same id. For cross-attention, pass the pair
+                `(query_ids, key_ids)`.
+            positions: The positions for rotary embedding in self-attention, in place of 0, 1, 2 and
+                so on: integers of shape (batch, length) or (batch, length, axes). Masks, windows
+                and position biases ignore them.
 
         Returns:
-            The output, of the query's rank, and if asked for the weights: (batch, queries, keys),
-            with heads after batch if the layer has any.
+            The output, (batch, queries, width). With `return_attention_scores=True`, the pair
+                `(output, weights)`. The attention weights are taken before dropout. Their shape is
+                (batch, queries, keys), or (batch, heads, queries, keys) if the layer has heads. For
+                one decoder step, neither result has a queries axis.
         """
         mechanism, methods = self._base_mechanism, self._base_mechanism.methods
 
@@ -280,10 +357,23 @@ class AttentionBase(Layer):
         key_offset: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> PreparedMemory:
-        """Projects a memory once, for any number of calls of `attend`.
+        """Projects the keys and values once, so that many calls of `attend` can reuse them.
 
-        `key_offset` is the first key's position, for a part that is to join a longer memory.
-        `positions` are the keys' own, as in a call, and replace that count.
+        A decoder uses this for the encoder's output, its memory, which is the same at every step.
+        The layer must be built.
+
+        Args:
+            value: (batch, keys, width).
+            key: (batch, keys, width). The default is `value`.
+            mask: (batch, keys), False at padding. By default, the Keras masks of `value` and `key`
+                apply.
+            key_offset: The position of the first key, for rotary embedding. Use it to prepare a
+                later part of a longer memory. The default is 0.
+            positions: The position of every key, for rotary embedding: integers of shape
+                (batch, keys) or (batch, keys, axes). They override `key_offset`.
+
+        Returns:
+            A `PreparedMemory` to pass to `attend`.
         """
         require_built(self, "prepare", value, key, mask, positions)
         mechanism = self._base_mechanism
@@ -310,11 +400,32 @@ class AttentionBase(Layer):
         positions: Tensor | None = None,
         attention_fn: Callable[..., tuple[Tensor, Tensor]] | None = None,
     ) -> Any:
-        """Equals a full call on the memory that `prepare` was given. `positions` are the queries'.
+        """Computes attention over keys and values that `prepare` has already projected.
 
-        `attention_fn(attend, queries, keys, values)` replaces the step between the projections,
-        and returns `(mix, weights)`. `attend(queries, keys, values)` is that step itself, with this
-        call's masks, scale and dropout.
+        `layer.attend(query, layer.prepare(value))` equals `layer(query, value)`.
+
+        Args:
+            query: (batch, queries, width), or (batch, width) for one decoder step.
+            prepared: The result of this layer's `prepare`.
+            query_mask: (batch, queries), False at padding. The default is the Keras mask of
+                `query`.
+            attention_mask: True where a query may attend to a key. See `call` for its shapes.
+            return_attention_scores: Whether to return the attention weights too.
+            training: Whether to apply dropout.
+            use_causal_mask: Whether to hide the keys that come after each query's position.
+            attention_bias: Floats that are added to the scaled scores. See `call` for its shapes.
+            query_offset: The position of the first query among the keys: an integer, or one integer
+                for each example.
+            segment_ids: Integers of shape (batch, length), or the pair `(query_ids, key_ids)`. A
+                query attends only to keys with the same id.
+            positions: The position of every query, for rotary embedding.
+            attention_fn: A function that replaces the attention between the projections, for this
+                call only. It takes `(attend, queries, keys, values)` and returns `(mix, weights)`,
+                as the method `attend_heads` does. Calling `attend(queries, keys, values)` inside it
+                runs the layer's usual attention.
+
+        Returns:
+            The output, or the pair `(output, weights)` if `return_attention_scores` is true.
         """
         require_built(self, "attend", query, query_mask, attention_mask, attention_bias, prepared)
         mechanism, memory = self._base_mechanism, PreparedMemory.read(prepared)
@@ -337,23 +448,44 @@ class AttentionBase(Layer):
         return mechanism.attend(self, asked, memory, attention_fn=attention_fn)
 
     def get_initial_state(self, prepared: PreparedMemory) -> tuple[Tensor, ...]:
-        """What a decoder carries from one `attend_step` to the next: here, nothing."""
+        """Returns the state to pass to the first `attend_step`.
+
+        The state is an empty tuple, except in layers such as `StatefulAttention` that keep one.
+
+        Args:
+            prepared: The result of this layer's `prepare`.
+        """
         return ()
 
     def attend_step(
         self, query: Tensor, prepared: PreparedMemory, state: tuple[Tensor, ...], **options: Any
     ) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
-        """One step of a decoder: returns `(output, weights, state)`.
+        """Computes attention for one step of a recurrent decoder, and updates the layer's state.
 
-        `query` is (batch, width), and `options` are those of `attend`. The weights may be None,
-        unless `return_attention_scores` is true.
+        Args:
+            query: (batch, width).
+            prepared: The result of this layer's `prepare`.
+            state: The state from `get_initial_state`, or from the previous step.
+            **options: The keyword arguments of `attend`.
+
+        Returns:
+            The tuple `(output, weights, state)`. The attention weights may be None unless you pass
+                `return_attention_scores=True`.
         """
         result = self.attend(query, prepared, **options)
         output, weights = result if options.get("return_attention_scores") else (result, None)
         return output, weights, state
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor) -> KeyValueCache:
-        """An empty cache for `step`, with room for `max_length` positions in each row."""
+        """Creates an empty key-value cache for `step`. The layer must be built.
+
+        Args:
+            batch_size: The number of sequences.
+            max_length: The number of positions that the cache holds for each sequence.
+
+        Returns:
+            A `KeyValueCache`.
+        """
         require_built(self, "init_cache", batch_size, max_length)
         layout = self._base_mechanism.layout(self)
         return empty_cache(
@@ -378,25 +510,33 @@ class AttentionBase(Layer):
         value_mask: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> tuple[Any, ...]:
-        """Causal self-attention for the next positions: returns `(output, cache)`.
+        """Computes causal self-attention for the next positions, using a key-value cache.
 
-        Running past `max_length` raises. XLA cannot raise, so there the output is NaN. A cache
-        that is at least as long as the `sliding_window` never fills.
+        Stepping past the cache's `max_length` raises an error. Code compiled with XLA cannot raise,
+        so its output is NaN instead. A cache never fills if the layer has a `sliding_window` and
+        `max_length` is at least that window.
 
         Args:
-            x: (batch, steps, width), or (batch, width) for one step.
-            cache: From `init_cache`, or from the last `step`.
-            mask: (batch, steps). The cache remembers it, so prompts of different lengths can share
-                a batch when they are padded on the left.
-            attention_bias: As in a call, with one key for each of the cache's slots.
-            training: Turns dropout on.
-            return_attention_scores: Whether the weights come last, with one key for each slot.
-            segment_ids: Those of the whole sequence, at least up to these positions.
-            value: The values of the same positions, if they are not `x`.
-            key: Their keys, if they are not the values.
-            value_mask: The mask of those two, if it is not `mask`.
-            positions: Those of these steps alone, as in a call. By default they count on from the
-                number of steps that the cache has taken.
+            x: The new positions: (batch, steps, width), or (batch, width) for a single one.
+            cache: The cache from `init_cache`, or from the previous `step`. It is not modified.
+            mask: (batch, steps), False at padding. The cache remembers the mask, so prompts of
+                different lengths can share a batch if you pad them on the left.
+            attention_bias: Floats that are added to the scaled scores, as in `call`. Its keys axis
+                has one entry for each of the cache's `max_length` slots.
+            training: Whether to apply dropout.
+            return_attention_scores: Whether to return the attention weights too.
+            segment_ids: For packed sequences: the ids of all the positions so far, including the
+                new ones. The cache does not store ids.
+            value: The values at the new positions. The default is `x`.
+            key: The keys at the new positions. The default is `value`.
+            value_mask: The padding mask of `value` and `key`. The default is `mask`.
+            positions: The positions of the new steps only, for rotary embedding. By default they
+                continue from the number of positions that the cache has seen.
+
+        Returns:
+            The pair `(output, cache)`, with the updated cache. With `return_attention_scores=True`,
+                the tuple `(output, cache, weights)`. The weights' last axis has one entry for each
+                slot of the cache.
         """
         require_built(self, "step", x, cache, mask, attention_bias, segment_ids, value, key)
         mechanism, cache = self._base_mechanism, KeyValueCache.read(cache)
@@ -426,7 +566,7 @@ class AttentionBase(Layer):
         output, *weights = result if return_attention_scores else (result,)
         return nan_unless(view.fits, output), view.after, *map(view.by_slot, weights)
 
-    # What Keras asks for.
+    # The methods that Keras calls.
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
@@ -439,7 +579,7 @@ class AttentionBase(Layer):
         return (inputs.output_batch(query_shape, value_shape), *query_shape[1:-1], *last_axes)
 
     def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
-        """The shape of what `return_attention_scores=True` adds."""
+        """Returns the shape of the attention weights, for a query and a value of these shapes."""
         expected = self._base_mechanism.expected
         heads = (expected.heads,) if expected.heads else ()
         batch = inputs.output_batch(query_shape, value_shape)
@@ -454,7 +594,7 @@ class AttentionBase(Layer):
     def get_config(self) -> dict[str, Any]:
         mechanism = self._base_mechanism
         config = {"scale": self.scale, "dropout": self.dropout, "seed": self.seed}
-        # Not every subclass takes these, and one that does not must not be handed them.
+        # These are saved only when set, because a subclass's constructor may not accept them.
         optional = {
             "soft_cap": self.soft_cap,
             "sliding_window": self.sliding_window,
@@ -469,7 +609,11 @@ class AttentionBase(Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """Leaves out any option that a subclass fixes, as in `super().__init__(num_heads=4)`."""
+        """Creates a layer from its config.
+
+        A subclass may fix an option in its constructor, as in `super().__init__(num_heads=4)`. That
+        option's entry in the config is then ignored.
+        """
         while True:
             try:
                 return super().from_config(config)
@@ -481,7 +625,7 @@ class AttentionBase(Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # PyTorch keeps sublayers apart, where a method of this class would hide one of its name.
+        # PyTorch stores sublayers outside `__dict__`, so a method would hide one of the same name.
         if (
             name in (*METHODS, "init_cache", "step")
             and on_torch()
@@ -491,7 +635,7 @@ class AttentionBase(Layer):
 
 
 def output_spec(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
-    """The result of a call on `keras.Input`s."""
+    """The symbolic result of calling `layer` on `keras.Input`s."""
     shapes, dtype = (tuple(asked.query.shape), tuple(memory.value.shape)), layer.compute_dtype
     output = keras.KerasTensor(
         layer.compute_output_shape(*shapes), dtype, ragged=is_ragged(asked.query)

@@ -13,7 +13,7 @@ from keras_attention._core.substitution import CurrentWeights
 
 
 class HeldBiases:
-    """Out of Keras's sight until `attach`, so that their weights follow the layer's own."""
+    """Hides the bias layers from Keras until `attach`, so their weights come after the layer's."""
 
     def __init__(self, given: Any) -> None:
         self.is_list = isinstance(given, list | tuple)
@@ -53,17 +53,17 @@ class HeldBiases:
 
 
 def build_and_check(layer: PositionBias, heads: int) -> None:
-    queries, keys = heads + 1, heads + 2  # so that no axis can pass for another
+    queries, keys = heads + 1, heads + 2  # distinct sizes reveal swapped axes
     bias = layer(ops.zeros((1, 1, queries, 1), "int32"), ops.zeros((1, 1, 1, keys), "int32"))
     name, bias = f"{type(layer).__name__}.bias()", ops.convert_to_tensor(bias)
     if not is_floating(bias):
-        rule = "be floating-point; for a pattern, return `ops.where(allowed, 0.0, -math.inf)`"
+        rule = "be floating-point; to hide keys, return `ops.where(allowed, 0.0, -math.inf)`"
         checks.refuse(name, rule, dtype_of(bias))
     full = (1, heads, queries, keys)
     sizes = zip(reversed(bias.shape), reversed(full), strict=False)
     if len(bias.shape) > 4 or any(size not in (1, expected) for size, expected in sizes):
         rule = (
-            f"broadcast to (batch, heads, queries, keys), which is {full} in this trial, as the "
+            f"broadcast to (batch, heads, queries, keys), which is {full} in a test call, as the "
             f"attention has {heads} head{'s' * (heads > 1)}"
         )
         checks.refuse_shape(name, rule, bias.shape)

@@ -1,4 +1,4 @@
-"""What this package's layers share as Keras layers, and checks of layers and models."""
+"""The Keras base class of this package's layers, and checks of layers and models."""
 
 import inspect
 from collections.abc import Callable
@@ -18,10 +18,10 @@ register: Callable[[LayerType], LayerType] = keras.saving.register_keras_seriali
 
 
 class Layer(keras.layers.Layer):
-    """A layer that casts for itself.
+    """A layer with Keras's autocasting turned off, which casts its own inputs and weights.
 
     Keras would cast every floating-point argument to the compute dtype, which ruins a bias in
-    float16, and would cast weights inside `__call__` but not in the step-by-step methods.
+    float16. It would also cast weights inside `__call__`, but not in methods such as `step`.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -33,14 +33,14 @@ class Layer(keras.layers.Layer):
 
 
 def freeze_parts(layer: Any) -> None:
-    """Keras hands `trainable=False` on to no sublayer that comes after the constructor."""
+    """Freezes a frozen layer's sublayers. Keras misses those that are added after `__init__`."""
     if not layer.trainable:
         for part in sublayers(layer):
             part.trainable = False
 
 
 def require_built(layer: Any, method: str, *arguments: Any) -> None:
-    """The checks of a method that computes outside `__call__`."""
+    """Checks that `layer` is built and no argument is symbolic, for a method other than `call`."""
     check_concrete(method, *arguments)
     if not layer.built:
         raise ValueError(
@@ -58,7 +58,7 @@ def check_model(model: Any) -> None:
 
 
 def required_arguments(model: Any) -> list[str]:
-    """The inputs of its `call`."""
+    """The names of the required arguments of `model.call`, except `training` and `mask`."""
     named = inspect.signature(model.call).parameters.values()
     required = (x.name for x in named if x.kind == x.POSITIONAL_OR_KEYWORD and x.default is x.empty)
     return [name for name in required if name not in ("training", "mask")]

@@ -1,4 +1,4 @@
-"""What `AttentionBase` keeps to itself: whose projections run, their shapes, and a call's masks."""
+"""The private part of `AttentionBase`: it runs the projections, infers shapes and builds masks."""
 
 import functools
 import inspect
@@ -49,7 +49,7 @@ METHODS = {
 
 
 class Mechanism:
-    """A layer holds one. A subclass may have other uses for the layer's public attributes."""
+    """A layer's internal state, kept here so that it cannot clash with a subclass's attributes."""
 
     def __init__(
         self,
@@ -81,14 +81,14 @@ class Mechanism:
         self.options = {"num_heads": num_heads}  # for the config, which leaves out defaults
         self.options |= {} if heads_axis else {"heads_axis": False}
         self.options |= {"uses_positions": True} if uses_positions else {}
-        self.input_heads: Any = 1  # of the keys that it was built for
+        self.input_heads: Any = 1  # the number of heads in the keys that `build` was given
         self._layouts: dict[str, Layout] = {}  # by compute dtype
 
     def build(self, layer: Any, query: Shape, value: Shape, key: Shape) -> None:
         self.expected.build(query, value, key)
         self.input_heads = key[1] if len(key) == 4 else 1
         if self.is_custom or any(not part.built for part in sublayers(layer)):
-            # This names mistakes early, and builds sublayers, which need weights before loading.
+            # A trial run reports mistakes early. It also builds the sublayers, as loading needs.
             self._run_on(layer, *(ops.ones(x.shape, x.dtype) for x in self._one_position(layer)))
         score = self.score(layer)
         if isinstance(score, OwnScore) and layer.implementation != "plain" and self.may_tile:
@@ -112,12 +112,12 @@ class Mechanism:
         return OwnScore(CurrentWeights(layer.weights), None, layer, score_heads)
 
     def own_attend(self, layer: Any) -> Any:
-        """The layer's `attend_heads`, if it has written one."""
+        """The layer's `attend_heads` if it overrides that method, and otherwise None."""
         method = self.methods.attend_heads
         return None if method is self.base.attend_heads else functools.partial(method, layer)
 
     def scores_of(self, layer: Any, query: Tensor, key: Tensor) -> Tensor:
-        """(batch, heads, queries, keys), from inputs that are not projected yet."""
+        """Projects `query` and `key`, and returns their scores, (batch, heads, queries, keys)."""
         width = self.expected.value_width
         value = (
             key if width == key.shape[-1] else ops.zeros((*ops.shape(key)[:-1], width), key.dtype)
@@ -128,7 +128,7 @@ class Mechanism:
         return attend(heads, *memory)[1]
 
     def layout(self, layer: Any) -> Layout:
-        """Inferred once, from the projections of one position."""
+        """The projections' shapes and dtypes, inferred from one position once for each dtype."""
         dtype, expected = layer.compute_dtype, self.expected
         if not self.has_projections:
             widths = expected.query_width, expected.key_width, expected.value_width
@@ -155,7 +155,7 @@ class Mechanism:
         return [keras.KerasTensor((1, 1, width), layer.compute_dtype) for width in widths]
 
     def _run_on(self, layer: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Any]:
-        """The projected query, key and value, and the output."""
+        """Runs the layer, and returns the projected query, key and value, and then the output."""
         value = key if key.shape[-1] == value.shape[-1] else value  # as in a call with no `key`
         heads = self.methods.project_query(layer, query, positions(1))
         memory = self.methods.project_memory(layer, key, value, positions(1))
@@ -212,7 +212,7 @@ class Mechanism:
         key_positions: Tensor | None = None,
         attention_fn: Any = None,
     ) -> Any:
-        """A call's result, on a memory that is projected already."""
+        """Finishes a call whose keys and values are already projected."""
         attend = self.read(layer, asked, memory.key, memory.mask, key_positions)
         queries = self.methods.project_query(layer, attend.query, attend.positions)
         mix, weights = (attention_fn or Attend.__call__)(attend, queries, memory.key, memory.value)
@@ -235,7 +235,11 @@ class Mechanism:
         key_mask: Tensor | None,
         key_positions: Tensor | None = None,
     ) -> Attend:
-        """For queries against `key`, projected or not. Keys are at 0, 1, 2… by default."""
+        """Collects a call's masks, biases, scale and dropout in an `Attend`.
+
+        `key` may be projected or not, as only its batch size and length are used. The keys'
+        positions are 0, 1, 2… unless `key_positions` is given.
+        """
         query, mask = inputs.read_sequence(given.query, given.query_mask, layer.compute_dtype)
         examples, *_, keys, _ = dynamic_shape(key)
         if query.shape[0] == 1:
@@ -278,7 +282,7 @@ class Mechanism:
             scale = layer.learned_scale.factor()
         if self.use_sinks and not hasattr(layer, "sinks"):
             refuse_unfinished_build(layer, "use_sinks")
-        if given.positions is not None:  # only now, as masks and biases go by the count
+        if given.positions is not None:  # this comes last, as masks and biases must ignore them
             at = read_positions(given.positions, queries, len(static_shape(given.query)) == 2)
         return Attend(
             self.score(layer),
@@ -296,16 +300,17 @@ class Mechanism:
 
 
 def is_built_in(kind: type, base: type) -> bool:
-    """Whether it is, or derives from, one of this package's layers other than the `base`."""
+    """Whether `kind` is, or derives from, a layer of this package other than `base`."""
     parents = kind.__mro__[: kind.__mro__.index(base)]
     return any(parent.__module__.startswith("keras_attention.") for parent in parents)
 
 
 def class_with_methods(kind: type, base: type) -> type:
-    """The class whose `METHODS` run, for a layer that has passed `num_heads`.
+    """The class whose `METHODS` are called, for a layer that has passed `num_heads`.
 
-    That is its own. But a subclass of a built-in layer may be older than these methods, and have
-    one of their names for something else. Its parent's methods run then.
+    That is normally `kind` itself. But a user's subclass of a built-in layer may use one of these
+    names for something else, with another signature. The nearest parent whose signatures fit is
+    used then.
     """
 
     def takes(method: Any, count: int) -> bool:

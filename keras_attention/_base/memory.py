@@ -1,4 +1,4 @@
-"""A memory that has been projected once, for many queries."""
+"""Keys and values that are projected once, for use with many queries."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,13 @@ from keras_attention._backend.tensors import Tensor, dtype_of, same_shape
 
 
 class PreparedMemory(NamedTuple):
-    """What `prepare` returns: a memory that has been projected once, for many queries.
+    """Projected keys and values. A layer's `prepare` returns them, and its `attend` takes them.
+
+    Attributes:
+        key: The projected keys, (batch, heads, keys, width).
+        value: The projected values, (batch, heads, keys, width). It is None if the keys also serve
+            as values.
+        mask: (batch, keys), False at padding.
 
     Examples:
         >>> layer, memory = ka.BahdanauAttention(16), np.ones((2, 7, 8))
@@ -17,20 +23,23 @@ class PreparedMemory(NamedTuple):
         ((2, 7), (2, 8))
     """
 
-    key: Tensor  # (batch, heads, keys, width)
-    value: Tensor  # (batch, heads, keys, width), or None where the keys serve as values
-    mask: Tensor  # (batch, keys)
+    key: Tensor
+    value: Tensor
+    mask: Tensor
 
     @classmethod
     def read(cls, prepared: Any) -> "PreparedMemory":
-        """Takes any tuple of the three, since a SavedModel gives back a class of its own."""
+        """Converts any tuple `(key, value, mask)` to a `PreparedMemory`.
+
+        A loaded SavedModel returns these three in a tuple class of its own.
+        """
         if not isinstance(prepared, tuple) or len(prepared) != len(cls._fields):
             checks.refuse("prepared", "be the result of `prepare`", type(prepared))
         return cls(*prepared)
 
 
 class Layout(NamedTuple):
-    """The shapes and dtypes of what a layer's projections give."""
+    """The shapes and dtypes of a layer's projected queries, keys, values and output."""
 
     heads: Any  # of the keys and values; None for any number
     query_width: Any
@@ -48,5 +57,5 @@ class Layout(NamedTuple):
         expected = [key, value if self.value_dtype else None, (batch, keys)]
         dtype, found = self.value_dtype or self.key_dtype, dtype_of(memory[memory[1] is not None])
         if found != dtype or not all(map(same_shape, shapes, expected)):
-            rule = f"come from this layer's `{maker}`: {dtype}, of shapes {expected}"
+            rule = f"come from this layer's `{maker}`, with dtype {dtype} and shapes {expected}"
             checks.refuse(name, rule, (found, shapes))

@@ -1,4 +1,4 @@
-"""A user's `score` or `score_heads` as a score that the kernels can cut into tiles."""
+"""Wraps a user's `score` or `score_heads`, so that the kernels can compute it tile by tile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,9 +20,9 @@ Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 
 def computed_by(make: Callable[[Any], Score]) -> Callable[[Method], Method]:
-    """Marks a `score_heads` that equals `make(layer)`, a score that the kernels run faster.
+    """Marks a `score_heads` as equal to `make(layer)`, a built-in score that kernels run faster.
 
-    The mark is on the method, so an override loses it.
+    The mark is on the method, so a subclass's override does not inherit it.
     """
 
     def mark(score_heads: Method) -> Method:
@@ -70,12 +70,12 @@ class OwnScore(Score):
         return width  # as if it formed every pair of vectors
 
     def check_it_can_be_tiled(self, heads: int, query_width: int, key_width: int) -> None:
-        """A tile shows the score some of the examples, queries and keys, filled up with zeros."""
+        """Raises unless the score works on a tile: a slice of the inputs, padded with zeros."""
         if not on_tensorflow():
             return
         random, dtype = np.random.default_rng(0), wide_dtype(self.layer.compute_dtype)
         with right_now():
-            # Not the weights' own values: one that starts at zero would hide what it multiplies.
+            # The weights are random here, as one that starts at zero would hide what it multiplies.
             weights = (
                 ops.cast(random.uniform(0.1, 0.5, w.shape), w.dtype) if is_floating(w) else w + 0
                 for w in self.layer.weights

@@ -1,4 +1,4 @@
-"""Biases that are a function of the positions, and so never need their whole matrix."""
+"""Biases that are computed from the positions, so their whole matrix is never needed at once."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,9 +10,12 @@ Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 
 class PositionBias(Layer):
-    """A bias, or a pattern, of your own: write `bias`, and give the layer as `position_bias`.
+    """The base class for a bias on the scores that depends on the positions of query and key.
 
-    It may have trainable weights, made in `__init__` or in `build`.
+    Subclass it and override `bias`. Then pass an instance as the `position_bias` of an attention
+    layer. A bias of -inf hides a key, so a subclass can also define a sparse attention pattern.
+
+    A subclass may have trainable weights. Create them in `__init__` or in `build`.
 
     Examples:
         >>> class EveryOther(ka.PositionBias):
@@ -24,22 +27,28 @@ class PositionBias(Layer):
     """
 
     def bias(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        """What is added to the scaled scores. A bias of -inf hides a key.
+        """Computes the bias that is added to the scaled scores. Subclasses must override it.
 
-        The positions are int32, (batch or 1, 1, queries, 1) and (batch or 1, 1, 1, keys). They are
-        those of one tile, or of a cache's slots, so they may start anywhere and come in any order.
-        The result broadcasts to (batch, heads, queries, keys).
+        Do not assume that the positions start at 0 or are in order. The attention layer may ask for
+        one tile of the score matrix, or for the slots of a cache.
+
+        Args:
+            query_positions: int32, of shape (batch or 1, 1, queries, 1).
+            key_positions: int32, of shape (batch or 1, 1, 1, keys).
+
+        Returns:
+            Floats that broadcast to (batch, heads, queries, keys). A bias of -inf hides a key.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define `bias(self, query_positions, key_positions)`."
         )
 
     def call(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        """The same as `bias`. Calling the layer also builds it."""
+        """Returns `bias(query_positions, key_positions)`. Calling the layer also builds it."""
         return self.bias(query_positions, key_positions)
 
 
 def hides_nothing(bias: Method) -> Method:
-    """Spares the search for -inf. It marks the method, so that an override is searched again."""
+    """Marks a `bias` that is never -inf, to skip that check. An override loses the mark."""
     vars(bias)["hides"] = False
     return bias

@@ -1,4 +1,4 @@
-"""Projections and norms: the sublayers of `MultiHeadAttention`, and of others that have heads."""
+"""The projection and normalization sublayers of the layers that have heads."""
 
 import json
 import weakref
@@ -22,10 +22,10 @@ EXAMPLES: ContextVar[Tensor] = ContextVar("the batch size before a grid was fold
 
 
 class Projection(keras.layers.EinsumDense):
-    """Keras's layer from (batch, length, *source) to (batch, length, *target), built.
+    """A built `EinsumDense` from (batch, length, *source) to (batch, length, *target).
 
-    It computes by one two-dimensional product, which is quicker than the einsum, and which XLA's
-    loops and the converters can take.
+    It uses one two-dimensional matrix product. That is faster than the einsum, and it works in
+    XLA's loops and in the model converters.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Projection(keras.layers.EinsumDense):
         return self.activation(project(inputs, self.kernel, self.bias, self._source_axes))
 
     def quantize(self, mode: Any = None, type_check: bool = True, **kwargs: Any) -> None:
-        # The check is against subclasses that compute something else.
+        # Keras's type check refuses every subclass, but this one computes what its parent does.
         super().quantize(mode, type_check=False, **kwargs)
 
     def quantized_build(self, *args: Any, **kwargs: Any) -> None:
@@ -65,7 +65,7 @@ class Projection(keras.layers.EinsumDense):
         self.saved_quantization = SavedQuantization(self)  # its name in weight files
 
     def load_own_variables(self, store: Any) -> None:
-        """A block that makes its attention anew when it is loaded does not know of `quantize`."""
+        """Quantizes first if the kernel was saved in int8: a rebuilt block starts unquantized."""
         if self.quantization_mode is None and "0" in store.keys():  # noqa: SIM118 (not a dict)
             saved = store["0"]
             if saved.dtype == "int8" and saved.shape == tuple(self.kernel.shape):
@@ -74,7 +74,10 @@ class Projection(keras.layers.EinsumDense):
 
 
 def project_by_example(dense: Any, x: Tensor) -> Tensor:
-    """Keras divides an activity loss by the batch size, which folding has multiplied."""
+    """Applies `dense` with the batch size from before a grid was folded into the batch.
+
+    Keras divides an activity loss by the batch size, so the folded size would shrink the loss.
+    """
     examples = EXAMPLES.get()
     if dense.activity_regularizer is None or examples is None:
         return dense(x)
@@ -85,8 +88,8 @@ def project_by_example(dense: Any, x: Tensor) -> Tensor:
 class SavedQuantization(SavedPart):
     """Keeps a projection's `quantization_config` in weight files, as JSON.
 
-    A model's config has no place for it where a block makes its attention anew when it is loaded.
-    It stands beside the projection's weights and not among them, so Keras's layer loads the file.
+    The model's config cannot hold it if a block creates its attention layer again on loading. It
+    is stored apart from the projection's weights, so that Keras's layer can still load the file.
     """
 
     def __init__(self, projection: Projection) -> None:
@@ -109,13 +112,16 @@ class SavedQuantization(SavedPart):
 
 
 def quantization_config(dense: Any) -> Any:
-    """Of int8 or int4, if it has one. Older Keras has none, and GPTQ's only serves calibration."""
+    """The int8 or int4 config, or None. Older Keras has none, and GPTQ's is for calibration."""
     has_one = dense.quantization_mode in ("int8", "int4")
     return getattr(dense, "quantization_config", None) if has_one else None
 
 
 def own_policy(layer: Any, part: str | None = None) -> Any:
-    """Of a layer, or of a `part` to come. Older Keras cannot save a quantized one with a map."""
+    """The dtype policy of `layer`, or of its future sublayer `part`, taken out of any policy map.
+
+    Older Keras cannot save a quantized layer whose policy is a map.
+    """
     policy = layer.dtype_policy
     if not isinstance(policy, keras.dtype_policies.DTypePolicyMap):
         return policy
@@ -140,10 +146,10 @@ class HeadNorm(Layer):
 
 
 def read_output_shape(output_shape: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The output's last axes, or none for the default.
+    """Reads the `output_shape` argument as a tuple, which is empty for the default.
 
-    A layer keeps them private, as Keras's does: `summary()` would take an attribute named
-    `output_shape` for the layer's whole output.
+    Layers keep the result in a private attribute, as Keras's layer does. `summary()` would mistake
+    an attribute named `output_shape` for the shape of the layer's whole output.
     """
     if output_shape is None:
         return ()
@@ -156,9 +162,10 @@ def projections_by_name(layer: Any) -> dict[str, Any]:
 
 
 def with_policies_of(projections: Callable[[Any], dict[str, Any]]) -> Callable[..., Any]:
-    """A decorator for a layer that has `projections(layer)`, by their names in a saved config.
+    """A class decorator that passes a new dtype policy on to the layer's projections and norms.
 
-    A new dtype policy then reaches the layer's parts, and what `quantize` did to them is saved.
+    It also saves the policies that `quantize` gave to the projections. `projections(layer)` returns
+    the projections by the names that they have in a saved config.
     """
 
     def decorate(kind: LayerType) -> LayerType:

@@ -17,7 +17,7 @@ FIXED: ContextVar[tuple[Any, Tensor]] = ContextVar("fixed seed", default=(None, 
 
 
 def read_seed_option(seed: Any, draws: bool) -> tuple[int | None, Any]:
-    """A layer's `seed`, and its `SeedGenerator` if it `draws`."""
+    """Checks a layer's `seed`, and returns it with a `SeedGenerator` (None unless `draws`)."""
     seed = None if seed is None else checks.integer("seed", seed, minimum=0)
     return seed, keras.random.SeedGenerator(seed) if draws else None
 
@@ -27,7 +27,7 @@ def draw_dropout(seed: Any, rate: float, shape: tuple[Tensor, ...]) -> Dropout |
 
 
 def read_seed(seed: Any) -> Tensor:
-    """An int32 scalar from an integer, or a new one from a `SeedGenerator` or from None."""
+    """Returns the seed as an int32 scalar. A `SeedGenerator` or None gives a new one each time."""
     if isinstance(seed, keras.random.SeedGenerator):
         return next_seed(seed)
     if seed is None:
@@ -48,5 +48,5 @@ def next_seed(generator: Any) -> Tensor:
 
 
 def fixed_seed(generator: Any, seed: Tensor) -> contextlib.AbstractContextManager[None]:
-    """For the body of a compiled loop, where a generator cannot advance."""
+    """Makes `next_seed(generator)` return `seed`, as a compiled loop cannot advance a generator."""
     return holding(FIXED, (generator, seed))

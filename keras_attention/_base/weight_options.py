@@ -30,22 +30,22 @@ class WeightOptions:
         }
 
     def of(self, kind: str) -> dict[str, Any]:
-        """The options of one "kernel" or "bias"."""
+        """The initializer, regularizer and constraint for one "kernel" or one "bias"."""
         options = {option: self._options[kind, option] for option in FAMILIES}
         if isinstance(options["initializer"], keras.initializers.Initializer):
-            # One instance repeats its draws, which would start queries and keys alike.
+            # A reused initializer repeats its draws, so query and key kernels would start equal.
             options["initializer"] = options["initializer"].clone()
         return options
 
     def add(self, layer: Any, name: str, shape: tuple[int, ...]) -> Any:
-        """Adds a weight to `layer`: a bias if so named, else a kernel."""
+        """Adds a weight to `layer`. It gets the bias options if named "bias", else the kernel's."""
         options = self.of("bias" if name == "bias" else "kernel")
         options["initializer"] = as_matrix(options["initializer"], shape, max(len(shape) - 1, 1))
         return layer.add_weight(shape=shape, name=name, **options)
 
 
 def as_matrix(initializer: Any, shape: tuple[int, ...], input_axes: int = 1) -> Any:
-    """`VarianceScaling` would take a rank-3 kernel for a convolution's, and get its fans wrong."""
+    """Initializes a kernel as a matrix, as `VarianceScaling` takes rank 3 for a convolution."""
     knows_its_axes = getattr(initializer, "input_axes", None) is not None
     if knows_its_axes or not isinstance(initializer, keras.initializers.VarianceScaling):
         return initializer
