@@ -13,10 +13,17 @@ from keras_attention._base.position_bias import PositionBias, hides_nothing
 
 @register
 class ALiBi(PositionBias):
-    """Attention with linear biases (Press, Smith and Lewis, 2022): -slope · |distance|.
+    """A position bias that lowers each score in proportion to the distance from query to key.
+
+        bias = -slope · |query position - key position|
+
+    This is attention with linear biases (Press, Smith and Lewis, 2022). Each head has the fixed
+    slope that the paper gives it, so nothing is trained. Pass an instance as the `position_bias` of
+    an attention layer.
 
     Args:
-        num_heads: The attention's. Each head has the paper's slope.
+        num_heads: The number of heads of the attention layer that uses this bias.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> ka.ALiBi(4).slopes.tolist()
@@ -29,7 +36,12 @@ class ALiBi(PositionBias):
 
     @property
     def slopes(self) -> np.ndarray:
-        """A geometric series down to 2⁻⁸. Heads past a power of two fall halfway between."""
+        """Each head's slope, as an array of shape (num_heads,).
+
+        If `num_heads` is a power of two, the slopes are a geometric series that ends at 2⁻⁸.
+        Otherwise the series is that of the next lower power of two. The remaining heads then get
+        slopes that lie half a step above its first terms.
+        """
         whole = 1 << self.num_heads.bit_length() - 1
         steps = np.concatenate([np.arange(whole) + 1, np.arange(self.num_heads - whole) + 0.5])
         return 2 ** (-8 * steps / whole)

@@ -16,22 +16,37 @@ from keras_attention._core.scores import Additive
 
 @register
 class BahdanauAttention(AttentionBase):
-    """Additive attention (Bahdanau, Cho and Bengio, 2014, appendix A.1.2).
+    """Additive attention, which scores each query and key with a small neural network.
 
         output = softmax(vᵀ tanh(query·W + key·U + b)) · value
 
-    Its weights are W (query width, units), U (key width, units), b (units,) and v (units,).
-    `AttentionRNN` puts it inside a recurrent decoder, as the paper does.
+    It is from Bahdanau, Cho and Bengio (2014, appendix A.1.2). To use it inside a recurrent
+    decoder, as the paper does, pass it to `AttentionRNN`. Call it as `layer(query, value)`;
+    `AttentionBase.call` describes the other arguments.
+
+    The layer's weights, in order, are W (query width, units), U (key width, units), b (units,) and
+    v (units,).
 
     Args:
-        units: The width of the tanh.
-        scale: `True` divides scores by the square root of `units`, `False` leaves them, a
-            positive number multiplies them, and `"learned"` trains the factor.
-        use_bias: Whether there is a b.
-        dropout: The share of weights that is dropped in training.
-        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
-        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
-        seed: Seeds dropout.
+        units: The width of the hidden layer, which is the tanh in the equation.
+        scale: How scores are scaled. `True` divides them by the square root of `units`, and `False`
+            leaves them unscaled. A positive number multiplies them. `"learned"` makes the factor a
+            trainable weight.
+        use_bias: Whether the layer has the bias b.
+        dropout: The fraction of the attention weights that is dropped in training.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
+            scaled scores.
+        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
+            so memory grows linearly with the length. `"auto"` chooses by the input's size.
+        kernel_initializer: The initializer of W, U and v.
+        bias_initializer: The initializer of b.
+        kernel_regularizer: The regularizer of W, U and v.
+        bias_regularizer: The regularizer of b.
+        kernel_constraint: The constraint on W, U and v.
+        bias_constraint: The constraint on b.
+        seed: The random seed for dropout.
+        **kwargs: `soft_cap`, `sliding_window` and `use_sinks`, which `AttentionBase` describes, and
+            standard layer arguments such as `name`.
 
     Examples:
         >>> state, memory = np.ones((2, 3)), np.ones((2, 7, 8))
@@ -94,7 +109,7 @@ class BahdanauAttention(AttentionBase):
 
     @computed_by(lambda layer: Additive(widen(layer.score_vector)))
     def score_heads(self, query: Tensor, key: Tensor) -> Tensor:
-        """vᵀ tanh(query + key), for each pair."""
+        """Returns vᵀ tanh(query + key) for every pair of a projected query and a projected key."""
         return Additive(widen(self.score_vector))(query, key)
 
     def compute_output_shape(

@@ -10,22 +10,32 @@ from keras_attention._base.layer import register
 
 @register
 class ScaledDotProductAttention(AttentionBase):
-    """Attention with no projections (Vaswani et al., 2017, section 3.2.1).
+    """Attention that scores queries and keys by their dot product, with no learned projections.
 
         output = softmax(query·keyᵀ / √width) · value
 
-    Inputs may have a heads axis, (batch, heads, length, width). Keys and values may then have fewer
-    heads, each shared by consecutive query heads. Padding masks stay (batch, length).
+    It is from Vaswani et al. (2017, section 3.2.1). Call it as `layer(query, value)`;
+    `AttentionBase.call` describes the other arguments. Queries and keys must have the same width.
+
+    The inputs may have a heads axis, (batch, heads, length, width). Keys and values may then have
+    fewer heads than the queries, and consecutive query heads share one. Padding masks keep the
+    shape (batch, length).
 
     Args:
-        scale: `True` divides scores by the square root of the key width, `False` leaves them, a
-            positive number multiplies them, and `"learned"` trains the factor.
-        dropout: The share of weights that is dropped in training.
-        soft_cap: If c, a scaled score s becomes c·tanh(s/c).
-        sliding_window: If w, a query reads keys at most w - 1 positions from its own.
-        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
-        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
-        seed: Seeds dropout.
+        scale: How scores are scaled. `True` divides them by the square root of the key width, and
+            `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
+            factor a trainable weight.
+        dropout: The fraction of the attention weights that is dropped in training.
+        soft_cap: A number c that bounds the scores: each scaled score s becomes c·tanh(s/c).
+        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
+            positions away from it.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
+            scaled scores.
+        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
+            so memory grows linearly with the length. `"auto"` chooses by the input's size.
+        seed: The random seed for dropout.
+        **kwargs: `use_sinks`, which `AttentionBase` describes, and standard layer arguments such as
+            `name`.
 
     Examples:
         >>> layer = ka.ScaledDotProductAttention()
@@ -64,8 +74,8 @@ class ScaledDotProductAttention(AttentionBase):
         key_width = (key_shape or value_shape)[-1]
         if query_shape[-1] != key_width:
             rule = (
-                f"have the width of the keys, {key_width}, for a dot product; project one of them "
-                "with `Dense`, or use `LuongAttention`"
+                f"have the width of the keys, {key_width}, for a dot product. Project the queries "
+                "or the keys with `Dense`, or use `LuongAttention`"
             )
             refuse_shape("query", rule, query_shape)
 

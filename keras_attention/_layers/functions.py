@@ -1,4 +1,4 @@
-"""`ka.ops.dot_product_attention`: Keras's function, on our kernels."""
+"""`ka.ops.dot_product_attention`: Keras's function, computed by this package's kernels."""
 
 from typing import Any
 
@@ -48,35 +48,47 @@ def dot_product_attention(
     dropout: float = 0.0,
     seed: Any = None,
 ) -> Tensor:
-    """softmax(scale · query·keyᵀ + bias) · value, in linear memory where that pays.
+    """Computes dot-product attention, using linear memory for long sequences.
 
-    It takes the arguments of `keras.ops.dot_product_attention`, and can take its place. Unlike
-    there, a query that may read nothing gets zeros, and whatever `mask` hides whole may hold NaN.
+        output = softmax(scale · query·keyᵀ + bias) · value
+
+    It takes the arguments of `keras.ops.dot_product_attention`, so you can use it in place of that
+    function. It treats masks differently in two ways:
+
+    - A query whose keys are all masked gets an output of zeros.
+    - Padding may hold NaN. That covers any key that `mask` hides from every query, and any query
+      from which `mask` hides every key.
 
     Args:
         query: (batch, queries, heads, width).
-        key: (batch, keys, heads, width). Keys and values may have fewer heads, each shared by
-            consecutive query heads.
+        key: (batch, keys, heads, width). Keys and values may have fewer heads than the queries;
+            consecutive query heads then share one.
         value: (batch, keys, heads, value width).
-        bias: Added to the scaled scores. It broadcasts to (batch, heads, queries, keys), and -inf
-            hides a key.
-        mask: True where a query may read a key. It broadcasts as `bias` does.
-        scale: Multiplies the scores; 1/√width by default.
-        is_causal: Whether a query reads only keys up to its own position.
-        flash_attention: `True` always takes the path in linear memory, and `False` never does.
-        attn_logits_soft_cap: If c, a scaled score s becomes c·tanh(s/c), before any bias is added.
-        sliding_window: If w, a query reads keys at most w - 1 positions from its own.
-        position_bias: A `PositionBias`, or a list of them. Your layer must hold them, so that
-            their weights are trained and saved.
-        segment_ids: Integers, (batch, length), or a pair of those for queries and for keys. A query
-            reads only keys of its own id.
-        sinks: (heads,). Each is a logit that joins its head's softmax and has no value.
-        dropout: The share of weights that is dropped. It applies whenever it is above 0, so pass 0
-            outside training.
-        seed: For dropout: a `keras.random.SeedGenerator`, or an integer, whose draws repeat.
+        bias: Floats that are added to the scaled scores. The shape must broadcast to
+            (batch, heads, queries, keys). A bias of -inf hides a key.
+        mask: True where a query may attend to a key. The shape must broadcast to
+            (batch, heads, queries, keys).
+        scale: The factor that multiplies the scores. The default is 1/√width.
+        is_causal: Whether to hide the keys that come after each query's position.
+        flash_attention: `True` computes the scores in parts, so memory grows linearly with the
+            length. `False` builds the whole matrix of scores. `None` chooses by the input's size.
+        attn_logits_soft_cap: A number c that bounds the scores: each scaled score s becomes
+            c·tanh(s/c), before any bias is added.
+        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
+            positions away from it.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Keep each in an
+            attribute of your layer, so that Keras trains and saves its weights.
+        segment_ids: For packed sequences: integers of shape (batch, length). A query attends only
+            to keys with the same id. For cross-attention, pass the pair `(query_ids, key_ids)`.
+        sinks: The logits of attention sinks, (heads,). Each takes part in its head's softmax but
+            has no value.
+        dropout: The fraction of the attention weights that is dropped. The function has no
+            `training` argument, so pass 0 outside training.
+        seed: The random seed for dropout: a `keras.random.SeedGenerator` or an integer. An integer
+            drops the same weights in every call.
 
     Returns:
-        (batch, queries, heads, value width).
+        The output, (batch, queries, heads, value width).
 
     Examples:
         >>> x = np.ones((2, 5, 4, 8), "float32")
@@ -145,12 +157,15 @@ def dot_product_attention(
 
 
 def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> str:
-    """Returns the dtype to compute in."""
+    """Checks the three inputs' shapes, and returns the dtype to compute in."""
     inputs.check_split_in_heads(query=query, key=key, value=value)
     inputs.check_batch("key", key.shape, "query", query.shape)
     inputs.check_keys_match(tuple(value.shape), tuple(key.shape))
     if key.shape[3] != query.shape[3] or query.shape[2] % key.shape[2]:
-        rule = f"have the width of `query`, {tuple(query.shape)}, and heads that divide its heads"
+        rule = (
+            f"have the width of `query`, {tuple(query.shape)}, and heads that divide the query's "
+            "heads evenly"
+        )
         checks.refuse_shape("key", rule, key.shape)
     return inputs.common_dtype(query, key, value)
 
@@ -160,7 +175,7 @@ def check_pairwise(name: str, x: Any, scores: tuple[Any, ...]) -> Tensor | None:
         return None
     x = as_tensor(x)
     if name == "mask" and is_floating(x):
-        rule = "be boolean. Compare yours (`mask > 0`), or pass it as `bias` if it is to be added"
+        rule = "be boolean. Pass `mask > 0`, or pass it as `bias` to add it to the scores"
         checks.refuse(name, rule, dtype_of(x))
     if name == "bias" and not is_floating(x):
         checks.refuse(name, "be floating-point. Pass a mask as `mask`", dtype_of(x))
@@ -175,9 +190,12 @@ def with_rank_4(x: Tensor) -> Tensor:
 
 
 def without_hidden(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> list[Tensor]:
-    """Zeros for the queries that read nothing and the keys that nothing reads, which may be NaN."""
+    """Zeroes the queries, keys and values that `mask` hides completely, as they may hold NaN."""
     reads, is_read = ops.any(mask, 3, keepdims=True), ops.expand_dims(ops.any(mask, 2), 3)
-    if is_read.shape[1] not in (1, key.shape[1]):  # by any of the heads that share it
+    if is_read.shape[1] not in (
+        1,
+        key.shape[1],
+    ):  # a key is read if any of its query heads reads it
         batch, _, keys, _ = ops.shape(is_read)
         is_read = ops.broadcast_to(is_read, (batch, query.shape[1], keys, 1))
         is_read = ops.any(ops.reshape(is_read, (batch, key.shape[1], -1, keys, 1)), axis=2)

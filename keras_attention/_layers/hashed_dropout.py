@@ -12,13 +12,15 @@ from keras_attention._base.seeds import draw_dropout, read_seed_option
 
 @register
 class HashedDropout(Layer):
-    """Dropout that is cheap under XLA on a CPU, where drawing random numbers is slow.
+    """A replacement for `keras.layers.Dropout` that is faster under XLA on a CPU.
 
-    Its draws are a hash of the seed and each element's position.
+    XLA's random number generator is slow on a CPU. This layer avoids it: a hash of the seed and of
+    each element's position decides whether that element is dropped.
 
     Args:
-        rate: The share of the input that is dropped in training.
-        seed: Seeds the draws.
+        rate: The fraction of the input that is dropped in training.
+        seed: The random seed.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> dropped = ka.HashedDropout(0.5)(np.ones((4, 64)), training=True)
@@ -32,7 +34,15 @@ class HashedDropout(Layer):
         self.seed, self.seed_generator = read_seed_option(seed, draws=self.rate > 0)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        """In training, zeroes a share of the inputs, and scales up the rest."""
+        """Drops random elements in training, and divides the others by 1 - `rate`.
+
+        Args:
+            inputs: A tensor of any shape.
+            training: Whether to apply dropout. Otherwise the values pass through unchanged.
+
+        Returns:
+            A tensor with the shape of `inputs`.
+        """
         inputs = ops.cast(inputs, self.compute_dtype)
         dropout = draw_dropout(self.seed_generator, self.rate if training else 0, ops.shape(inputs))
         return inputs if dropout is None else dropout(inputs)

@@ -27,37 +27,56 @@ from keras_attention._layers.rotary import Rotary, read_rotary
 @register
 @with_policies_of(projections_by_name)
 class LatentAttention(AttentionBase):
-    """Multi-head attention whose cache holds one short vector a position (DeepSeek-AI, 2024).
+    """Multi-head attention that caches one short vector for each position, to save memory.
 
         latent, shared = rms_norm(value·L), rotary(value·R)
         keyᵢ, valueᵢ = [latent·Kᵢ, shared], latent·Vᵢ
         output = Σ softmax(queryᵢ·keyᵢᵀ / √(key_dim + rotary_dim)) · valueᵢ · Oᵢ
 
-    A whole call expands the latent as above. A step leaves it as it is, and multiplies the query
-    by Kᵢ and the mix by Vᵢ instead. Keys and values come from one input, so a call takes no `key`.
+    This is the multi-head latent attention of DeepSeek-V2 (DeepSeek-AI, 2024). The keys and values
+    of every head i are computed from one latent vector. The cache holds only that vector and the
+    shared rotary key, which is `latent_dim + rotary_dim` numbers for each position.
 
-    No projection has a bias. Each takes LoRA: `query_latent_dense`, `query_dense`, `latent_dense`
-    (L and R), `key_dense`, `value_dense` and `output_dense`. `quantize` leaves `key_dense` and
-    `value_dense` in floating point, since a step reads their kernels.
+    Call it as `layer(query, value)`. It takes no `key`; `AttentionBase.call` describes the other
+    arguments. A call expands the latent into keys and values, as in the equation. `step` and
+    `attend` get the same result without expanding it: they apply Kᵢ to the query, and Vᵢ to the
+    weighted sum of the latents.
+
+    The projections are the sublayers `query_latent_dense`, `query_dense`, `latent_dense` (L and R),
+    `key_dense`, `value_dense` and `output_dense`. They have no biases, and all support LoRA.
+    `quantize` leaves `key_dense` and `value_dense` in floating point, because `step` uses their
+    kernels directly.
 
     Args:
         num_heads: The number of heads.
-        key_dim: The width of the part of each head's queries and keys that is not turned.
-        value_dim: The width of each head's values; `key_dim` by default.
-        latent_dim: The width of the latent.
-        rotary_dim: The width of the part that is turned. All heads share that part of the key.
-        query_latent_dim: If given, queries pass through a normalized latent of this width too.
-        rotary: A `Rotary`. By default it is DeepSeek's, `Rotary(interleaved=True)`.
-        output_shape: The output's width, or its last axes; the query's width by default.
-        scale: `True` divides scores by √(`key_dim` + `rotary_dim`), `False` leaves them, a
-            positive number multiplies them, and `"learned"` trains the factor.
-        dropout: The share of weights that is dropped in training.
-        use_sinks: Gives each head a learned logit that joins the softmax and has no value.
-        soft_cap: If c, a scaled score s becomes c·tanh(s/c).
-        sliding_window: If w, a query reads keys at most w - 1 positions from its own.
-        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
-        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
-        seed: Seeds dropout.
+        key_dim: The width of the part of each head's queries and keys that is not rotated.
+        value_dim: The width of each head's values. The default is `key_dim`.
+        latent_dim: The width of the latent vector.
+        rotary_dim: The width of the part of the queries and keys that rotary embedding rotates. It
+            must be even. All heads share this part of the key.
+        query_latent_dim: If given, the query is first projected to this width and normalized.
+        rotary: The `Rotary` that rotates queries and keys. The default is DeepSeek's,
+            `Rotary(interleaved=True)`.
+        output_shape: The width of the output, or a tuple that gives its last axes. The default is
+            the query's width.
+        scale: How scores are scaled. `True` divides them by √(`key_dim` + `rotary_dim`), and
+            `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
+            factor a trainable weight.
+        dropout: The fraction of the attention weights that is dropped in training.
+        use_sinks: Whether each head gets an attention sink: a learned logit that takes part in the
+            softmax but has no value. A query's weights then sum to less than 1.
+        soft_cap: A number c that bounds the scores: each scaled score s becomes c·tanh(s/c).
+        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
+            positions away from it.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
+            scaled scores.
+        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
+            so memory grows linearly with the length. `"auto"` chooses by the input's size.
+        kernel_initializer: The initializer of the projections' kernels.
+        kernel_regularizer: The regularizer of the projections' kernels.
+        kernel_constraint: The constraint on the projections' kernels.
+        seed: The random seed for dropout.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> layer, x = ka.LatentAttention(4, 16, latent_dim=24, rotary_dim=8), np.ones((2, 5, 64))
@@ -109,7 +128,7 @@ class LatentAttention(AttentionBase):
         self.latent_dim = checks.integer("latent_dim", latent_dim)
         self.rotary_dim = checks.integer("rotary_dim", rotary_dim)
         if self.rotary_dim % 2:
-            rule = "be even, as rotary positions turn pairs of features"
+            rule = "be even, because rotary embedding rotates pairs of features"
             checks.refuse("rotary_dim", rule, rotary_dim)
         self.query_latent_dim = checks.optional_integer("query_latent_dim", query_latent_dim)
         rotary = Rotary(interleaved=True) if rotary is None else rotary
@@ -155,7 +174,7 @@ class LatentAttention(AttentionBase):
     def project_memory(self, key: Tensor, value: Tensor, positions: Tensor) -> tuple[Tensor, None]:
         if key is not value:
             raise ValueError(
-                "`LatentAttention` makes its keys and its values from one latent of `value`, so it "
+                "`LatentAttention` computes both its keys and its values from `value`, so it "
                 "takes no `key`. Call it as `layer(query, value)`."
             )
         both = one_head(ops.cast(self.latent_dense(value), self.compute_dtype))
@@ -166,7 +185,7 @@ class LatentAttention(AttentionBase):
     def attend_heads(
         self, attend: Any, query: Tensor, key: Tensor, value: None
     ) -> tuple[Tensor, Tensor | None]:
-        if attend.is_whole_call:  # many queries share the cost of narrower keys and values
+        if attend.is_whole_call:  # with many queries, expanding the latent once is cheaper
             latent, shared = ops.split(key, [self.latent_dim], axis=3)
             keys, values = (
                 self._to_heads(dense, ops.squeeze(latent, 1))
@@ -184,7 +203,7 @@ class LatentAttention(AttentionBase):
         return self.output_dense(swap_heads_and_length(mix))
 
     def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
-        """To (batch, heads, length, width). A projection may have a dtype policy of its own."""
+        """Projects to (batch, heads, length, width). It casts, as `dense` may use another dtype."""
         return swap_heads_and_length(ops.cast(dense(x), self.compute_dtype))
 
     def compute_output_shape(
@@ -212,7 +231,7 @@ class LatentAttention(AttentionBase):
 
 
 class Expansion(Projection):
-    """From the latent to each head. It is never quantized, so that a step equals a whole call."""
+    """Projects the latent to each head. It is never quantized, so that `step` equals `call`."""
 
     @property
     def quantization_mode(self) -> None:

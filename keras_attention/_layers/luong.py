@@ -13,20 +13,31 @@ from keras_attention._core.heads import one_head
 
 @register
 class LuongAttention(AttentionBase):
-    """Attention with the "general" score of Luong, Pham and Manning (2015, section 3.1).
+    """Multiplicative attention, which scores queries and keys through one learned matrix.
 
         output = softmax(query·W·keyᵀ) · value
 
-    Its one weight is W (query width, key width). The paper's "dot" score is
-    `ScaledDotProductAttention(scale=False)`.
+    This is the "general" score of Luong, Pham and Manning (2015, section 3.1). For the paper's
+    "dot" score, use `ScaledDotProductAttention(scale=False)`. Call the layer as
+    `layer(query, value)`; `AttentionBase.call` describes the other arguments.
+
+    W has the shape (query width, key width), so queries and keys may have different widths.
 
     Args:
-        scale: `True` divides scores by the square root of the key width, `False` leaves them, a
-            positive number multiplies them, and `"learned"` trains the factor.
-        dropout: The share of weights that is dropped in training.
-        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
-        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
-        seed: Seeds dropout.
+        scale: How scores are scaled. `True` divides them by the square root of the key width, and
+            `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
+            factor a trainable weight.
+        dropout: The fraction of the attention weights that is dropped in training.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
+            scaled scores.
+        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
+            so memory grows linearly with the length. `"auto"` chooses by the input's size.
+        kernel_initializer: The initializer of W.
+        kernel_regularizer: The regularizer of W.
+        kernel_constraint: The constraint on W.
+        seed: The random seed for dropout.
+        **kwargs: `soft_cap`, `sliding_window` and `use_sinks`, which `AttentionBase` describes, and
+            standard layer arguments such as `name`.
 
     Examples:
         >>> tuple(ka.LuongAttention()(np.ones((2, 5, 3)), np.ones((2, 7, 8))).shape)
@@ -70,6 +81,6 @@ class LuongAttention(AttentionBase):
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), **self._options.get_config()}
-        if self.implementation == "plain":  # which a subclass need not take
+        if self.implementation == "plain":  # a subclass's constructor may not accept it
             del config["implementation"]
         return config

@@ -23,17 +23,28 @@ from keras_attention._hooks.tap import tappable
 
 @register
 class AttentionPooling(Layer):
-    """A weighted average over steps (Yang et al., 2016, section 2.2).
+    """Pools a sequence into one vector, by a weighted average with learned attention weights.
 
         output = softmax(vᵀ tanh(inputs·U + b)) · inputs
 
-    It takes (batch, steps, width), or a grid such as (batch, rows, columns, width), to
-    (batch, width). Its weights are U (width, units), b (units,) and v (units,).
+    It is from Yang et al. (2016, section 2.2). Use it where you would use global average pooling.
+    The input is (batch, steps, width), or a grid such as (batch, rows, columns, width). The output
+    is (batch, width).
+
+    The layer's weights, in order, are U (width, units), b (units,) and v (units,).
 
     Args:
-        units: The width of the tanh; the input's width by default.
-        dropout: The share of weights that is dropped in training.
-        seed: Seeds dropout.
+        units: The width of the hidden layer, which is the tanh in the equation. The default is the
+            input's width.
+        dropout: The fraction of the attention weights that is dropped in training.
+        kernel_initializer: The initializer of U and v.
+        bias_initializer: The initializer of b.
+        kernel_regularizer: The regularizer of U and v.
+        bias_regularizer: The regularizer of b.
+        kernel_constraint: The constraint on U and v.
+        bias_constraint: The constraint on b.
+        seed: The random seed for dropout.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> layer = ka.AttentionPooling()
@@ -81,7 +92,20 @@ class AttentionPooling(Layer):
         return_attention_scores: bool = False,
         training: bool | None = None,
     ) -> Any:
-        """Pools `inputs`, where `mask` is True. The weights have the shape of a mask."""
+        """Pools each example into one vector.
+
+        Args:
+            inputs: (batch, steps, width), or a grid such as (batch, rows, columns, width).
+            mask: False at padding. It has the shape of `inputs` without the last axis. The default
+                is the Keras mask of `inputs`.
+            return_attention_scores: Whether to return the attention weights too.
+            training: Whether to apply dropout.
+
+        Returns:
+            The output, (batch, width). With `return_attention_scores=True`, the pair
+                `(output, weights)`. The attention weights have the shape of `inputs` without the
+                last axis.
+        """
         self._check_call(inputs, mask)
         x, mask = arguments.read_sequence(inputs, mask, self.compute_dtype)
         batch, *grid, width = ops.shape(x)

@@ -13,16 +13,24 @@ from keras_attention._base.position_bias import PositionBias, hides_nothing
 
 @register
 class RelativeBias(PositionBias):
-    """T5's bias (Raffel et al., 2020): each head learns one number for each bucket of distances.
+    """A position bias that each head learns for each range of distances from query to key.
 
-    Half of a direction's buckets hold one distance each, and the others grow geometrically. Its
-    one weight is (buckets, heads), and starts at zero.
+        bias = table[bucket(key position - query position), head]
+
+    This is the relative position bias of T5 (Raffel et al., 2020). Distances are grouped into
+    buckets. In each direction, half of the buckets hold one short distance each. The other half
+    hold ranges that grow geometrically.
+
+    Pass an instance as the `position_bias` of one or more attention layers. Its only weight,
+    `table`, has the shape (num_buckets, num_heads) and starts at zero.
 
     Args:
-        num_heads: The attention's.
-        num_buckets: For both directions together.
-        max_distance: From here on, all distances share a bucket.
-        bidirectional: Whether later keys have buckets of their own. T5's decoder has none.
+        num_heads: The number of heads of the attention layers that use this bias.
+        num_buckets: The total number of buckets. If `bidirectional`, each direction gets half.
+        max_distance: Distances of this size or more all share their direction's last bucket.
+        bidirectional: Whether keys after the query have buckets of their own. Pass `False` for
+            causal attention, as in T5's decoder.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> shared, x = ka.RelativeBias(4), np.ones((2, 5, 8))
@@ -52,7 +60,7 @@ class RelativeBias(PositionBias):
         self.built = True
 
     def _buckets(self) -> np.ndarray:
-        """For each key position less the query's, from -`max_distance` to `max_distance`."""
+        """The bucket of each offset of key from query, from -`max_distance` to `max_distance`."""
         count = self.num_buckets // (1 + self.bidirectional)
         exact, distance = count // 2, np.arange(self.max_distance + 1)
         growth = np.log(np.maximum(distance, exact) / exact) / np.log(self.max_distance / exact)

@@ -30,19 +30,29 @@ IN_ANY_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 @register
 class Rotary:
-    """Rotary positions (Su et al., 2021), for the `rotary` argument of `MultiHeadAttention`.
+    """Rotary position embedding (RoPE), which rotates queries and keys by their positions.
 
-    Pair i of a head's queries and keys is turned by position / base^(2i / width).
+        angle of pair i = position / base^(2i / width)
+
+    It is from Su et al. (2021). The features of each head are grouped in pairs, and each pair is
+    rotated by its angle. A score then depends on how far apart the query and the key are.
+
+    Pass an instance as the `rotary` argument of `MultiHeadAttention` or `LatentAttention`. It is
+    not a layer, and has no weights.
 
     Args:
-        base: Sets the slowest frequency.
-        width: How many of a head's first features are turned; all by default.
-        interleaved: Pairs feature 2i with 2i + 1, as GPT-J does, and not i with i + `width`/2.
-        scaling: Hugging Face's `rope_parameters`, of the `rope_type` `"linear"`, `"llama3"` or
-            `"yarn"`. Its `rope_theta`, `partial_rotary_factor` and `mrope_section` stand for
-            `base`, `width` and `sections`.
-        sections: For `positions` with several axes, how many pairs each axis turns, from the
-            quickest pair on, as in Qwen2-VL. They add up to `width`/2.
+        base: The base in the equation. A larger base makes the later pairs rotate more slowly.
+        width: How many features of each head are rotated, starting from the first. It must be even.
+            By default, all are rotated.
+        interleaved: How features are paired. `True` pairs feature 2i with 2i + 1, as GPT-J does.
+            `False` pairs feature i with i + `width`/2.
+        scaling: A dict that rescales the frequencies for longer sequences, in the format of Hugging
+            Face's `rope_parameters`. Its `rope_type` may be `"default"`, `"linear"`, `"llama3"` or
+            `"yarn"`. Its keys `rope_theta`, `partial_rotary_factor` and `mrope_section` set `base`,
+            `width` and `sections`.
+        sections: For positions with several axes, such as row and column: the number of pairs that
+            each axis rotates. The first axis gets the fastest pairs, as in Qwen2-VL. The numbers
+            must add up to `width`/2.
 
     Examples:
         >>> rotary = ka.Rotary(width=4, scaling={"rope_type": "linear", "factor": 2.0})
@@ -69,18 +79,27 @@ class Rotary:
         self.scaling = None if scaling is None else dict(scaling)
         if theta := self._settings.get("rope_theta"):
             if self.base not in (theta, DEFAULT_BASE):
-                checks.refuse("base", f"be left out, as `scaling` has `rope_theta` {theta}", base)
+                checks.refuse(
+                    "base", f"be left out, as `scaling` sets `rope_theta` to {theta}", base
+                )
             self.base = float(theta)
         self._sections = read_sections(sections, self._settings.get("mrope_section"))
         if self._sections:
             self.sections = self._sections
 
     def frequencies(self, key_dim: int) -> np.ndarray:
-        """Each pair's angle for one position, in a head of this width."""
+        """Computes the frequency of each pair of features, with any `scaling` applied.
+
+        Args:
+            key_dim: The width of a head.
+
+        Returns:
+            A NumPy array with one frequency for each rotated pair, in radians per position.
+        """
         width, settings = self._width_in(key_dim), self._settings
         pairs = np.arange(width // 2)
         plain = self.base ** (-2 * pairs / width)
-        slowed: Any = 1.0  # how far each pair follows `factor`: quick ones may keep their pace
+        slowed: Any = 1.0  # for each pair, 1 divides its frequency by `factor` and 0 keeps it
         if self._kind == "llama3":
             turns = settings[TRAINED_LENGTH] * plain / (2 * np.pi)
             slowed = 1 - ramp(turns, settings["low_freq_factor"], settings["high_freq_factor"])
@@ -94,7 +113,16 @@ class Rotary:
         return plain * (1 - slowed + slowed / settings.get("factor", 1))
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Turns (batch, heads, length, width) by int32 positions, (batch or 1, 1, length, axes)."""
+        """Rotates queries or keys by their positions.
+
+        Args:
+            x: The queries or the keys, (batch, heads, length, width).
+            positions: int32, of shape (batch or 1, 1, length, axes). The last axis has size 1, or
+                one entry for each of the `sections`.
+
+        Returns:
+            The rotated tensor, with the shape and the dtype of `x`.
+        """
         axes = positions.shape[-1]
         if axes not in (1, None):  # a single axis serves every section
             if axes != len(self._sections or ()):
@@ -105,7 +133,7 @@ class Rotary:
         return rotate(x, positions, self.frequencies(x.shape[-1]), self.interleaved, self._gain())
 
     def _gain(self) -> float:
-        """YaRN also lengthens what it turns, to keep the weights sharp."""
+        """The factor by which YaRN multiplies the rotated features, to keep attention sharp."""
         settings = self._settings
         if self._kind != "yarn":
             return 1.0
@@ -123,27 +151,33 @@ class Rotary:
             checks.refuse("width", rule, self.width)
         if width % 2 or not 0 < width <= key_dim:
             name = "key_dim" if width == key_dim else "width"
-            rule = "be even, as rotary positions turn pairs of features"
+            rule = "be even, because rotary embedding rotates pairs of features"
             checks.refuse(name, rule + f", and at most {key_dim}" * (name == "width"), width)
         if self._sections and sum(self._sections) != width // 2:
-            checks.refuse("sections", f"add up to the {width // 2} pairs that turn", self._sections)
+            checks.refuse(
+                "sections", f"add up to the {width // 2} pairs that are rotated", self._sections
+            )
         return width
 
     def get_config(self) -> dict[str, Any]:
+        """Returns the constructor's arguments as a dict, which the attention layer saves."""
         config = {name: getattr(self, name) for name in ("base", "width", "interleaved", "scaling")}
         return {**config, "sections": self._sections} if self._sections else config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Rotary":
+        """Creates a `Rotary` from the dict that `get_config` returned."""
         return cls(**config)
 
 
 def read_rotary(rotary: Any, base: float | None, key_dim: int) -> Rotary | None:
-    """A layer's `rotary` and `rotary_base` arguments."""
+    """Turns a layer's `rotary` and `rotary_base` arguments into one `Rotary`, or None."""
     if rotary is None and base is None:
         return None
     if rotary is not None and base is not None:
-        checks.refuse("rotary_base", "be left out, as `rotary` has a base", base)
+        checks.refuse(
+            "rotary_base", "be left out if you pass `rotary`, which has its own base", base
+        )
     if isinstance(rotary, dict) and "class_name" in rotary:
         rotary = keras.saving.deserialize_keras_object(rotary)
     rotary = rotary if base is None else Rotary(base)
@@ -162,7 +196,9 @@ def read_sections(given: Any, in_scaling: Any) -> tuple[int, ...] | None:
     if sections is None:
         return None
     if not isinstance(sections, Sequence) or not sections:
-        checks.refuse("sections", "be a number of pairs for each axis, as (16, 24, 24)", sections)
+        checks.refuse(
+            "sections", "give a number of pairs for each axis, such as (16, 24, 24)", sections
+        )
     if in_scaling is not None and list(in_scaling) != list(sections):
         checks.refuse("sections", f"be left out, as `mrope_section` is {in_scaling}", given)
     return tuple(checks.integer("sections", pairs) for pairs in sections)
@@ -177,7 +213,9 @@ def read_scaling(scaling: Any) -> tuple[str, dict[str, Any]]:
     if scaling is None:
         return "default", {}
     if not isinstance(scaling, Mapping):
-        checks.refuse("scaling", 'be a dict, as {"rope_type": "linear", "factor": 2.0}', scaling)
+        checks.refuse(
+            "scaling", 'be a dict, such as {"rope_type": "linear", "factor": 2.0}', scaling
+        )
     settings = {name: x for name, x in scaling.items() if x is not None}
     kind = settings.pop("rope_type", settings.pop("type", None))  # `type` is its older name
     needed, optional = SCALINGS[checks.choice("rope_type", kind, tuple(SCALINGS))]

@@ -10,17 +10,17 @@ from keras_attention._core.linear.attention import by_position
 def convolve(
     x: Tensor, earlier: Tensor, kernel: Tensor, starts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Mixes each feature over the last few positions. Returns that, and the next `earlier`.
+    """Convolves each feature over the last few positions. Returns that, and the next `earlier`.
 
     Args:
         x: (batch, length, heads, width).
         earlier: The size - 1 positions before x.
         kernel: (size, heads, width). Its last row multiplies the present position.
-        starts: (batch, length), True where a document begins. None reads the one before it.
+        starts: (batch, length), True where a document begins. No document reads an earlier one.
     """
     joined, kernel = ops.concatenate([earlier, x], axis=1), ops.cast(kernel, dtype_of(x))
     last = ops.reshape(joined[:, 1 - kernel.shape[0] :], dynamic_shape(earlier))
-    # XLA fuses the shifts. Without it they take many passes, and the backend's convolution one.
+    # XLA fuses the shifted products. Without XLA, the backend's convolution takes fewer passes.
     if starts is not None or is_for_xla() or x.shape[1] in (0, 1):
         return by_shifts(joined, kernel, starts), last
     batch, length, heads, width = dynamic_shape(joined)

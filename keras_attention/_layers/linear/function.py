@@ -33,33 +33,42 @@ def linear_attention(
     mask: Tensor | None = None,
     segment_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Causal attention through a state of fixed size. Each head's state S goes, at each position:
+    """Computes causal linear attention, which sums up the past in a state of fixed size.
+
+    Each head has a state matrix S. At each position, with query q, key k and value v:
 
         S ← exp(log_decay) · S
         S ← S + β · k (v - Sᵀk)ᵀ        without `delta_rule`, S ← S + β · k vᵀ
         output = scale · Sᵀq
 
-    Time and memory are linear in the length.
+    Time and memory grow linearly with the length. With a decay and the delta rule, this is the
+    recurrence of Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024). The `LinearAttention` layer
+    adds the projections around it.
 
     Args:
         query: (batch, length, heads, key width). Queries and keys may have fewer heads than the
-            values, each shared by consecutive value heads.
-        key: Shaped as `query` is. The delta rule is stable while β·|k|² is between 0 and 2, so
-            give it keys of length 1.
+            values; consecutive value heads then share one.
+        key: A tensor with the shape of `query`. For the delta rule, normalize the keys to length 1:
+            the rule is stable only while β·|k|² is between 0 and 2.
         value: (batch, length, heads, value width).
-        log_decay: At most 0. It is (batch, length, heads), or (batch, length, heads, key width)
-            to let each row of S fade at its own pace. By default nothing fades.
-        beta: How strongly each position writes, (batch, length, heads); 1 by default.
-        delta_rule: Whether a write replaces what S holds under its key, or only adds to it.
-        scale: Multiplies the output; 1/√(key width) by default.
-        state: S before the first position, (batch, heads, key width, value width); zeros by
-            default. Pass the last call's to go on with a sequence.
-        mask: (batch, length), True at real positions. The others may hold NaN. They leave S as it
-            is, and get an output of zeros.
-        segment_ids: Integers, (batch, length). S starts from zeros wherever the id changes.
+        log_decay: The logarithm of the fraction of S that is kept at each position. It must be at
+            most 0. Its shape is (batch, length, heads), or (batch, length, heads, key width) to
+            give each row of S its own decay. By default, S does not decay.
+        beta: β, the strength with which each position writes to S. Its shape is
+            (batch, length, heads). The default is 1.
+        delta_rule: Whether a write replaces the value that S holds for its key. Otherwise the write
+            is added to that value.
+        scale: The factor that multiplies the output. The default is 1/√(key width).
+        state: S before the first position, (batch, heads, key width, value width). The default is
+            zeros. To continue a sequence, pass the state that the previous call returned.
+        mask: (batch, length), False at padding. A padded position leaves S unchanged and gets an
+            output of zeros. Its inputs may hold NaN.
+        segment_ids: For packed sequences: integers of shape (batch, length). S is reset to zeros
+            wherever the id changes.
 
     Returns:
-        The output, shaped as `value` is, and the last state, which is float32 or wider.
+        The pair `(output, state)`. The output has the shape of `value`. The state is S after the
+            last position, in float32 or wider.
 
     Examples:
         >>> x = np.ones((1, 3, 1, 1), "float32")
@@ -97,7 +106,7 @@ def linear_attention(
     starts = None if segment_ids is None else document_starts(segment_ids, mask, batch, length)
     terms = as_terms(given, mask, starts)
     if log_decay is not None:
-        message = "`log_decay` must be at most 0. It is the logarithm of the share that is kept."
+        message = "`log_decay` must be at most 0: it is the log of the fraction of the state kept."
         fades = ops.logical_not(ops.any(ops.greater(terms.log_decay, 0)))
         terms = terms._replace(log_decay=require(fades, message, then=terms.log_decay))
     output, state = mix(terms, None if state is None else ops.cast(state, wide), delta_rule)

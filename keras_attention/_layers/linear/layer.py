@@ -37,38 +37,49 @@ from keras_attention._hooks.tap import tappable
 from keras_attention._layers.linear.convolution import convolve
 
 Cache = tuple[Tensor, ...]  # the state, then the last queries, keys and values before convolution
-FIRST_SPANS = (1000, 10)  # the positions that the first head, and the last, remember at the start
+FIRST_SPANS = (1000, 10)  # how far back the first and the last head remember before training
 
 
 @register
 @with_policies_of(projections_by_name)
 class LinearAttention(Layer):
-    """Causal self-attention through a state of fixed size, in place of a cache that grows.
+    """Causal self-attention whose time and memory grow linearly with the sequence's length.
 
-    By default it is Gated DeltaNet (Yang, Kautz and Hatamizadeh, 2024). For each head:
+    Each head sums up the past in a state matrix of fixed size, so the cache does not grow during
+    generation. With the default arguments, the layer is Gated DeltaNet
+    (Yang, Kautz and Hatamizadeh, 2024). Each head computes:
 
         q, k, v = silu(convolution(projections of x)), with q and k scaled to length 1
-        log_decay = -exp(log_rate) · softplus(x·A + decay_bias),  β = sigmoid(x·B)
+        log_decay = -exp(log_rate) · softplus(x·D + decay_bias),  β = sigmoid(x·B)
         head = rms_norm(ka.ops.linear_attention(q, k, v, …)) · silu(x·G)
         output = Σ headᵢ·Oᵢ
 
-    No projection has a bias. Each takes LoRA and `quantize`: `query_dense`, `key_dense`,
-    `value_dense`, `decay_dense`, `beta_dense`, `gate_dense` and `output_dense`.
+    Call it on a single sequence, as `layer(x)`.
+
+    The projections are the sublayers `query_dense`, `key_dense`, `value_dense`, `decay_dense` (D),
+    `beta_dense` (B), `gate_dense` (G) and `output_dense` (O). They have no biases, and all support
+    LoRA and `quantize`.
 
     Args:
         num_heads: The number of value heads. Each has a state of `key_dim` × `value_dim` numbers.
         key_dim: The width of each head's queries and keys.
-        value_dim: The width of each head's values; `key_dim` by default.
-        decay: `"head"` fades a head's whole state at one pace, `"channel"` each key feature at its
-            own, and `None` forgets nothing.
-        delta_rule: Whether a write replaces what the state holds under its key. Without it, writes
-            add up, and β is 1.
-        conv_size: How many positions the convolution spans, or `None` for no convolution.
-        num_key_heads: Fewer query and key heads, each shared by consecutive value heads.
-        use_gate: Whether silu(x·G) multiplies each head.
-        scale: `True` divides queries by the square root of `key_dim`, `False` leaves them, and a
-            positive number multiplies them.
-        output_shape: The output's width, or its last axes; the input's width by default.
+        value_dim: The width of each head's values. The default is `key_dim`.
+        decay: How the state forgets. `"head"` gives each head one decay rate, and `"channel"` gives
+            each key feature its own. With `None`, the state does not decay.
+        delta_rule: Whether a write replaces the value that the state holds for its key. Otherwise
+            the write is added to that value, and β is 1.
+        conv_size: The kernel size of the causal convolution, or `None` for no convolution.
+        num_key_heads: The number of query and key heads, which must divide `num_heads`. Consecutive
+            value heads share one. The default is `num_heads`.
+        use_gate: Whether the gate silu(x·G) multiplies each head's output.
+        scale: How the normalized queries are scaled. `True` divides them by the square root of
+            `key_dim`, and `False` leaves them unscaled. A positive number multiplies them.
+        output_shape: The width of the output, or a tuple that gives its last axes. The default is
+            the input's width.
+        kernel_initializer: The initializer of the projections' kernels.
+        kernel_regularizer: The regularizer of the projections' kernels.
+        kernel_constraint: The constraint on the projections' kernels.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> layer, x = ka.LinearAttention(num_heads=4, key_dim=16), np.ones((2, 5, 64))
@@ -169,16 +180,21 @@ class LinearAttention(Layer):
         segment_ids: Tensor | None = None,
         return_attention_scores: bool = False,
     ) -> Any:
-        """Each position reads those up to its own.
+        """Computes the output at each position from that position and the earlier ones.
 
         Args:
             x: (batch, length, width).
-            mask: (batch, length), True at real positions; by default the Keras mask of `x`.
-                Padding leaves the state as it is, and gets an output of zeros.
-            segment_ids: Integers, (batch, length). A new document begins wherever the id changes.
-            return_attention_scores: Whether the weights follow the output. They are the matrix A,
-                (batch, heads, length, length), for which a head's mix is A · values. They may be
-                negative, and a row need not sum to 1.
+            mask: (batch, length), False at padding. The default is the Keras mask of `x`. A padded
+                position leaves the state unchanged and gets an output of zeros.
+            segment_ids: For packed sequences: integers of shape (batch, length). The state and the
+                convolution restart wherever the id changes.
+            return_attention_scores: Whether to return the attention weights too.
+
+        Returns:
+            The output, (batch, length, width). With `return_attention_scores=True`, the pair
+                `(output, weights)`. The weights are (batch, heads, length, length), and weights · v
+                is each head's result before the norm. They may be negative, and a row need not sum
+                to 1.
         """
         mask = self._check_call(x, mask, segment_ids)
         dense, mask = inputs.read_sequence(x, mask, self.compute_dtype)
@@ -189,21 +205,29 @@ class LinearAttention(Layer):
         return (output, weights_of(terms, self.delta_rule)) if return_attention_scores else output
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor | None = None) -> Cache:
-        """An empty cache for `step`. It never fills, so `max_length` is not used.
+        """Creates an empty cache for `step`. The layer must be built.
 
-        It is a tuple: the state, (batch, heads, key_dim, value_dim), and then the last few
-        projected queries, keys and values, if there is a convolution.
+        Args:
+            batch_size: The number of sequences.
+            max_length: Ignored, because this cache never fills.
+
+        Returns:
+            A tuple of tensors. The first is the state, (batch, heads, key_dim, value_dim). If the
+                layer has a convolution, the last few projected queries, keys and values follow.
         """
         require_built(self, "init_cache", batch_size)
         return self._empty_cache(checks.integer_or_tensor("batch_size", batch_size, minimum=0))
 
     def step(self, x: Tensor, cache: Cache, mask: Tensor | None = None) -> tuple[Tensor, Cache]:
-        """The outputs of the next positions, and the new cache.
+        """Computes the outputs for the next positions, continuing from a cache.
 
         Args:
-            x: (batch, steps, width), or (batch, width) for one step.
-            cache: From `init_cache`, or from the last `step`.
-            mask: (batch, steps), as in a call.
+            x: The new positions: (batch, steps, width), or (batch, width) for a single one.
+            cache: The cache from `init_cache`, or from the previous `step`. It is not modified.
+            mask: (batch, steps), False at padding. The default is the Keras mask of `x`.
+
+        Returns:
+            The pair `(output, cache)`, with the updated cache.
         """
         require_built(self, "step", x, cache, mask)
         if is_ragged(x):
@@ -251,11 +275,11 @@ class LinearAttention(Layer):
         return ops.ones((*dynamic_shape(x)[:2], self.num_heads, 1), wide_dtype(self.compute_dtype))
 
     def _wide(self, x: Tensor) -> Tensor:
-        """All between the projections is float32 or wider, as a state sums over many positions."""
+        """Casts to float32 or wider. The state needs that, as it sums over many positions."""
         return ops.cast(x, wide_dtype(self.compute_dtype))
 
     def _head_shapes(self) -> list[tuple[int, int]]:
-        """Of the queries, the keys and the values."""
+        """The (heads, width) of the queries, of the keys and of the values."""
         of_keys = self.num_key_heads, self.key_dim
         return [of_keys, of_keys, (self.num_heads, self.value_dim)]
 
@@ -270,7 +294,7 @@ class LinearAttention(Layer):
         return tuple(ops.zeros(shape, dtype) for shape in self._cache_shapes(batch))
 
     def _check_call(self, x: Tensor, mask: Any, ids: Any, or_one_step: bool = False) -> Any:
-        """Returns the mask. Keras fills in none when a call has a second tensor."""
+        """Checks a call, and returns its mask. Keras omits `mask` if a call has a second tensor."""
         shape, mask = static_shape(x), inputs.mask_of(x, mask)
         inputs.check_sequence("x", shape, or_one_step=or_one_step)
         inputs.check_width("x", shape, self._width)
@@ -287,7 +311,7 @@ class LinearAttention(Layer):
         return (*input_shape[:2], *(self._output_axes or input_shape[2:]))
 
     def compute_weights_shape(self, input_shape: Shape) -> Shape:
-        """The shape of what `return_attention_scores=True` adds."""
+        """Returns the shape of the attention weights, for an input of this shape."""
         return (input_shape[0], self.num_heads, input_shape[1], input_shape[1])
 
     def compute_output_spec(
@@ -326,6 +350,6 @@ def with_length(length: float, x: Tensor) -> Tensor:
 
 
 def spread_of_spans(shape: tuple[int, int], dtype: str) -> Tensor:
-    """A `decay_bias` with which a state fades to 1/e over each of a range of spans."""
+    """Initializes `decay_bias` so that states fade to 1/e over a range of `FIRST_SPANS` steps."""
     spans = np.geomspace(*FIRST_SPANS, shape[0] * shape[1]).reshape(shape)
     return ops.convert_to_tensor(np.log(np.expm1(1 / spans)), dtype)

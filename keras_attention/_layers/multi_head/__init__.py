@@ -1,1 +1,1 @@
-"""`MultiHeadAttention`, its projections, and its likeness to Keras's layer."""
+"""`MultiHeadAttention`, and the code that makes it compatible with Keras's layer."""

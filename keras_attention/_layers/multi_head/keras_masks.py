@@ -22,7 +22,10 @@ from keras_attention._hooks.tap import ASKED_BY_LISTENER
 
 
 def take_masks(asked: QueryArguments, memory: MemoryArguments, dtype: str) -> QueryArguments:
-    """A named `query_mask` is ignored. Keras erases only a cast's mask, if it had to cast."""
+    """Takes the query's Keras mask in place of `query_mask`, and erases the inputs' masks.
+
+    An input that needs a cast keeps its mask, because Keras erases the mask of the cast copy only.
+    """
     asked = asked._replace(query_mask=get_keras_mask(asked.query))
     for x in (asked.query, memory.value, memory.key):
         if x is not None and dtype_of(x) == dtype:
@@ -33,7 +36,7 @@ def take_masks(asked: QueryArguments, memory: MemoryArguments, dtype: str) -> Qu
 def read_masks(
     asked: QueryArguments, memory: MemoryArguments, axes: int
 ) -> tuple[QueryArguments, MemoryArguments]:
-    """Keras's forms of masks as ours. `axes` is the number of attention axes."""
+    """Converts masks from Keras's forms to ours. `axes` is the number of attention axes."""
     pairs, queries, values, keys = (
         None if x is None else ops.cast(as_tensor(x), "bool")
         for x in (asked.attention_mask, asked.query_mask, memory.value_mask, memory.key_mask)
@@ -52,7 +55,7 @@ def read_masks(
 def for_whole_batch(
     asked: QueryArguments, memory: MemoryArguments
 ) -> tuple[QueryArguments, MemoryArguments]:
-    """Keras's layer lets any input or mask have a batch of 1, as a learned memory has."""
+    """Repeats each input or mask whose batch size is 1, as Keras allows for a learned memory."""
     given = [x for x in (asked.query, asked.query_mask, *memory) if x is not None]
     sizes = {x.shape[0] for x in given}
     is_self = memory.value is asked.query and (memory.key is None or memory.key is memory.value)
@@ -73,7 +76,7 @@ def for_whole_batch(
 
 
 def attend(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
-    """On sequences. The padding masks stay out of the layer's sight, so it clears nothing."""
+    """Attends over sequences. The projections never see the padding masks, so none is zeroed."""
     query_mask, key_mask = asked.query_mask, memory.joined_mask()
     if all(x is None for x in (query_mask, key_mask, asked.attention_mask, layer.sliding_window)):
         return AttentionBase.call(layer, **asked.by_name(), **memory._asdict())
@@ -102,7 +105,10 @@ def attend(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
 
 
 def mix_or_mean(attend: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """A column of ones among the values mixes to 1, or to 0 where nothing was read."""
+    """Attends, but gives a query that has no keys the mean of the values.
+
+    An extra column of ones in the values finds those queries: its mix is 0 for them, and else 1.
+    """
     mix, weights = attend(query, key, ops.concatenate([value, ops.ones_like(value[..., :1])], -1))
     mean = ops.repeat(ops.mean(value, axis=2, keepdims=True), query.shape[1] // key.shape[1], 1)
     return ops.where(mix[..., -1:] > 0.5, mix[..., :-1], mean), weights

@@ -38,43 +38,66 @@ from keras_attention._layers.rotary import Rotary, read_rotary, sections_of
 @with_policies_of(projections)
 @with_private_names_of_keras
 class MultiHeadAttention(AttentionBase):
-    """Attention in each of several learned projections (Vaswani et al., 2017, section 3.2.2).
+    """Multi-head attention, the attention layer of the Transformer.
 
         headᵢ = softmax((query·Qᵢ)(key·Kᵢ)ᵀ / √key_dim) · (value·Vᵢ)
         output = Σ headᵢ·Oᵢ
 
-    It has the arguments and the weights of `keras.layers.MultiHeadAttention`, and takes that
-    layer's configs and weight files. The projections `query_dense`, `key_dense`, `value_dense` and
-    `output_dense` take LoRA and `quantize`.
+    It is from Vaswani et al. (2017, section 3.2.2). Call it as `layer(query, value)`, or as
+    `layer(x, x)` for self-attention.
+
+    It can replace `keras.layers.MultiHeadAttention`: it has the same arguments and weights, and
+    loads that layer's configs and weight files. It adds a key-value cache, rotary embedding,
+    grouped-query attention and linear memory for long sequences.
+
+    The projections Q, K, V and O are the sublayers `query_dense`, `key_dense`, `value_dense` and
+    `output_dense`. They support LoRA and `quantize`.
 
     Args:
         num_heads: The number of query heads.
         key_dim: The width of each head's queries and keys.
-        value_dim: The width of each head's values; `key_dim` by default.
-        dropout: The share of weights that is dropped in training.
-        use_bias: Whether the four projections have biases.
-        output_shape: The output's width, or its last axes; the query's width by default.
-        attention_axes: For inputs of rank 4 or more, the axes to attend over; by default all
-            between the batch and the width. Positions count along them row by row.
-        use_gate: Multiplies each head's mix by a sigmoid of a fifth projection, of the query.
-        scale: `True` divides scores by the square root of `key_dim`, `False` leaves them, a
-            positive number multiplies them, and `"learned"` trains the factor.
-        num_key_value_heads: Fewer key/value heads, each shared by consecutive query heads.
-        rotary: A `Rotary`, for rotary positions.
-        rotary_base: Short for `rotary=Rotary(rotary_base)`.
-        qk_norm: RMS-normalizes each head's queries and keys, before any rotation.
-        qk_norm_epsilon: What that norm adds to the mean square.
-        use_sinks: Gives each head a learned logit that joins the softmax and has no value, so a
-            query's weights sum to less than 1.
-        soft_cap: If c, a scaled score s becomes c·tanh(s/c).
-        sliding_window: If w, a query reads keys at most w - 1 positions from its own.
-        position_bias: A `PositionBias`, or a list of them, which is added to the scaled scores.
-        implementation: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
-        flash_attention: Keras's name for it: `True` is `"tiled"`, and `False` is `"plain"`.
-        keras_masks: Treats masks and padding as Keras's layer does, for weights that were trained
-            there. `convert` sets it.
-        activity_regularizer: As in Keras, it applies to each projection's output.
-        seed: Seeds dropout.
+        value_dim: The width of each head's values. The default is `key_dim`.
+        dropout: The fraction of the attention weights that is dropped in training.
+        use_bias: Whether the projections have biases.
+        output_shape: The width of the output, or a tuple that gives its last axes. The default is
+            the query's width.
+        attention_axes: For inputs of rank 4 or more, the axes to attend over. The default is every
+            axis between the batch and the width. Positions along several axes are numbered row by
+            row.
+        use_gate: Whether to multiply each head's output by a gate. The gate is the sigmoid of a
+            fifth projection, which reads the query.
+        scale: How scores are scaled. `True` divides them by the square root of `key_dim`, and
+            `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
+            factor a trainable weight.
+        num_key_value_heads: The number of key and value heads, for grouped-query attention. It must
+            divide `num_heads`, which is also the default. Consecutive query heads share one.
+        rotary: A `Rotary`, which applies rotary position embedding to the queries and keys.
+        rotary_base: A shorthand for `rotary=Rotary(rotary_base)`.
+        qk_norm: Whether to apply RMS normalization to each head's queries and keys. It comes before
+            any rotary embedding.
+        qk_norm_epsilon: The small number that `qk_norm` adds to the mean square.
+        use_sinks: Whether each head gets an attention sink: a learned logit that takes part in the
+            softmax but has no value. A query's weights then sum to less than 1.
+        soft_cap: A number c that bounds the scores: each scaled score s becomes c·tanh(s/c).
+        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
+            positions away from it.
+        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
+            scaled scores.
+        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
+            so memory grows linearly with the length. `"auto"` chooses by the input's size.
+        flash_attention: Keras's argument for choosing the implementation. `True` means
+            `implementation="tiled"`, and `False` means `"plain"`.
+        keras_masks: Whether to treat masks and padding as Keras's layer does. Use it for weights
+            that were trained with that layer. `convert` turns it on.
+        kernel_initializer: The initializer of the projections' kernels.
+        bias_initializer: The initializer of the projections' biases.
+        kernel_regularizer: The regularizer of the projections' kernels.
+        bias_regularizer: The regularizer of the projections' biases.
+        activity_regularizer: The regularizer of each projection's output, as in Keras's layer.
+        kernel_constraint: The constraint on the projections' kernels.
+        bias_constraint: The constraint on the projections' biases.
+        seed: The random seed for dropout.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> layer, x = ka.MultiHeadAttention(num_heads=4, key_dim=16), np.ones((2, 5, 64))
@@ -157,14 +180,16 @@ class MultiHeadAttention(AttentionBase):
         self.keras_masks = checks.flag("keras_masks", keras_masks)
         self._like_keras = LikeKeras(self.attention_axes, self.num_heads, sections_of(self._rotary))
 
-    # Unlike attributes, these two hide no class attribute that a subclass has by the same name.
+    # These two are properties, because an attribute would hide a subclass's own of the same name.
 
     @functools.cached_property
     def use_sinks(self) -> bool:
+        """Whether each head has an attention sink. The sinks' logits are in `sinks.logits`."""
         return self._has_sinks
 
     @functools.cached_property
     def qk_norm_epsilon(self) -> float:
+        """The small number that `qk_norm` adds to the mean square, to avoid dividing by zero."""
         return self._norm_epsilon
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
@@ -214,10 +239,10 @@ class MultiHeadAttention(AttentionBase):
         return project_by_example(self.output_dense, swap_heads_and_length(mix))
 
     def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
-        """To (batch, heads, length, width). A projection may have a dtype policy of its own."""
+        """Projects to (batch, heads, length, width). It casts, as `dense` may use another dtype."""
         return swap_heads_and_length(ops.cast(project_by_example(dense, x), self.compute_dtype))
 
-    # The rest lets it take the place of Keras's layer.
+    # The methods below let this layer replace Keras's.
 
     @tappable
     def call(
@@ -237,7 +262,46 @@ class MultiHeadAttention(AttentionBase):
         segment_ids: Any = None,
         positions: Tensor | None = None,
     ) -> Any:
-        """As `AttentionBase.call`. Inputs may also be grids, with more than one length."""
+        """Computes multi-head attention from `query` to `key` and `value`.
+
+        The shapes below are for sequences. The inputs may also be grids, such as
+        (batch, rows, columns, width). The padding masks then have the grid's shape without the
+        width. The attention weights have the axes of the query's grid and of the key's, as in
+        Keras's layer.
+
+        Args:
+            query: (batch, queries, width), or (batch, width) for one decoder step. A query with a
+                batch size of 1 is used for every example of `value`.
+            value: (batch, keys, width).
+            key: (batch, keys, width). The default is `value`.
+            query_mask: (batch, queries), False at padding. The default is the Keras mask of
+                `query`.
+            value_mask: (batch, keys), False at padding. The default is the Keras mask of `value`.
+            key_mask: (batch, keys), False at padding. The default is the Keras mask of `key`.
+            attention_mask: True where a query may attend to a key. Its shape is
+                (batch, queries, keys) or (batch, heads, queries, keys), and any axis may have size
+                1.
+            return_attention_scores: Whether to return the attention weights too.
+            training: Whether to apply dropout.
+            use_causal_mask: Whether to hide the keys that come after each query's position.
+            attention_bias: Floats that are added to the scaled scores. A bias of -inf hides a key.
+                The shape is (batch, heads, queries, keys), where any axis may have size 1.
+            query_offset: The position of the first query among the keys: an integer, or one integer
+                for each example. The default is 0. A query of shape (batch, width) needs it if a
+                causal mask, a window, a position bias or rotary embedding applies.
+            segment_ids: For packed sequences: integers of shape (batch, length). A query attends
+                only to keys with the same id. For cross-attention, pass the pair
+                `(query_ids, key_ids)`.
+            positions: The positions for rotary embedding in self-attention, in place of 0, 1, 2 and
+                so on: integers of shape (batch, length) or (batch, length, axes). Masks, windows
+                and position biases ignore them.
+
+        Returns:
+            The output, (batch, queries, width). With `return_attention_scores=True`, the pair
+                `(output, weights)`. The attention weights are taken before dropout, and their shape
+                is (batch, heads, queries, keys). For one decoder step, neither result has a queries
+                axis.
+        """
         asked = QueryArguments(
             query,
             query_mask=query_mask,
@@ -285,7 +349,7 @@ class MultiHeadAttention(AttentionBase):
         config = super().get_config()
         if self._rotary and not self.rotary_base:
             config["rotary"] = keras.saving.serialize_keras_object(self._rotary)
-        # Not every subclass takes these, and one that does not must not be handed them.
+        # These are saved only when set, because a subclass's constructor may not accept them.
         optional = {
             "attention_axes": self._like_keras.axes,
             "use_gate": self._is_gated,

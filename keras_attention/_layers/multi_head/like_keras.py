@@ -1,4 +1,4 @@
-"""Calls of `MultiHeadAttention` as Keras's layer takes them: on grids, or with its masks."""
+"""The calls that `MultiHeadAttention` takes for compatibility: grids, and `keras_masks=True`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from keras_attention._layers.multi_head import keras_masks
 
 
 class LikeKeras:
-    """Turns such a call into one on sequences, through the layer's public methods."""
+    """Turns a call on a grid, or with Keras's masks, into an ordinary call on sequences."""
 
     def __init__(
         self, attention_axes: axes.Axes | None, heads: int, sections: tuple[int, ...] | None
@@ -37,7 +37,7 @@ class LikeKeras:
         return [axes.as_sequence(shape) for shape in shapes]
 
     def check(self, layer: Any, asked: QueryArguments, memory: MemoryArguments) -> None:
-        """The rest is checked once it is folded, or read as Keras reads it."""
+        """Checks the inputs and the padding masks. The base class checks the rest afterwards."""
         shapes = static_shape(asked.query), *memory.shapes
         inputs.read_widths(*self.as_sequences(layer, *shapes))
         masks = asked.query_mask, memory.value_mask, memory.key_mask

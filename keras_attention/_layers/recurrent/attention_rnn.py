@@ -31,20 +31,26 @@ from keras_attention._layers.recurrent.state_shapes import state_specs
 
 @register
 class AttentionRNN(Layer):
-    """The decoder of Bahdanau, Cho and Bengio (2014).
+    """A recurrent decoder that attends to an encoder's output, its memory, at every step.
 
-    At each step the top cell's previous state h queries the memory, the cell reads
-    `[input, context]`, and the output is `[cell output, context]`. A padded step keeps the states
-    and outputs zeros.
+        context = attention(h, memory)
+        cell_output, states = cell([input, context], states)
+        output = [cell_output, context]
+
+    It is the decoder of Bahdanau, Cho and Bengio (2014). The query h is the top cell's hidden state
+    from the previous step, and brackets mean concatenation. A padded step leaves the states
+    unchanged and gets an output of zeros.
 
     Args:
-        cell: Any Keras RNN cell, or a list of cells to stack.
-        attention: Any query-key layer.
-        input_feeding: Use the order of Luong et al. (2015): the cell reads
-            `[input, previous context]`, its new output is the query, and the context is one more
-            state, after the cell's.
-        return_state: Whether the last states follow the output.
-        seed: Taken as by every layer here. `cell` and `attention` draw from their own seeds.
+        cell: A Keras RNN cell, such as `keras.layers.GRUCell(64)`, or a list of cells to stack.
+        attention: An attention layer that derives from `AttentionBase`, such as
+            `BahdanauAttention(64)`.
+        input_feeding: Whether to run the cell before the attention, as Luong et al. (2015) do. The
+            cell then reads `[input, previous context]`, and its new output is the query. The
+            context becomes one more state, after the cell's states.
+        return_state: Whether to return the final states after the output.
+        seed: Has no effect. To seed dropout, give `cell` and `attention` seeds of their own.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
         >>> rnn = ka.AttentionRNN(keras.layers.GRUCell(16), ka.BahdanauAttention(16))
@@ -72,7 +78,7 @@ class AttentionRNN(Layer):
             if isinstance(member, keras.layers.RNN) or not hasattr(member, "state_size"):
                 checks.refuse("cell", "be an RNN cell, such as `keras.layers.GRUCell(64)`", cell)
         if not isinstance(attention, AttentionBase):
-            rule = "be a query-key layer of this package, such as `BahdanauAttention(64)`"
+            rule = "be a layer that derives from `AttentionBase`, such as `BahdanauAttention(64)`"
             checks.refuse("attention", rule, attention)
         if isinstance(cell, list | tuple):
             cell = keras.layers.StackedRNNCells(list(cell), dtype=self.dtype_policy)
@@ -98,7 +104,7 @@ class AttentionRNN(Layer):
         if not self.cell.built:
             self.cell.build((inputs_shape[0], self._input_width + self._context_width))
         if regularizer := self.attention.activity_regularizer:
-            # Keras applies one in `__call__` alone, and the steps do not go through that.
+            # Keras applies this regularizer only in `__call__`, which the steps bypass.
             self._activity = keras.layers.Identity(
                 activity_regularizer=regularizer, dtype=self.attention.dtype_policy
             )
@@ -106,9 +112,16 @@ class AttentionRNN(Layer):
     def get_initial_state(
         self, batch_size: Tensor, prepared: PreparedMemory | None = None
     ) -> list[Nest]:
-        """The cell's states; with input feeding, a context of zeros; then the attention's state.
+        """Creates the states to pass to the first `step`.
 
-        An attention that has a state needs `prepared`, which is `rnn.attention.prepare(memory)`.
+        Args:
+            batch_size: The number of sequences.
+            prepared: The result of `rnn.attention.prepare(memory)`. It is needed only if the
+                attention has a state, as a `StatefulAttention` does.
+
+        Returns:
+            A list that starts with the cell's states. With `input_feeding`, a context of zeros
+                comes next. The attention's state, if it has one, comes last.
         """
         arguments.check_concrete("get_initial_state", batch_size, prepared)
         states = cells.initial_states(self.cell, batch_size)
@@ -135,12 +148,30 @@ class AttentionRNN(Layer):
         attention_mask: Tensor | None = None,
         attention_bias: Tensor | None = None,
     ) -> Any:
-        """Decodes (batch, steps, width) `inputs`, reading a (batch, keys, width) `memory`.
+        """Runs the decoder over a whole sequence of inputs.
 
-        `initial_state` has the layout of `get_initial_state`, and may end after the cell's states.
-        `key`, `attention_mask` and `attention_bias` are the attention's, with a query for each
-        step. The result is the output, then the last states if `return_state`, then the weights
-        if `return_attention_scores`.
+        Args:
+            inputs: The decoder's inputs, (batch, steps, width).
+            memory: The sequence to attend to, (batch, keys, width), usually an encoder's output.
+            initial_state: A list of states in the order of `get_initial_state`. It may hold just
+                the cell's states, such as an encoder's final states.
+            inputs_mask: (batch, steps), False at padding. The default is the Keras mask of
+                `inputs`.
+            memory_mask: (batch, keys), False at padding. The default is the Keras mask of `memory`.
+            return_attention_scores: Whether to return the attention weights too.
+            training: Whether the cell and the attention run in training mode, with dropout.
+            key: The attention's keys, (batch, keys, width). The default is `memory`.
+            key_mask: (batch, keys), False at padding. The default is the Keras mask of `key`.
+            attention_mask: (batch, steps, keys), True where a step may attend to a key. It may have
+                a heads axis after the batch.
+            attention_bias: Floats that are added to the attention's scaled scores. The shape is
+                that of the attention weights, where any axis may have size 1.
+
+        Returns:
+            The output, (batch, steps, cell width + context width). With `return_state` or
+                `return_attention_scores`, a tuple of the output, then each final state, then the
+                attention weights, as requested. The weights are (batch, steps, keys), or
+                (batch, heads, steps, keys) if the attention has heads.
         """
         for_attention = {
             "key": key,
@@ -202,10 +233,24 @@ class AttentionRNN(Layer):
         attention_mask: Tensor | None = None,
         attention_bias: Tensor | None = None,
     ) -> tuple[Any, ...]:
-        """One step on a (batch, width) input: returns `(output, states)`, then weights if asked.
+        """Runs the decoder for one step, for use in a decoding loop of your own.
 
-        `prepared` is `rnn.attention.prepare(memory, mask=memory_mask)`. `query_offset` is this
-        step's number, which attention that uses positions needs.
+        Args:
+            x: This step's input, (batch, width).
+            states: The states from `get_initial_state`, or from the previous `step`.
+            prepared: The result of `rnn.attention.prepare(memory, mask=memory_mask)`.
+            query_offset: The number of this step, counted from 0. It is required if the attention
+                has a sliding window, a position bias or rotary embedding.
+            training: Whether the cell and the attention run in training mode, with dropout.
+            return_attention_scores: Whether to return the attention weights too.
+            attention_mask: This step's part of the `attention_mask` of `call`, with a steps axis of
+                size 1.
+            attention_bias: This step's part of the `attention_bias` of `call`, with a steps axis of
+                size 1.
+
+        Returns:
+            The pair `(output, states)`. With `return_attention_scores=True`, the tuple
+                `(output, states, weights)`.
         """
         require_built(self, "step", x, states, prepared)
         shape, mask = static_shape(x), arguments.mask_of(x, None)
@@ -232,7 +277,7 @@ class AttentionRNN(Layer):
     def _step(
         self, states: list[Nest], x: Tensor, prepared: PreparedMemory, **options: Any
     ) -> tuple[list[Nest], list[Tensor]]:
-        """The new states; the output and, if asked for, the weights."""
+        """Returns the new states, and a list of the output and, if requested, the weights."""
         training, mask = options["training"], options.get("query_mask")
         count = len(cells.widths(self.cell))
         own, looked = states[:count], tuple(states[count + self.input_feeding :])
@@ -259,11 +304,11 @@ class AttentionRNN(Layer):
         return type(self.attention).get_initial_state is not AttentionBase.get_initial_state
 
     def _state_widths(self) -> list[Nest]:
-        """Of the states before the attention's."""
+        """The widths of the cell's states and of any fed-back context."""
         return cells.widths(self.cell) + [self._context_width] * self.input_feeding
 
     def _read_states(self, name: str, given: Nest, batch: Tensor, prepared: PreparedMemory) -> Any:
-        """`given` in the layout of `get_initial_state`, which also supplies what is left out."""
+        """Arranges `given` as `get_initial_state` does, which also supplies any missing states."""
         flat, layout = [] if given is None else tree.flatten(given), self._state_widths()
         rows = batch if isinstance(batch, int) else None
         specs: list[Any] = [((rows, width), self.compute_dtype) for width in tree.flatten(layout)]
@@ -272,7 +317,7 @@ class AttentionRNN(Layer):
             specs += own
             layout += [0] * len(own)
         arguments.check_states(name, flat, [shape for shape, _ in specs[: len(flat)]])
-        # Copies, since a mask that Keras left on a state would be taken for the query's.
+        # Copying drops any Keras mask from a state, which would be mistaken for the query's mask.
         flat = [
             ops.copy(ops.convert_to_tensor(x, dtype))
             for x, (_, dtype) in zip(flat, specs, strict=False)
@@ -381,7 +426,8 @@ class AttentionRNN(Layer):
         parts = {name: deserialize_part(config[name]) for name in ("cell", "attention")}
         thawed = [part for part in parts.values() if part.trainable]
         rnn = cls(**{**config, **parts})
-        # Both are trainable in a frozen layer that 0.1.0 saved. One alone was thawed on purpose.
+        # In files from 0.1.0, both parts of a frozen layer are marked trainable. If only one part
+        # is, the user unfroze it on purpose.
         if len(thawed) == 1 and not rnn.trainable:
             thawed[0].trainable = True
         return rnn

@@ -27,7 +27,7 @@ def output_size(cell: Any) -> int:
 
 
 def widths(cell: Any) -> list[Nest]:
-    """Of its states, in their layout."""
+    """The widths of the cell's states, nested as the states are."""
     if isinstance(cell, keras.layers.StackedRNNCells):
         return [widths(inner) for inner in cell.cells]
     return list(tree.flatten(cell.state_size))
@@ -54,7 +54,7 @@ def advance(cell: Any, x: Tensor, states: list[Nest], training: bool | None) -> 
 
 @contextlib.contextmanager
 def fresh_dropout_masks(cell: Any, training: bool | None, x: Tensor) -> Iterator[None]:
-    """Cells cache their dropout masks. This makes the masks last for one block exactly."""
+    """Resets the dropout masks that the cells cache, before and after the `with` block."""
     cached = members(cell)
     if in_nnx_mode() and is_abstract(x):
         rates = (getattr(c, name, 0) for c in cached for name in ("dropout", "recurrent_dropout"))

@@ -16,17 +16,23 @@ from keras_attention._layers.recurrent.stateful_attention import (
 
 @register
 class CoverageAttention(StatefulAttention):
-    """Attention that knows what it has read already (See, Liu and Manning, 2017, section 2.3).
+    """Additive attention that tracks how much attention each key has received so far.
 
         weights = softmax(vᵀ tanh(query·W + key·U + b + total·w))
         loss = Σ min(weights, total)
 
-    `total`, its state, is the sum of all earlier steps' weights. w (units,) follows the weights of
-    `BahdanauAttention`, whose other arguments it takes.
+    It is from See, Liu and Manning (2017, section 2.3). The layer's state, `total`, is the sum of
+    the attention weights of all earlier steps. The optional loss penalizes attending to the same
+    key again, which discourages a decoder from repeating itself. Use the layer in an
+    `AttentionRNN`, or call it on a sequence of queries.
+
+    The layer has the weights of `BahdanauAttention`, followed by w (units,).
 
     Args:
-        units: The width of the tanh.
-        loss_weight: The factor of the loss, which is averaged over the steps that are not padding.
+        units: The width of the hidden layer, which is the tanh in the equation.
+        loss_weight: The factor of the coverage loss, or 0 for no loss. The loss is averaged over
+            the unpadded steps and added to the layer's `losses`.
+        **kwargs: The other arguments of `BahdanauAttention`, except `use_sinks`.
 
     Examples:
         >>> layer = ka.CoverageAttention(16, loss_weight=1.0)

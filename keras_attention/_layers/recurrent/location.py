@@ -16,19 +16,26 @@ from keras_attention._layers.recurrent.stateful_attention import (
 
 @register
 class LocationSensitiveAttention(StatefulAttention):
-    """Attention that sees where it last looked (Chorowski et al., 2015; Shen et al., 2018).
+    """Additive attention whose scores also depend on where the earlier steps attended.
 
         weights = softmax(vᵀ tanh(query·W + key·U + b + convolve([last, total], F)·V))
 
-    `last` is the last step's weights, at first all on the first key. `total` is the sum of all
-    earlier steps' weights. They are its state. F (kernel_size, 1 or 2, filters) and V (filters,
-    units) follow the weights of `BahdanauAttention`, whose other arguments it takes.
+    It is from Chorowski et al. (2015) and Tacotron 2 (Shen et al., 2018). Use the layer in an
+    `AttentionRNN`, or call it on a sequence of queries.
+
+    The layer's state is `last` and `total`. `last` is the previous step's attention weights, and
+    starts with all the weight on the first unpadded key. `total` is the sum of the attention
+    weights of all earlier steps.
+
+    The layer has the weights of `BahdanauAttention`, followed by F (kernel_size, 1 or 2, filters)
+    and V (filters, units).
 
     Args:
-        units: The width of the tanh.
-        filters: How many features the convolution finds.
-        kernel_size: How many keys it spans.
-        cumulative: Whether it reads `total` too, as Tacotron 2 does.
+        units: The width of the hidden layer, which is the tanh in the equation.
+        filters: The number of filters in the convolution.
+        kernel_size: The number of keys that each filter spans.
+        cumulative: Whether the convolution reads `total` as well as `last`, as in Tacotron 2.
+        **kwargs: The other arguments of `BahdanauAttention`, except `use_sinks`.
 
     Examples:
         >>> rnn = ka.AttentionRNN(keras.layers.GRUCell(16), ka.LocationSensitiveAttention(16))
@@ -62,7 +69,7 @@ class LocationSensitiveAttention(StatefulAttention):
     def state_terms(self, state: State) -> Tensor:
         size = self.kernel_size
         looked = ops.pad(ops.stack(state, axis=-1), ((0, 0), ((size - 1) // 2, size // 2), (0, 0)))
-        # As one product, which trains several times faster under XLA than a convolution does.
+        # The convolution is one matrix product here, which trains several times faster under XLA.
         windows = ops.concatenate([looked[:, i : i + 1 - size or None] for i in range(size)], -1)
         filters = ops.reshape(self.location_filters, (-1, self.filters))
         features = ops.einsum("bkw,wf->bkf", windows, filters)

@@ -1,4 +1,4 @@
-"""A loop over the steps of a decoder, through which seeds go in and losses come out."""
+"""The loop over a decoder's steps. It gives each step a seed, and collects the steps' losses."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from keras_attention._base.seeds import fixed_seed, next_seed
 from keras_attention._core.dropout import fold_in
 from keras_attention._hooks.patching import holding
 
-# Inside a loop: its steps' shares of a loss that is a mean over all the real steps.
+# Inside a loop, this collects the losses that are to be averaged over all the unpadded steps.
 STEP_LOSSES: ContextVar[list[Tensor] | None] = ContextVar("step losses", default=None)
 
 
@@ -28,10 +28,11 @@ def run_steps(
     output_specs: list[Any],
     generator: Any,
 ) -> tuple[Nest, list[Tensor]]:
-    """`scan` for `step(state, query_offset=t, **one step of each sequence)`.
+    """Runs `step(state, query_offset=t, **slices)` for each step t of the `sequences`.
 
-    A compiled loop can neither advance a seed `generator` nor let a loss out. So each step's seed
-    is made from one draw, and the steps' losses are summed and added to `layer`'s.
+    A compiled loop can neither advance a seed `generator` nor add a loss. So every step's seed is
+    derived from one draw before the loop. The steps' losses are summed inside the loop, and added
+    to `layer` after it.
     """
     given = {name: x for name, x in sequences.items() if x is not None}
     seed = None if generator is None else next_seed(generator)
@@ -63,7 +64,7 @@ def run_steps(
 
 
 def add_mean_loss(layer: Any, losses: Tensor, mask: Tensor | None) -> None:
-    """One step's (batch,) `losses`, of which the mean over all the real steps counts."""
+    """Adds one step's (batch,) `losses` to a loss that is averaged over all the unpadded steps."""
     in_loop = STEP_LOSSES.get()
     if in_loop is not None:
         in_loop.append(losses)
@@ -74,14 +75,14 @@ def add_mean_loss(layer: Any, losses: Tensor, mask: Tensor | None) -> None:
 
 
 def count_real(mask: Tensor | None, shape: tuple[Tensor, ...]) -> Tensor:
-    """Keras averages the replicas' losses, so each must divide by their mean count of steps."""
+    """Counts the unpadded steps, averaged over replicas because Keras averages their losses."""
     count = math.prod(shape) if mask is None else ops.sum(ops.cast(mask, "int32"))
     count = mean_of_replicas(ops.cast(count, "float32"))
     return ops.where(count > 0, count, 1.0)
 
 
 def by_step(x: Tensor | None, dtype: str, steps: Tensor) -> Tensor | None:
-    """A tensor with a row for each query, such as a mask, as (batch, steps, heads, 1, columns)."""
+    """Reshapes a mask, or any tensor with a row per query, to (batch, steps, heads, 1, columns)."""
     if x is None:
         return None
     x = inputs.read_pairwise(x, dtype, (None, None, steps, None))

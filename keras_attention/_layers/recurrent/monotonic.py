@@ -19,23 +19,31 @@ BLOCK = 16
 
 @register
 class MonotonicAttention(StatefulAttention):
-    """Attention that never looks back (Raffel et al., 2017; He, Deng and He, 2019).
+    """Additive attention that moves through the keys from left to right, and never goes back.
 
         stop[j] = sigmoid(vᵀ tanh(query·W + key[j]·U + b) + r)
         reach[j] = last[j] + reach[j - 1] · (1 - stop[j - 1])
         weights[j] = reach[j] · stop[j]
 
-    From where it last stood, it walks on until it stops. The weights, which are its state, are the
-    chance of stopping at each key. It passes hidden keys, and a walk past the last key reads
-    nothing from then on. The scalar r follows the weights of `BahdanauAttention`, whose other
-    arguments it takes.
+    It is from Raffel et al. (2017), and the stepwise form is from He, Deng and He (2019). Use the
+    layer in an `AttentionRNN`, or call it on a sequence of queries.
+
+    Each step starts at the key where the previous step stopped. It moves forward, skipping masked
+    keys, and stops at key j with probability `stop[j]`. The attention weights are the probabilities
+    of ending at each key. They are also the layer's state, `last`, for the next step. The weights
+    need not sum to 1: once attention has moved past the last key, they are all zero.
+
+    The layer has the weights of `BahdanauAttention`, followed by the scalar r.
 
     Args:
-        units: The width of the tanh.
-        stepwise: If true, it either stays, by `stop`, or moves on by exactly one key.
-        noise: The deviation of the Gaussian noise that training adds inside the sigmoid, which
-            drives `stop` towards 0 or 1.
-        hard: Whether, outside training, it stops at the first key where `stop` is above ½.
+        units: The width of the hidden layer, which is the tanh in the equation.
+        stepwise: Whether to move by at most one key at each step. Attention then stays at key j
+            with probability `stop[j]`, and otherwise moves to the next key.
+        noise: The standard deviation of the Gaussian noise that is added inside the sigmoid in
+            training. The noise drives `stop` towards 0 or 1.
+        hard: Whether to make hard choices outside training. `stop` then counts as 1 if it is above
+            ½, and otherwise as 0.
+        **kwargs: The other arguments of `BahdanauAttention`, except `use_sinks`.
 
     Examples:
         >>> layer = ka.MonotonicAttention(4, hard=False, kernel_initializer="zeros")

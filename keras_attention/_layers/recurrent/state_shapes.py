@@ -1,4 +1,4 @@
-"""The shapes of an attention's state, for checking one that is given without making another."""
+"""Remembers the shapes of an attention's state, so that checking a state need not create one."""
 
 import weakref
 from typing import Any
@@ -7,7 +7,7 @@ from keras_attention._backend.tensors import Shape, dtype_of
 from keras_attention._base.memory import PreparedMemory
 
 Specs = list[tuple[Shape, str]]
-# For each layer: the last kind of memory that it met, and its state's shapes and dtypes there.
+# For each layer: the shape and dtype of its latest memory, and those of its state for that memory.
 LATEST: weakref.WeakKeyDictionary[Any, tuple[Any, Specs]] = weakref.WeakKeyDictionary()
 
 

@@ -42,15 +42,19 @@ State = tuple[Tensor, ...]
 
 
 class AttentionStep(NamedTuple):
-    """What `StatefulAttention.weigh` is given. Tensors are float32 or wider.
+    """The inputs of one step, which `StatefulAttention.weigh` turns into attention weights.
+
+    Its floating-point tensors are float32 or wider.
 
     Attributes:
-        scores: (batch, keys), scaled and with any bias added. A hidden key has -inf.
-        mask: (batch, keys), True where a key may be read.
-        query: (batch, width).
-        state: What `first_state`, or the last step, returned.
-        training: Whether the call is for training.
-        noise: (batch, keys). Standard normal in training, and else zeros.
+        scores: The scores, (batch, keys), already scaled and with any bias added. A masked key has
+            a score of -inf.
+        mask: (batch, keys), True where the query may attend to a key.
+        query: This step's query before its projection, (batch, width).
+        state: The state from `first_state`, or from the previous step's `weigh`.
+        training: Whether the layer runs in training mode.
+        noise: Random numbers, (batch, keys). They are standard normal in training, and zeros
+            otherwise. Use them in place of drawing your own.
 
     Examples:
         >>> class Sharp(ka.StatefulAttention):
@@ -68,7 +72,14 @@ class AttentionStep(NamedTuple):
     noise: Tensor
 
     def softmax(self, logits: Tensor | None = None) -> Tensor:
-        """Over the keys that may be read, of `logits`, which are the scores by default."""
+        """Takes a softmax over the unmasked keys.
+
+        Args:
+            logits: (batch, keys). The default is this step's `scores`.
+
+        Returns:
+            The attention weights, (batch, keys).
+        """
         return softmax(self.scores if logits is None else hide(logits, self.mask)[0])
 
 
@@ -85,18 +96,28 @@ class StepInputs(Part):
 
 @register
 class StatefulAttention(BahdanauAttention):
-    """Attention with a memory of your own: write `weigh`, and get all the rest.
+    """The base class for additive attention that carries a state from one query to the next.
 
         scores = vᵀ tanh(query·W + key·U + b + state_terms(state))
         weights, state = weigh(step)
 
-    It takes its queries in order, alone or in an `AttentionRNN`. Whatever `weigh` returns, a hidden
-    key gets a weight of 0, and a query that is padding, or may read nothing, keeps the state.
+    Subclass it and override `weigh`. You may also override `first_state` and `state_terms`. The
+    layer handles its queries one after another, whether you call it directly or use it in an
+    `AttentionRNN`.
 
-    Its arguments are those of `BahdanauAttention`, whose four weights come first. Unless
-    `implementation` is `"plain"`, the backward pass runs each step again rather than keep its tanh.
-    A subclass creates weights in `build(query_shape, value_shape, key_shape=None)`, which begins by
-    calling the same method of this class.
+    The base class enforces the masks, whatever `weigh` returns. A masked key gets a weight of 0. A
+    query that is padding, or whose keys are all masked, leaves the state unchanged.
+
+    The layer has the weights of `BahdanauAttention`. To add more, override
+    `build(query_shape, value_shape, key_shape=None)`. Call `super().build(...)` first, and then
+    `add_kernel`.
+
+    To save memory, the backward pass computes each step again, so `weigh` must not draw random
+    numbers, update variables or add losses itself. `implementation="plain"` turns this off.
+
+    Args:
+        units: The width of the hidden layer, which is the tanh in the equation.
+        **kwargs: The other arguments of `BahdanauAttention`, except `use_sinks`.
 
     Examples:
         >>> class Restless(ka.StatefulAttention):
@@ -109,35 +130,70 @@ class StatefulAttention(BahdanauAttention):
 
     def __init__(self, units: int, **kwargs: Any) -> None:
         if kwargs.get("use_sinks"):
-            checks.refuse("use_sinks", "be left out, as `weigh` makes this layer's weights", True)
+            checks.refuse(
+                "use_sinks", "be left out, as `weigh` computes the attention weights", True
+            )
         super().__init__(units, **kwargs)
         self.seed_generator = keras.random.SeedGenerator(self.seed)  # also for `step.noise`
 
     def first_state(self, mask: Tensor) -> State:
-        """A tuple of batch-first, floating-point tensors, for a memory's (batch, keys) mask.
+        """Creates the state for the first query. Override it to define your own state.
 
-        The mask is 1.0 where a key is real. By default: weights that are all on the first real key.
+        The default state is one tensor of attention weights, all on the first unpadded key.
+
+        Args:
+            mask: The keys' padding mask as floats, (batch, keys): 0.0 at padding and 1.0 elsewhere.
+
+        Returns:
+            A tuple of floating-point tensors, each with the batch as its first axis.
         """
         return (mask * ops.cast(ops.cumsum(mask, axis=1) < 1.5, mask.dtype),)
 
     def state_terms(self, state: State) -> Tensor | None:
-        """What is added inside the tanh, (batch, keys, units). By default, nothing."""
+        """Computes the term that the state adds inside the tanh. The default adds nothing.
+
+        Args:
+            state: The state from `first_state`, or from the previous step's `weigh`.
+
+        Returns:
+            A tensor of shape (batch, keys, units), or None.
+        """
         return None
 
     def weigh(self, step: AttentionStep) -> tuple[Any, ...]:
-        """Returns `(weights, state)`. By default, the softmax, which is also the state.
+        """Turns one step's scores into attention weights, and computes the next state.
 
-        A third result, (batch,), is averaged over the real steps and added to the losses.
+        The default takes the softmax of the scores, and uses those weights as the next state.
+
+        Args:
+            step: An `AttentionStep`, with the scores, the mask and the current state.
+
+        Returns:
+            The pair `(weights, state)`. The weights are (batch, keys), and the new state has the
+                shapes of the old one. You may add a third item, a loss of shape (batch,). It is
+                averaged over the unpadded steps and added to the layer's `losses`.
         """
         weights = step.softmax()
         return weights, (weights,)
 
     def add_kernel(self, name: str, shape: tuple[int, ...]) -> Any:
-        """A weight with the layer's `kernel_initializer`, regularizer and constraint."""
+        """Adds a trainable weight that uses the layer's `kernel_*` options. Call it in `build`.
+
+        Args:
+            name: The name of the weight.
+            shape: The shape of the weight.
+
+        Returns:
+            The new variable.
+        """
         return self._options.add(self, name, shape)
 
     def get_initial_state(self, prepared: PreparedMemory) -> State:
-        """The state before the first query."""
+        """Returns the state to pass to the first `attend_step`, as `first_state` defines it.
+
+        Args:
+            prepared: The result of this layer's `prepare`.
+        """
         mask = PreparedMemory.read(prepared).mask
         state = self.first_state(ops.cast(mask, wide_dtype(self.compute_dtype)))
         if not isinstance(state, tuple | list):
@@ -162,7 +218,10 @@ class StatefulAttention(BahdanauAttention):
         segment_ids: Any = None,
         positions: Tensor | None = None,
     ) -> Any:
-        """As `AttentionBase.call`, with the queries taken in order."""
+        """Computes attention for one query after another, starting from the initial state.
+
+        The arguments and the result are the same as for `AttentionBase.call`.
+        """
         asked = QueryArguments(
             query,
             query_mask=query_mask,
@@ -189,7 +248,20 @@ class StatefulAttention(BahdanauAttention):
         return_attention_scores: bool = False,
         **options: Any,
     ) -> Any:
-        """As any layer's. Given a `state`, it goes on from that, and returns the new one second."""
+        """Computes attention for one query after another, over keys and values from `prepare`.
+
+        Args:
+            query: (batch, queries, width), or (batch, width) for one decoder step.
+            prepared: The result of this layer's `prepare`.
+            state: The state to continue from. By default, the layer starts from its initial state.
+            return_attention_scores: Whether to return the attention weights too.
+            **options: The other keyword arguments of `AttentionBase.attend`, except `attention_fn`.
+
+        Returns:
+            The output, or the pair `(output, weights)` if `return_attention_scores` is true. If you
+                pass `state`, the new state follows the output, as `(output, state)` or
+                `(output, state, weights)`.
+        """
         dtype, last = wide_dtype(self.compute_dtype), state
 
         def in_order(attend: Attend, *projected: Tensor) -> tuple[Tensor, Tensor]:
@@ -225,14 +297,18 @@ class StatefulAttention(BahdanauAttention):
         return output, (weights or [None])[0], state
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor) -> NoReturn:
-        """Refused, as `step` is."""
+        """Raises `NotImplementedError`, because this layer has no key-value cache. See `step`."""
         self.step(None, None)
 
     def step(self, x: Any, cache: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused: the state has an entry for each key, so the memory cannot grow."""
+        """Raises `NotImplementedError`, because this layer has no key-value cache.
+
+        The state has an entry for each key, so all the keys must be known from the start. To decode
+        step by step, use `prepare`, `get_initial_state` and `attend_step`.
+        """
         raise NotImplementedError(
-            f"{type(self).__name__} has no cache, as its state needs the whole memory from the "
-            "start. Use `prepare`, `get_initial_state` and then `attend_step`."
+            f"{type(self).__name__} has no key-value cache, because its state needs all the keys "
+            "from the start. Use `prepare`, `get_initial_state` and then `attend_step`."
         )
 
     def _in_order(self, whole: StepInputs, state: State, real: Tensor, training: bool) -> Any:
