@@ -1,4 +1,4 @@
-"""`PromptCache`: what the last call read and wrote, for the next call of a conversation."""
+"""`PromptCache`: keeps a conversation's cache from one call of a `Generator` to the next."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from keras_attention._generation.step.derived import Cache
 
 
 class Source(NamedTuple):
-    """All that a cache depends on, beside its tokens."""
+    """Everything that a cache depends on, apart from its tokens."""
 
     plan: Any
     size: int
@@ -24,22 +24,27 @@ class Source(NamedTuple):
 class Contents(NamedTuple):
     source: Source
     cache: Cache
-    tokens: Tensor  # (batch, size), which the cache has up to each row's position
+    tokens: Tensor  # (batch, size). The cache covers each row up to that row's position
 
 
 class PromptCache:
-    """Lets a `Generator` go on with a conversation without reading it all again.
+    """Lets a `Generator` continue a conversation without recomputing the earlier turns.
 
-    Pass the whole conversation to every call, with the same `prompt_cache`. The call computes only
-    what follows the beginning that it shares with the last call. The result is the same as without
-    it. With another model, other inputs beside the tokens or changed weights, it starts again.
+    Pass the whole conversation to every call, together with the same `prompt_cache`. The call finds
+    the prefix that its prompt shares with the previous call's prompt and answer. It computes only
+    the tokens after that prefix. The result is the same as without a `PromptCache`.
+
+    The whole prompt is recomputed if the model, its weights, the batch size or another input of the
+    model has changed. It is also recomputed if you edit earlier turns and the model's state cannot
+    be rewound, as a recurrent layer's cannot.
 
     Args:
-        max_length: The most tokens of a conversation, with the `max_new_tokens` of its next answer.
+        max_length: The number of tokens that the cache holds. It must cover the whole conversation
+            and the `max_new_tokens` of the next answer.
 
     Attributes:
-        reused: How many tokens of its prompt the last call did not have to compute. In a batch, it
-            is the least of any row.
+        reused: How many tokens of the last call's prompt came from the cache. For a batch, it is
+            the smallest count of any row.
 
     Examples:
         >>> ids = keras.Input((None,), dtype="int32")

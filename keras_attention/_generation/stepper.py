@@ -29,20 +29,24 @@ from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
 
 ROOM = "cache_room"  # how many positions each row can take in all
-LONG_ENOUGH_TO_POOL = 1000  # so that a wide strided layer runs, and is refused by its name
+LONG_ENOUGH_TO_POOL = 1000  # lets a layer with a wide stride run, so that an error can name it
 
 
 class Stepper:
-    """Runs a causal model on the next few positions, with a cache that is derived from the model.
+    """Runs a causal Keras model on one chunk of a sequence at a time, with a cache of the past.
 
-    However you cut the input, the outputs equal those of one call on the whole of it. The model may
-    read tokens or numbers. It is refused if it reads later positions, or does not give one output
-    for each position.
+    Use it for a stream, such as live audio or a forecast. The model needs no changes, and its
+    inputs may be tokens or numbers. However you split the sequence into chunks, the outputs equal
+    those of one call on the whole sequence.
+
+    The model must give one output for each input position, and no output may depend on a later
+    position. Any other model is refused with a `ValueError`.
 
     Args:
-        model: A built Keras model or layer. Its weights may change later.
-        target: The name or the index of the input that grows, (batch, length, ...). A list names
-            several that grow together. By default it is the last input that is no mask.
+        model: A built Keras model or layer. You may change its weights after creating the stepper.
+        target: The name or the index of the input that you feed in chunks. Its shape is
+            (batch, length, ...). Pass a list if several inputs advance together. The default is the
+            last input that is not a mask.
 
     Examples:
         >>> x = keras.Input((None, 3))
@@ -68,23 +72,30 @@ class Stepper:
         self._layouts: dict[frozenset[str], CacheLayout] = {}
         if any(len(role.time) > 1 for role in self._limits.findings.plan.root.made if role):
             raise ValueError(
-                f"An output of '{model.name}' has two axes that grow, as attention weights do. "
-                "Leave it out, and read the weights with `inspection.attention_maps`."
+                f"An output of '{model.name}' has two axes that grow with the sequence, as "
+                "attention weights do, so it cannot be computed in chunks. Remove that output from "
+                "the model. To read attention weights, use `inspection.attention_maps`."
             )
 
     @compiling.without_autograph
     def init_cache(
         self, batch_size: Tensor, max_length: Tensor, others: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """An empty cache for `step`: a dict of batch-first tensors, whose shapes never change.
+        """Creates an empty cache for `step`.
 
-        The first cache of each size takes a few seconds, as the step is proven on random inputs.
+        The first call for each `max_length` may take a few seconds. It checks on random inputs that
+        stepping gives the same outputs as the whole model.
 
         Args:
-            batch_size: How many sequences run side by side.
-            max_length: The most positions that each will have. If every layer reaches back a
-                bounded way, and `max_length` covers any window, the cache never fills.
-            others: The model's other inputs by name, such as a translator's source.
+            batch_size: The number of sequences.
+            max_length: The greatest total length of a sequence. There is no such limit if every
+                layer looks back a bounded distance or has a state of fixed size, and `max_length`
+                covers any sliding window. `summary` tells you which case applies.
+            others: A dict of the model's other inputs by name, such as a translator's source.
+
+        Returns:
+            The cache, a dict of tensors. Each has the batch as its first axis, and keeps its shape
+                from step to step.
         """
         batch = checks.integer_or_tensor("batch_size", batch_size)
         room = checks.integer_or_tensor("max_length", max_length)
@@ -104,16 +115,22 @@ class Stepper:
     def step(
         self, chunk: Nest, cache: Mapping[str, Tensor], mask: Tensor | None = None
     ) -> tuple[Nest, dict[str, Tensor]]:
-        """The model's outputs for the next positions, and the cache after them.
+        """Runs the model on the next chunk of the sequence.
 
-        Running past `max_length` raises. XLA cannot raise, so there the outputs are NaN.
+        Stepping past the end of a cache that can fill raises an error. Code compiled with XLA
+        cannot raise, so its outputs are NaN instead.
 
         Args:
-            chunk: The target's next positions, (batch, steps, ...). With several targets, a dict
-                of those by name.
-            cache: From `init_cache`, or from the last `step`. It is left as it is.
-            mask: (batch, steps), False at padding. The model gets it as its `padding_mask` input,
-                as a Keras mask, or as the id 0 if it has `mask_zero=True`.
+            chunk: The next positions of the target input, (batch, steps, ...). With several
+                targets, pass a dict of their chunks by name.
+            cache: The cache from `init_cache`, or from the previous `step`. It is not modified.
+            mask: (batch, steps), False at padding. The model receives it in the form that it uses:
+                as its `padding_mask` input, as a Keras mask, or as the id 0 if its embedding has
+                `mask_zero=True`.
+
+        Returns:
+            The pair `(outputs, cache)`, with the model's outputs for this chunk and the updated
+                cache.
         """
         layout = self._layouts.get(frozenset(cache)) if isinstance(cache, Mapping) else None
         if layout is None:
@@ -136,7 +153,11 @@ class Stepper:
         return outputs, {**layout.flattened(after), ROOM: room}
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
-        """Prints how each layer is computed, and whether a cache can fill."""
+        """Prints how each layer is computed in a step, and whether the cache can fill.
+
+        Args:
+            print_fn: The function that receives the text, as one string.
+        """
         reach = self._limits.findings.plan.reach
         last = "A cache fills at its `max_length`."
         if reach is not None:
@@ -152,18 +173,24 @@ class Stepper:
         steps: int | None = None,
         with_mask: bool = False,
     ) -> None:
-        """Saves a SavedModel that needs TensorFlow alone, and converts to LiteRT and ONNX.
+        """Saves the stepper as a SavedModel, which runs without this package.
 
-        Its signature `init_cache` takes `batch_size` and the model's other inputs, and returns the
-        cache's tensors by name. `step` takes those and the targets. It returns the outputs, and
-        each of the cache's tensors with `next_` before its name.
+        The SavedModel converts to LiteRT and ONNX. Exporting needs the TensorFlow backend. There
+        are two signatures:
+
+        - `init_cache` takes `batch_size` and the model's other inputs. It returns the cache's
+          tensors by name.
+        - `step` takes the cache's tensors and a chunk of each target, all by name. It returns the
+          model's outputs and the new cache, whose names start with `next_`. The outputs have the
+          keys of the model's output dict, or else the names `output_0`, `output_1` and so on.
 
         Args:
             path: The folder to write.
-            max_length: As in `init_cache`.
-            batch_size: Fixes the batch size, which `init_cache` then does not take.
-            steps: Fixes the number of positions in a chunk.
-            with_mask: Whether `step` also takes a boolean `mask`.
+            max_length: The greatest total length of a sequence, as for the method `init_cache`.
+            batch_size: A fixed batch size. The `init_cache` signature then has no `batch_size`
+                input. By default, any batch size works.
+            steps: A fixed number of positions for every chunk. By default, any number works.
+            with_mask: Whether the `step` signature also takes a boolean `mask`, (batch, steps).
         """
         files.check_can_export()
         max_length, model = checks.integer("max_length", max_length), self._model
@@ -249,8 +276,9 @@ class Stepper:
         if self._limits.padding_leaks and (mask is not None or self._limits.findings.masks_zero):
             warnings.warn(
                 f"At padded positions, {name_of(self._limits.inexact_layer)} gives other outputs "
-                "in steps than in a whole call, and a later layer reads those. So after padding, "
-                "the outputs differ. Use `ka.MultiHeadAttention`, or multiply the padding by zero.",
+                "in steps than in a whole call, and a later layer reads those positions. So the "
+                "model's outputs differ after any padding. Use `ka.MultiHeadAttention` for that "
+                "layer, or multiply its outputs by zero at padded positions.",
                 stacklevel=4,
             )
         targets = {i: self._converted(i, found[i]) for i in model.targets}
@@ -260,7 +288,7 @@ class Stepper:
             ]
             targets |= {i: ops.where(mask, targets[i], constant(0, targets[i])) for i in ids}
         elif mask is not None and not (model.masks or model.takes_keras_mask):
-            rule = "be left out, as the model has no mask input, and goes wrong on a Keras mask"
+            rule = "be left out, as the model has no mask input and cannot use a Keras mask"
             checks.refuse("mask", rule, tuple(mask.shape))
         return [*targets.values()], mask
 
@@ -268,9 +296,9 @@ class Stepper:
         model, name = self._model, self._model.specs[i].name
         if not is_declared(model.layer) and is_floating(x) and not is_floating(model.specs[i]):
             raise ValueError(
-                f"{name!r} was taken for ids, as a subclassed model declares no dtypes, but it "
-                "holds floats. Pass integers, or wrap the model: `keras.Model(x, model(x))`, "
-                "where `x` is a `keras.Input`."
+                f"{name!r} holds floats, but it was taken for ids, because a subclassed model "
+                "does not declare its inputs' dtypes. Pass integers, or declare the dtype by "
+                "wrapping the model: `keras.Model(x, model(x))`, where `x` is a `keras.Input`."
             )
         x = model.inputs.converted(i, x)
         if count := (model.id_counts or {}).get(i):
