@@ -1,1 +1,1 @@
-"""From a model on Keras's attention layers to one on ours."""
+"""Converts a model from Keras's attention layers to this package's."""

@@ -1,4 +1,4 @@
-"""`convert`: a model's attention moves to our kernels, and nothing that it predicts changes."""
+"""`convert`: moves a model's attention to this package's kernels, and keeps its predictions."""
 
 import contextlib
 import warnings
@@ -27,19 +27,31 @@ from keras_attention._layers.multi_head.layer import MultiHeadAttention
 
 
 def convert(model: Any, implementation: str = "auto") -> Any:
-    """A copy of `model` in which Keras's `MultiHeadAttention` and `GroupQueryAttention` are ours.
+    """Copies a model, and replaces its attention with this package's, which needs less memory.
 
-    The attention of keras-hub's GPT-2, BART, Whisper, Llama, Mistral, Qwen and Gemma stays
-    keras-hub's, but scores and mixes on our kernels.
+    Keras's `MultiHeadAttention` and `GroupQueryAttention` layers become `ka.MultiHeadAttention`,
+    however deeply they are nested. The attention layers of keras-hub's GPT-2, BART, Whisper, Llama,
+    Mistral, Qwen and Gemma stay keras-hub layers, but compute attention with this package's
+    kernels.
 
-    The copy predicts what the original does, on padded batches too. Layers at any depth keep their
-    weights, names, sharing and frozen state. It is not compiled, and the original is untouched.
-    Attention that cannot be converted stays as it is, and a warning says why. Other warnings say if
-    nothing was converted, or if the copy still reaches the original, as through a global name.
+    The copy makes the same predictions as the original, also on padded batches. Layers keep their
+    weights and names. Shared layers stay shared, and frozen layers stay frozen.
+
+    `convert` warns in three cases:
+
+    - An attention layer cannot be converted. It stays as it is, and the warning says why.
+    - Nothing in the model was converted.
+    - The copy still refers to a layer or a weight of the original, as through a global variable.
 
     Args:
-        model: A built Keras model or layer: functional, Sequential or subclassed.
-        implementation: For the new layers: `"plain"`, `"tiled"` (linear memory) or `"auto"`.
+        model: A built Keras model or layer: functional, Sequential or subclassed. It is not
+            modified.
+        implementation: How the converted layers compute attention. `"plain"` builds the whole
+            matrix of scores. `"tiled"` computes it in parts, so memory grows linearly with the
+            length. `"auto"` chooses by the input's size.
+
+    Returns:
+        The converted copy. Compile it before you train it.
 
     Examples:
         >>> x = keras.Input((None, 8))
@@ -57,7 +69,7 @@ def convert(model: Any, implementation: str = "auto") -> Any:
 
 
 def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any:
-    """The layers in `left` stay as they are. Those that cannot be converted join it, and why."""
+    """Converts all but the layers in `left`. A layer that fails is added to it, with the reason."""
     pairs, of_hub = {}, []
 
     def exchange(layer: Any) -> Any:
@@ -74,10 +86,10 @@ def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any
 
     copier = Copier(exchange)
     converted = copier(model)
-    # A projection that has another holder stays Keras's, which is what that holder expects of it.
+    # A projection that is also held elsewhere stays an `EinsumDense`, as its other holder expects.
     shared = shared_projections([*pairs], copier)
     if on_grids := [x for x, *_ in shared if projections(x)["query"].input_spec.ndim > 3]:
-        reason = "It attends over a grid, and something else holds one of its projections."
+        reason = "It attends over a grid, and the model also uses one of its projections elsewhere."
         left |= dict.fromkeys(on_grids, reason)
         return converted_copy(model, implementation, left)
     for layer, role, dense in shared:
@@ -91,7 +103,7 @@ def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any
 
 
 def shared_projections(exchanged: list[Any], copier: Copier) -> list[tuple[Any, str, Any]]:
-    """(layer, role, projection), where the model also holds it, or a weight of it, elsewhere."""
+    """Lists (layer, role, projection) for each projection whose weights are also held elsewhere."""
     found = [(x, role, dense) for x in exchanged for role, dense in projections(x).items()]
     holders = Counter(id(weight) for *_, dense in found for weight in dense.weights)
 
@@ -105,10 +117,11 @@ def shared_projections(exchanged: list[Any], copier: Copier) -> list[tuple[Any, 
 
 @register
 class GroupedQueryAttention(MultiHeadAttention):
-    """What Keras's layer of this name becomes.
+    """The converted form of Keras's `GroupQueryAttention`.
 
-    That one leaves its inputs' masks alone. And a user's block makes it anew when it is loaded, so
-    this one's weights are saved under its class name and its attribute names, the private ones.
+    Like Keras's layer, it leaves the masks on its inputs. It also saves its weights under that
+    layer's class name and private attribute names, because a user's block may create Keras's layer
+    again on loading.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -121,7 +134,9 @@ class GroupedQueryAttention(MultiHeadAttention):
 
 def counterpart(layer: Any, implementation: str) -> MultiHeadAttention:
     if type(layer) not in MULTI_HEAD:
-        raise TypeError(f"It is a {type(layer).__name__}, a subclass, which may compute otherwise.")
+        raise TypeError(
+            f"It is a {type(layer).__name__}, a subclass, which may compute attention differently."
+        )
     kind, config = MultiHeadAttention, layer.get_config()
     if isinstance(layer, layers.GroupQueryAttention):
         kind = GroupedQueryAttention
@@ -140,9 +155,11 @@ def counterpart(layer: Any, implementation: str) -> MultiHeadAttention:
 
 
 def take_over(ours: Any, theirs: Any) -> None:
-    """A projection's weights, with its LoRA, quantization, remat mode and what is frozen."""
+    """Copies a projection's weights, LoRA, quantization, remat mode and frozen state to `ours`."""
     if type(theirs) is not layers.EinsumDense:
-        raise TypeError(f"Its '{theirs.name}' projection is a {type(theirs).__name__}.")
+        raise TypeError(
+            f"Its '{theirs.name}' projection is a {type(theirs).__name__}, not an `EinsumDense`."
+        )
     ours.dtype_policy = own_policy(theirs)
     if (config := quantization_config(theirs)) is not None:
         set_quantization_config(ours, config)

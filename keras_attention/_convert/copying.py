@@ -1,7 +1,7 @@
 """Copies a model object by object, so that any layer in it can be exchanged on the way.
 
-`keras.models.clone_model` goes through configs. It takes no subclassed model, and a user's block
-would make its attention layer anew.
+`keras.models.clone_model` cannot do this, because it goes through configs. It does not take a
+subclassed model, and a user's block would create its original attention layer again.
 """
 
 import contextlib
@@ -34,14 +34,14 @@ from keras_attention._convert.references import (
 
 
 class Copier:
-    """Copies layers and state, once each, and whatever leads to them. The rest is shared.
+    """Copies each layer, each variable and each object that refers to one. The rest is shared.
 
-    What cannot be copied is shared too, and `references.links_to` finds it afterwards.
+    An object that cannot be copied is shared too, and `references.links_to` finds it afterwards.
     """
 
     def __init__(self, exchange: Callable[[Any], Any | None]) -> None:
         self.exchange = exchange
-        self.copies: dict[int, tuple[Any, Any]] = {}  # the original too, which keeps its id taken
+        self.copies: dict[int, tuple[Any, Any]] = {}  # holds the original, so its id is not reused
         # One memo for all, so that a Keras variable and the backend's one inside it stay tied.
         self.deep_copy = functools.partial(copy.deepcopy, memo={})
 
@@ -69,7 +69,7 @@ class Copier:
         return self.holder(x) if holds_state(x) else x
 
     def keep(self, x: Any, twin: Any) -> Any:
-        """The first twin stays, as copying the parts of `x` may have led back to `x`."""
+        """Records the copy of `x`. An earlier copy wins, as a cycle may have led back to `x`."""
         return self.copies.setdefault(id(x), (x, twin))[1]
 
     def operation(self, x: Any) -> Any:
@@ -83,14 +83,14 @@ class Copier:
         return twin
 
     def optimizer(self, x: Any) -> Any:
-        """A fresh one, as an optimizer that has run takes no other weights."""
+        """Creates a fresh optimizer, because one that has run cannot take other weights."""
         try:
             return self.keep(x, type(x).from_config(x.get_config()))
         except (NotImplementedError, TypeError, ValueError):  # it, or its schedule, has no config
             return x
 
     def weak_reference(self, x: Any) -> Any:
-        """Only to what has a copy already: nothing would keep a new one alive."""
+        """Redirects a weak reference only to an existing copy: nothing would hold a new one."""
         if id(target := weak_target(x)) not in self.copies or type(x) not in WEAK:
             return x
         return (weakref.ref if type(x) is weakref.ref else weakref.proxy)(self(target))
@@ -98,7 +98,7 @@ class Copier:
     def container(self, x: Any) -> Any:
         twin: Any
         if type(x) in (dict, list, set) or package_of(type(x)) in ("keras", "tensorflow"):
-            # Without the wrapper by which the original layer tracks what is in it.
+            # The copy is a plain container, without the wrapper that tracks for the original layer.
             twin = next(kind for kind in (OrderedDict, dict, list, set) if isinstance(x, kind))()
         elif holds_state(x):
             (twin := copy.copy(x)).clear()
@@ -115,7 +115,7 @@ class Copier:
         return twin
 
     def holder(self, x: Any) -> Any:
-        """Something that leads to state: a callable, a `SeedGenerator`, a metric, any object."""
+        """Copies any other object that refers to state: a callable, a `SeedGenerator`, a metric."""
         if isinstance(x, types.MethodType):
             return self.keep(x, types.MethodType(self(x.__func__), self(x.__self__)))
         if isinstance(x, types.FunctionType):
@@ -146,7 +146,7 @@ class Copier:
         return twin
 
     def function(self, x: Any) -> Any:
-        """With copies of what it closes over, and of its defaults."""
+        """Copies a function, with its closure and its default arguments."""
         cells = x.__closure__ or ()
         # The cells are made first and filled last, as a function may close over itself.
         new = [cell for cell in cells if id(cell) not in self.copies and holds_state(cell)]
@@ -161,7 +161,7 @@ class Copier:
         return self.fill(twin, x)
 
     def tf_function(self, x: Any) -> Any:
-        """A new one with the same options, which has traced nothing."""
+        """Creates a `tf.function` with the same options and no traces."""
         if type(x) is not type(tf.function(len)):  # a graph, which has no Python left to copy
             return x
         return self.keep(x, tf.function(self(x.python_function), **tf_function_options(x)))

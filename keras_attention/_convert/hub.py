@@ -26,7 +26,7 @@ PROBE_WINDOW = 3  # a real window is too long for a short probe to see
 
 
 class OnOurKernels:
-    """It comes before keras-hub's class among the bases of a converted layer."""
+    """A mixin that comes before keras-hub's class among the bases of a converted layer."""
 
     implementation: str
     # A query that may read nothing gets zeros or the mean of the values. Which one keras-hub gives
@@ -42,7 +42,7 @@ class OnOurKernels:
         training: bool | None = None,
         cache_update_index: Tensor | None = None,
     ) -> Tensor:
-        """All three are (batch, length, heads, width)."""
+        """`query`, `key`, `value` and the result are all (batch, length, heads, width)."""
         if key.shape[0] == 1 and query.shape[0] != 1:  # one memory serves every example
             batch = ops.shape(query)[0]
             key, value = (ops.broadcast_to(x, (batch, *ops.shape(x)[1:])) for x in (key, value))
@@ -72,13 +72,13 @@ class OnOurKernels:
 
 
 class DecoderOnOurKernels(OnOurKernels):
-    """The method of Llama, Mistral, Qwen and Gemma returns the mix alone."""
+    """For Llama, Mistral, Qwen and Gemma, whose method returns only the mix."""
 
     _compute_attention = OnOurKernels.score_and_mix
 
 
 class MultiHeadOnOurKernels(OnOurKernels):
-    """`CachedMultiHeadAttention` has Keras's method, which the tap hears, and returns a pair."""
+    """For `CachedMultiHeadAttention`, whose method is Keras's: tappable, and returning a pair."""
 
     @tappable
     def _compute_attention(
@@ -94,7 +94,7 @@ class MultiHeadOnOurKernels(OnOurKernels):
 
 @functools.cache
 def converted_class(kind: type) -> type:
-    """It has the name and the module of `kind`, so a file that holds it loads as keras-hub's."""
+    """A subclass with the name and module of `kind`, so that a saved one loads as keras-hub's."""
     is_multi_head = issubclass(kind, keras.layers.MultiHeadAttention)
     ours = MultiHeadOnOurKernels if is_multi_head else DecoderOnOurKernels
     return type(kind)(kind.__name__, (ours, kind), {"__module__": kind.__module__})
@@ -105,15 +105,17 @@ def put_on_our_kernels(layer: Any, implementation: str) -> None:
     if names := hub.overridden_methods(layer):
         raise ValueError(
             f"It is a {type(layer).__name__} with a `{names[0]}` of its own, which may compute "
-            "otherwise."
+            "attention differently."
         )
     if not layer.built:
-        raise ValueError("It has never been called, so it cannot be compared with ours.")
+        raise ValueError(
+            "It has never been called, so its conversion cannot be checked. Call it once first."
+        )
     if any(len(shape) != 3 for shape in hub.input_shapes(layer)):
-        raise ValueError("It attends over a grid.")
+        raise ValueError("It attends over a grid, and only sequences can be converted.")
     averages = next((x for x in (False, True) if agrees_on_probe(layer, x)), None)
     if averages is None:
-        raise ValueError("On a random probe, its attention differs from what our kernels compute.")
+        raise ValueError("On a random probe input, the converted layer gave different results.")
     become(layer, implementation, averages)
 
 
@@ -123,9 +125,9 @@ def become(layer: Any, implementation: str, averages_empty_rows: bool) -> None:
 
 
 def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
-    """Runs the layer's `call`, and compares the two methods at the place where it calls one.
+    """Runs the layer's `call`, and compares keras-hub's attention method with ours inside it.
 
-    They get random queries, keys and values there, as the layer's own weights could hide a fault.
+    Both methods get random queries, keys and values, as the layer's weights could hide a fault.
     """
     theirs, ours = hub.with_window(layer, PROBE_WINDOW), hub.with_window(layer, PROBE_WINDOW)
     become(ours, "plain", averages_empty_rows)
@@ -151,7 +153,7 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
 
 
 def with_random_heads(arguments: Any) -> Any:
-    """The same random numbers every time, in each (batch, length, heads, width) tensor."""
+    """Replaces each (batch, length, heads, width) tensor with the same random numbers each time."""
     random = np.random.default_rng(0)
 
     def replaced(x: Any) -> Any:

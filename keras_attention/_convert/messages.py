@@ -1,4 +1,4 @@
-"""What `convert` warns of: each attention that it has left, and a copy that is not on its own."""
+"""The warnings of `convert`: about unconverted attention, and about links to the original."""
 
 from collections import defaultdict
 from typing import Any
@@ -24,7 +24,7 @@ def messages(model: Any, converted: Any, left: dict[Any, str]) -> list[str]:
         found.append(
             f"`convert` does not know the class {name}, and left '{path_of(members[0])}'{more} "
             f"unchanged. {WHAT_IS_CONVERTED} In a layer of your own, call "
-            "`ka.ops.dot_product_attention` to use our kernels."
+            "`ka.ops.dot_product_attention` to get the same savings in memory."
         )
     if not any(map(is_converted, all_layers(converted))):
         why = found.pop() if found else WHAT_IS_CONVERTED
@@ -32,20 +32,21 @@ def messages(model: Any, converted: Any, left: dict[Any, str]) -> list[str]:
     for holder, original in links_to(names_by_id(model), converted).items():
         found.append(
             f"`convert` made a copy whose '{holder}' still reaches the original's '{original}', so "
-            "using or training the copy may use or train the original. A global name, a class's "
-            "closure or a function that is compiled already cannot be copied. Keep the layer or "
-            "weight in an attribute, and use it from there, as in `self.attention(x, x)`."
+            "using or training the copy may use or train the original. `convert` cannot copy a "
+            "reference through a global variable, a closure of a class or a compiled function. "
+            "Keep the layer or weight in an attribute, and use it from there, as in "
+            "`self.attention(x, x)`."
         )
     return found
 
 
 def is_converted(layer: Any) -> bool:
-    """By this call or by an earlier one."""
+    """Whether this call of `convert`, or an earlier one, has converted `layer`."""
     return isinstance(layer, OnOurKernels) or getattr(layer, "keras_masks", False) is True
 
 
 def unknown_attention(model: Any, already_named: set[type]) -> dict[str, list[Any]]:
-    """By class, the layers that are named like attention, and neither are nor hold a known one."""
+    """Groups by class name the "Attention" layers that neither are nor contain a known one."""
 
     def is_known(layer: Any) -> bool:
         return (
@@ -66,7 +67,7 @@ def path_of(layer: Any) -> str:
 
 
 def names_by_id(model: Any) -> dict[int, str]:
-    """Of its layers and its variables, Keras's and the backend's."""
+    """Maps the `id` of each layer and variable, Keras's and the backend's, to its path."""
     names = {id(layer): path_of(layer) for layer in all_layers(model)}
     for x in model.variables:
         names[id(x)] = x.path

@@ -1,4 +1,4 @@
-"""What an object refers to: this decides what is copied, and checks that a copy stands alone."""
+"""Follows references between objects, to decide what to copy and to find links to the original."""
 
 import dis
 import gc
@@ -28,7 +28,7 @@ NOT_FOLLOWED = (
 
 
 def package_of(x: Any) -> str:
-    """Of a class or a function."""
+    """The top-level package in which a class or a function is defined."""
     return str(getattr(x, "__module__", "")).partition(".")[0]
 
 
@@ -56,7 +56,7 @@ def weak_target(x: Any) -> Any:
 
 
 def contents(x: Any) -> list[Any]:
-    """What `x` holds itself. A function does not hold its globals."""
+    """The objects that `x` refers to directly. A function's globals are left out."""
     kind = type(x)
     if issubclass(kind, NOT_FOLLOWED):
         return []
@@ -75,7 +75,7 @@ def contents(x: Any) -> list[Any]:
 
 
 def named_by_code(x: Any) -> list[Any]:
-    """What a user's code can reach besides: a function's globals, and a class's attributes."""
+    """The objects that a user's code reaches by name: globals and class attributes."""
     if type(x) is types.FunctionType:
         names = [] if package_of(x) in LIBRARIES else global_names(x.__code__)
         return [x.__globals__.get(name) for name in names]
@@ -109,9 +109,9 @@ def holds_state(x: Any) -> bool:
 
 
 def links_to(originals: dict[int, str], copy: Any) -> dict[str, str]:
-    """For each layer of `copy` that leads to one of the `originals`, both their names.
+    """Maps the name of each layer of `copy` that refers to an original to that original's name.
 
-    `originals` has names by `id`.
+    `originals` maps each original's `id` to its name.
     """
 
     def follow(x: Any) -> list[Any]:
