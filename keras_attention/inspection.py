@@ -1,4 +1,4 @@
-"""Attention weights out of a built model, as it is, and their statistics."""
+"""Read the attention weights of a built model without changing the model, and analyze them."""
 
 from keras_attention._inspection.effects import head_effects
 from keras_attention._inspection.maps import attention_maps

@@ -1,4 +1,4 @@
-"""Pictures of attention weights. All but `view` need the `plot` extra."""
+"""Plot attention weights. `view` needs no extra package; the plots need the `plot` extra."""
 
 from keras_attention._plotting.heatmaps import plot_alignment, plot_heads
 from keras_attention._plotting.overlay import plot_overlay

@@ -1,1 +1,1 @@
-"""Weights out of a built model, and their statistics."""
+"""Reads the attention weights of a built model, and computes statistics of them."""

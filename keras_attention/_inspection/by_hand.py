@@ -1,6 +1,7 @@
-"""Finds attention that no layer of ours or of Keras computes, while a model runs.
+"""Finds hand-written attention while a model runs: attention outside our layers and Keras's.
 
-It is a call of either `dot_product_attention`, or a softmax whose result then mixes values.
+That means a call of Keras's or our `dot_product_attention`, or a softmax whose result then weights
+a sum of values.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ class Found(NamedTuple):
     place: Place
     shape: tuple[int, ...]  # of its map
     weights: Callable[[], Tensor]
-    # Each head's number, laid out as the heads are in the tensor that `change` gets for this place.
+    # Each head's number, shaped to broadcast against the tensor that `change` gets for this place.
     heads: np.ndarray | None
 
 
@@ -70,7 +71,7 @@ class Finder:
             self.is_paused = before
 
     def where_visible(self, stand_in: Callable[..., Any]) -> Callable[..., Any]:
-        """A traced call has no values, and one inside another attention is only a part of that."""
+        """Skips `stand_in` for traced calls, which have no values, and inside another attention."""
 
         def either(method: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.is_paused or not self.running or is_abstract([args, kwargs]):
@@ -101,7 +102,7 @@ class Finder:
         return layer, self.counts[layer] - 1
 
     def softmax_layer(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        """Its result is read after its mask, which clears a row that may read nothing."""
+        """Follows a `Softmax` layer's output after its mask, which zeroes a fully masked row."""
         weights, axes = call(layer, *args, **kwargs), np.ravel(layer.axis)
         return self.softmax(weights, int(axes[0])) if len(axes) == 1 else weights
 

@@ -1,4 +1,4 @@
-"""What changes without each head."""
+"""Ablates attention heads one at a time, and measures the effect on the model's outputs."""
 
 import contextlib
 import warnings
@@ -22,21 +22,29 @@ from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 def head_effects(
     model: Any, inputs: Any, measure: Callable[[Any], Any], *, layers: Choice = None
 ) -> dict[str, np.ndarray]:
-    """For each head, `measure(outputs)` without it, less `measure(outputs)` with it.
+    """Measures how much each attention head matters, by switching off one head at a time.
 
-    A head is taken out by zeroing its mix, before the output projection. The model runs once for
-    each head, and is left as it was. Layers that have no heads are left out. So is attention
-    written by hand whose weights have no axis of heads, and a warning names it.
+        effect = measure(outputs without the head) - measure(outputs with every head)
+
+    A head is switched off by setting its output to zero before the output projection. The model
+    runs once for each head, and is not modified.
+
+    `LinearAttention` and layers with no heads of their own are skipped. Hand-written attention is
+    skipped with a warning if its weights have no heads axis.
 
     Args:
-        model: As in `attention_maps`, with multi-head attention.
-        inputs: As in `attention_maps`.
-        measure: From the model's outputs to a number, such as a loss or one class's logit.
-        layers: As in `attention_maps`.
+        model: A built Keras model or layer that contains multi-head attention.
+        inputs: One batch, in the form that the model takes. If the model's `call` has several
+            arguments, pass a tuple of them, or a dict by argument name.
+        measure: A function from the model's outputs to a number, such as a loss or the logit of one
+            class. It may also return an array.
+        layers: The layers to measure, as keys of `attention_maps` or as layer objects. A block
+            selects every layer inside it. The default is all layers.
 
     Returns:
-        (heads,) for each key that `attention_maps` would give. If `measure` gives an array, its
-        axes follow.
+        A dict with the same keys as `attention_maps` uses, for the layers that were measured. Each
+            value is a NumPy array of shape (heads,). If `measure` returns an array, that array's
+            axes follow the heads axis.
 
     Examples:
         >>> x = keras.Input((None, 8))
@@ -49,19 +57,20 @@ def head_effects(
     silencer = Silencer(Listening(model, inputs, layers))
     whole = to_floats(measure(silencer.outputs(without=None)))
     headless = [key for key, found in silencer.by_hand.items() if found.heads is None]
-    why = f"No head of {headless} can be silenced, as their weights have no known axis of heads"
+    why = f"No head of {headless} can be silenced, as no heads axis was found in their weights"
     if not silencer.heads:
-        rule = "call a multi-head attention layer, among those picked"
+        rule = "call a multi-head attention layer (one of `layers`, if you pass that)"
         checks.refuse("model", f"{rule}. {why}" if headless else rule, model)
     if headless:
-        warnings.warn(f"{why}. They are left out.", stacklevel=2)
+        warnings.warn(f"{why}. The result leaves those layers out.", stacklevel=2)
 
     def effect(key: str, head: int) -> np.ndarray:
         result = to_floats(measure(silencer.outputs(without=(key, head))))
         if key in silencer.by_hand and np.isnan(result).any() and not np.isnan(whole).any():
             raise ValueError(
-                f"A head of '{key}' cannot be silenced: with weights of 0 the measure is NaN, as "
-                "when a layer divides them by their sum. Leave it out with `layers=[...]`."
+                f"A head of '{key}' cannot be silenced: when its weights are 0, `measure` gives "
+                "NaN. The layer may divide the weights by their sum. Pass `layers=[...]` without "
+                "this layer."
             )
         return np.asarray(result - whole)
 
@@ -72,7 +81,7 @@ def head_effects(
 
 
 class Silencer:
-    """Runs a model without one head. The first run, with every head, shows which there are."""
+    """Runs a model with one head switched off. A first run, with every head, counts the heads."""
 
     def __init__(self, listening: Listening) -> None:
         self.listening = listening
@@ -115,7 +124,7 @@ class Silencer:
 
 
 def changing_the_mix(layer: AttentionBase, change: Callable[[Tensor], Tensor]) -> Any:
-    """Inside, `change` comes before the layer's `project_output`, if it has heads of its own."""
+    """A context that applies `change` to the mix before `project_output`, in a layer with heads."""
     if not layer._base_mechanism.expected.heads:
         return contextlib.nullcontext()
 

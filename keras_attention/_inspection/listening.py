@@ -31,7 +31,7 @@ class Listening:
             checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
         self.model, self.inputs, self.paths, self.refusal = model, inputs, paths_below(model), ""
         inner = {layer.attention for layer in self.paths if isinstance(layer, AttentionRNN)}
-        # Only a run shows attention that is written by hand, so messages go by the classes' names.
+        # Hand-written attention is found only in a run, so for messages it is guessed by name.
         self.known = [
             path
             for layer, path in self.paths.items()
@@ -44,7 +44,7 @@ class Listening:
         paths = {
             **{path: path for path in self.paths.values()},
             **self.paths,
-            # An `AttentionRNN` answers for the attention inside it.
+            # The attention inside an `AttentionRNN` is reported under the RNN's path.
             **{x.attention: path for x, path in self.paths.items() if isinstance(x, AttentionRNN)},
         }
         given = layers if isinstance(layers, list | tuple) else [layers]
@@ -60,9 +60,10 @@ class Listening:
         by_hand: Callable[[str, Found], None],
         change: Change | None = None,
     ) -> Any:
-        """The model's outputs, where each chosen call's result is `stand_in(key, call)`.
+        """Runs the model, and replaces each chosen attention call with `stand_in(key, call)`.
 
-        `by_hand` is told of each chosen attention that is written by hand. `change` is `Finder`'s.
+        `by_hand` is called for each chosen hand-written attention. `change` is passed on to
+        `Finder`. Returns the model's outputs.
         """
         calls, keys = Counter[str](), []
 
@@ -80,7 +81,7 @@ class Listening:
         finder = Finder(found, change)
 
         def listener(muted: tuple[Any, ...]) -> Listener:
-            """Calls of the `muted` layers are only parts of one that has been heard."""
+            """Ignores the `muted` layers, whose calls are parts of a call that is already heard."""
 
             def heard(call: Call) -> Any:
                 inner = call.layer.attention if isinstance(call.layer, AttentionRNN) else None
@@ -94,9 +95,9 @@ class Listening:
                 return call.run()
             if is_traced():
                 self.refuse(
-                    f"'{key}' runs inside a traced function, as under `vectorized_map`, where its "
-                    "weights have no values. Call it on its own inputs with "
-                    "`return_attention_scores=True`, or leave it out with `layers=[...]`."
+                    f"'{key}' runs inside a traced function, such as `vectorized_map`, so its "
+                    "attention weights cannot be read. Call the layer directly with "
+                    "`return_attention_scores=True`, or pass `layers=[...]` without it."
                 )
             return stand_in(key, call)
 
@@ -115,8 +116,8 @@ class Listening:
             raise
         if not keys and not any(isinstance(layer, ATTENTION_LAYERS) for layer in self.paths):
             rule = (
-                "hold an attention layer, of this package or of Keras, or call a "
-                "`dot_product_attention`, or take a softmax over pairs that then mixes values"
+                "hold an attention layer of this package or of Keras, or compute attention itself, "
+                "with `dot_product_attention` or with a softmax whose result multiplies the values"
             )
             checks.refuse("model", rule, self.model)
         for choice in self.choices or []:
@@ -140,7 +141,8 @@ def call_on(model: Any, inputs: Any) -> Any:
     if len(required) <= 1:
         return model(inputs, training=False)
     if not isinstance(inputs, list | tuple):
-        checks.refuse("inputs", f"be a tuple or a dict of {required}, for `call`", type(inputs))
+        rule = f"be a tuple or a dict of {required}, the arguments of the model's `call`"
+        checks.refuse("inputs", rule, type(inputs))
     return model(*inputs, training=False)
 
 

@@ -16,33 +16,41 @@ from keras_attention._inspection.roles import RoleFinder
 from keras_attention._inspection.weights import bytes_of_weights, run_with_weights
 
 MAX_BYTES = 2**30
-# By id, the maps that have more rows than their inputs had examples, as attention in windows does.
-# An array does not show that, and `rollout` must know.
+# The maps, by id, whose batch is larger than the inputs' batch, as in windowed attention. `rollout`
+# warns about these, and cannot tell from the arrays alone.
 IN_PARTS: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def attention_maps(
     model: Any, inputs: Any, *, layers: Choice = None, max_bytes: int = MAX_BYTES
 ) -> dict[str, np.ndarray]:
-    """The weights of each attention call in `model(inputs, training=False)`, in calling order.
+    """Runs a model on one batch, and returns the weights of every attention layer in it.
 
-    The model need not return its weights, and is left as it was. A key is the layers' names below
-    the model, joined by `/`. Further calls of one layer add `:1`, `:2`, and an `AttentionRNN`
-    gives one entry. Each map has the shape that `return_attention_scores=True` would give.
+    The model runs with `training=False` and is not modified. It does not need to return its
+    attention weights. The function reads these kinds of attention:
 
-    It also reads attention that is written by hand, as in keras-hub's Llama or T5: a call of
-    Keras's or our `dot_product_attention`, or a softmax over pairs that then mixes values. Its key
-    is that of the innermost layer around it.
+    - This package's layers.
+    - Keras's `MultiHeadAttention`, `GroupQueryAttention`, `Attention` and `AdditiveAttention`.
+    - Hand-written attention, as in keras-hub's Llama or T5. That means a call of Keras's or this
+      package's `dot_product_attention`, or a softmax whose result then weights a sum of values.
+
+    Each map's key is its layer's path inside the model, such as `"encoder/self"`. If a layer is
+    called again, the later keys end in `:1`, `:2` and so on. An `AttentionRNN` gives one map for
+    all its steps. Hand-written attention gets the key of the innermost layer that contains it.
 
     Args:
-        model: A built Keras model or layer with attention: this package's layers, Keras's
-            `MultiHeadAttention`, `GroupQueryAttention`, `Attention` and `AdditiveAttention`, or
-            attention that is written by hand.
-        inputs: One batch, as the model takes it. If its `call` has several arguments, a tuple of
-            them, or a dict by name.
-        layers: Keys or layers to read; all by default. A block picks every layer inside it.
-        max_bytes: Maps that would together be larger are refused before they are computed.
-            Computing one takes a few times its size.
+        model: A built Keras model or layer that contains attention.
+        inputs: One batch, in the form that the model takes. If the model's `call` has several
+            arguments, pass a tuple of them, or a dict by argument name.
+        layers: The layers to read, as keys or as layer objects. A block selects every layer inside
+            it. The default is all layers.
+        max_bytes: The limit on the total size of the maps. A `ValueError` is raised before a map
+            that would exceed it is computed. Computing a map briefly takes a few times its size.
+
+    Returns:
+        A dict from keys to NumPy arrays, in the order in which the layers ran. Each array has the
+            shape that its layer gives with `return_attention_scores=True`, such as
+            (batch, heads, queries, keys).
 
     Examples:
         >>> model = keras.Sequential([keras.Input((None, 8)), ka.AttentionPooling(name="pool")])
@@ -67,7 +75,9 @@ def attention_maps(
         roles.hear(key, call)
         result, weights = run_with_weights(call)
         if weights is None:
-            listening.refuse(f"'{key}' computes no weights. Leave it out with `layers=[...]`.")
+            listening.refuse(
+                f"'{key}' computes no attention weights. Pass `layers=[...]` without it."
+            )
         maps[key] = ops.convert_to_numpy(widen(weights))
         return result
 

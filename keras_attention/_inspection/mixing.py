@@ -5,8 +5,8 @@ head of one example,
 
     weights (queries, keys) · values (keys, width) = mix (queries, width)
 
-A classifier's softmax mixes nothing, or only the rows of a table. A router's mixes other values for
-every token, so its groups have one row each although it has several.
+A classifier's softmax mixes nothing, or only the rows of a table. The softmax of a router among
+experts mixes different values for every token, so no two of its rows share a group.
 """
 
 import math
@@ -26,14 +26,14 @@ class Softmax(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """With the keys last."""
+        """The shape of the weights, with the keys' axis swapped to the end."""
         return np.swapaxes(np.broadcast_to(0, self.weights.shape), self.axis, -1).shape
 
 
 class Trace(NamedTuple):
     """A tensor that holds a softmax's weights, perhaps cast, reshaped, masked or dropped."""
 
-    tensor: Tensor  # which keeps its id taken
+    tensor: Tensor  # held so that its id is not reused
     softmax: Softmax
     values: Tensor | None = None  # if it has been multiplied by them, and is yet to be summed
 

@@ -17,7 +17,7 @@ from keras_attention._backend.tensors import Tensor
 from keras_attention._hooks.patching import intercepting
 from keras_attention._hooks.tap import Call
 
-# A map is "self" if it attends within one side, and no cross-attention has shown which.
+# "self" is self-attention in a model where no cross-attention shows which input is the source.
 Role = Literal["encoder", "decoder", "cross", "self", "unknown"]
 Inputs = frozenset[int]
 Note = TypeVar("Note")
@@ -25,7 +25,7 @@ MEMORY_ARGUMENTS = ("key", "value", "memory", "prepared")
 
 
 class Notes(Generic[Note]):
-    """A note on an array or a tensor, for as long as that lives. Neither can be a dict's key."""
+    """Attaches a note to an array or a tensor while it lives. Neither can be a dict's key."""
 
     def __init__(self, default: Note) -> None:
         self.default = default
@@ -64,7 +64,10 @@ class RoleFinder:
         return frozenset().union(*(self.origins[x] for x in tree.flatten(tensors)))
 
     def hear(self, key: str, call: Call) -> None:
-        """The first argument of every attention call is its queries, or is computed from them."""
+        """Records which of the model's inputs a call's queries and memory are computed from.
+
+        The first argument of every attention call is its queries, or is computed from them.
+        """
         queries = self.inputs_of([*call.arguments.values()][:1])
         memory = [self.inputs_of(call.arguments.get(name)) for name in MEMORY_ARGUMENTS]
         if call.name not in WEIGHING_METHODS and not call.arguments.keys() & MEMORY_ARGUMENTS:
@@ -73,7 +76,7 @@ class RoleFinder:
             self.calls[key] = queries, memory
 
     def mark(self, maps: dict[str, np.ndarray]) -> None:
-        """The source is whatever cross-attention reads."""
+        """Stores each map's role in `ROLES`. The source is whatever cross-attention reads."""
         crossing = [memory for queries, memory in self.calls.values() if queries not in memory]
         source = frozenset().union(*(x for memory in crossing for x in memory))
         for key, weights in maps.items():

@@ -13,22 +13,28 @@ from keras_attention._inspection.statistics import SLACK, as_shares
 
 
 def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
-    """How much each last position draws on each input position (Abnar and Zuidema, 2020).
+    """Estimates how much each input position contributes to each output of a stack of layers.
 
         rollout = Aₙ ⋯ A₂ A₁, where Aᵢ = ½ (the mean of layer i's heads) + ½ I
 
-    I stands for the residual connection. A padded query, which has no weights, gets zeros. Each
-    row of Aᵢ is scaled to sum to 1, so weight that went to a sink leaves more to the residual. Of
-    `LinearAttention`, whose weights may be negative, each head gives its rows' shares of |A|.
+    This is attention rollout (Abnar and Zuidema, 2020). The identity matrix I stands for the
+    residual connection.
+
+    Each row of Aᵢ is rescaled to sum to 1. So if a layer has attention sinks, its residual
+    connection counts for more than ½. The weights of `LinearAttention` may be negative, so their
+    absolute values are used, normalized to sum to 1 in each row.
 
     Args:
-        maps: The self-attention maps of one stack, in order, as `attention_maps` gives them. Of a
-            translator, pick the encoder's with `layers=`. Pooling's maps, and others that are not
-            square, are passed over. Maps over a grid are refused, and maps of windows get a
-            warning, since neither says which positions it joins.
+        maps: The self-attention maps of one stack of layers, from first to last: a dict from
+            `attention_maps`, or a list. For an encoder-decoder model, select one stack with the
+            `layers` argument of `attention_maps`. Pooling maps and other maps that are not square
+            are skipped. Maps over a grid raise a `ValueError`. Maps of windowed attention cause a
+            warning, because they do not show which positions each window covers.
 
     Returns:
-        (batch, length, length), whose rows sum to 1.
+        A NumPy array of shape (batch, length, length). Row i gives each input position's share in
+            output position i, and sums to 1. The row of a padded query, which has no attention
+            weights, is all zeros.
 
     Examples:
         >>> swap = [[[0.0, 1.0], [1.0, 0.0]]]
@@ -42,7 +48,8 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
     if any(x.ndim > 4 for x in attention):
         rule = (
             "be over sequences, not a grid. Where a layer attends over the whole grid, reshape its "
-            "map to (batch, heads, positions, positions). Maps along some axes cannot be rolled out"
+            "map to (batch, heads, positions, positions). A layer that attends over only some of "
+            "the axes cannot be rolled out"
         )
         checks.refuse("maps", rule, shapes)
     square = [x for x in attention if x.ndim > 2 and x.shape[-1] == x.shape[-2]]
@@ -53,10 +60,11 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
     rows = len(square[0])
     if any(id(x) in IN_PARTS for x in square) or any(len(x) < rows for x in given if x.ndim > 1):
         warnings.warn(
-            f"These maps have {rows} rows, which is more than there are examples, as "
-            "when a model attends in windows. `rollout` takes each row for an example, which is "
-            "wrong if the windows shift or merge between layers. Then lay each layer's windows "
-            "into one (batch, heads, positions, positions) map first.",
+            f"The batch axis of these maps has {rows} rows, which is more than the number of "
+            "examples. That happens when a model attends in windows. `rollout` treats each window "
+            "as an example, which is wrong if the windows shift or merge between layers. In that "
+            "case, first assemble each layer's windows into one map of shape "
+            "(batch, heads, positions, positions).",
             stacklevel=2,
         )
     result = identity = np.eye(layers[0].shape[-1], dtype=layers[0].dtype)
@@ -67,11 +75,11 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
 
 
 def pools_a_grid(weights: np.ndarray) -> bool:
-    """Whether an example's weights sum to 1 as a whole, and not row by row. It may be square."""
+    """Whether each example's weights sum to 1 as a whole, and not row by row, as in pooling."""
     if weights.ndim < 3 or np.any(weights < 0):
         return False
     rows, examples = weights.sum(axis=-1), weights.reshape(len(weights), -1).sum(axis=-1)
-    # Pooling's weights are float32. The rows that a sink leaves may come near 1 together by chance.
+    # The slack is tight in float32, since rows that lose weight to a sink may total 1 by chance.
     slack = 1e-4 if weights.dtype == np.float32 else SLACK
     return is_0_or_1(examples, slack) and not is_0_or_1(rows, SLACK)
 

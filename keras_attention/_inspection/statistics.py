@@ -11,13 +11,22 @@ from keras_attention._backend.tensors import to_floats
 from keras_attention._inspection.listening import Choice
 from keras_attention._inspection.maps import MAX_BYTES, attention_maps
 
-SLACK = 0.02  # in a sum of weights, which allows for bfloat16
+SLACK = 0.02  # the tolerance for a sum of weights, wide enough for bfloat16
 
 
 def entropy(weights: Any) -> np.ndarray:
-    """-Σ w log w over the last axis, in nats: 0 for one key, and log n for n keys alike.
+    """Measures how spread out each query's attention is, as an entropy in nats.
 
-    A padded query, whose weights are all 0, gets 0.
+        entropy = -Σ w log w, summed over the keys
+
+    The entropy is 0 if a query attends to one key, and log n if it attends to n keys equally. A
+    padded query, whose weights are all 0, gets 0.
+
+    Args:
+        weights: Attention weights, with the keys on the last axis. They must not be negative.
+
+    Returns:
+        A NumPy array with the shape of `weights` without the last axis.
 
     Examples:
         >>> ka.inspection.entropy([[0.5, 0.5, 0.0], [0.0, 1.0, 0.0]]).round(3).tolist()
@@ -27,14 +36,19 @@ def entropy(weights: Any) -> np.ndarray:
     if weights.ndim == 0:
         checks.refuse_shape("weights", "have a last axis of keys", weights.shape)
     if np.any(weights < 0):
-        checks.refuse("weights", "be a softmax's shares, and so not negative", float(weights.min()))
+        rule = (
+            "be probabilities, and so not negative. For linear attention, normalize their absolute "
+            "values to sum to 1 in each row"
+        )
+        checks.refuse("weights", rule, float(weights.min()))
     return np.asarray(0 - np.sum(weights * np.log(np.where(weights > 0, weights, 1)), axis=-1))
 
 
 def as_shares(weights: np.ndarray) -> np.ndarray:
-    """Each row's shares of |weights|, if they are no softmax's, as those of linear attention.
+    """Normalizes |weights| to sum to 1 in each row, unless the weights come from a softmax.
 
-    Rows that only sum to less than 1 stay as they are, since the rest went to a sink.
+    Linear attention needs this. Rows that merely sum to less than 1 are left unchanged, because the
+    rest went to a sink.
     """
     totals = np.abs(weights).sum(axis=-1, keepdims=True)
     if np.all(weights >= 0) and np.all(totals < 1 + SLACK):
@@ -43,16 +57,25 @@ def as_shares(weights: np.ndarray) -> np.ndarray:
 
 
 class AttentionMonitor(keras.callbacks.Callback):
-    """After each epoch, adds `KEY/entropy` and `KEY/max_weight` to the logs, for each map's key.
+    """A callback that logs how sharp each layer's attention is after every epoch.
 
-    Both are means over heads and over the queries that read anything, so padding is left out.
-    Of `LinearAttention`, whose weights may be negative, they take each row's shares of |A|.
-    Callbacks run in order: list this one before `CSVLogger`, `TensorBoard` and any other reader.
+    It runs `attention_maps` on one batch, and adds two values to the logs for each map.
+    `KEY/entropy` is the entropy of a query's weights, and `KEY/max_weight` is a query's largest
+    weight. `KEY` is the map's key, such as `encoder/self`.
+
+    Both values are averaged over the examples, heads and queries. Queries whose weights are all
+    zero, such as padding, are left out. The weights of `LinearAttention` may be negative, so their
+    absolute values are used, normalized to sum to 1 in each row.
+
+    Keras runs callbacks in order. List this one before `CSVLogger`, `TensorBoard` and any other
+    callback that reads the logs.
 
     Args:
-        inputs: One batch, as the model takes it.
-        layers: As in `attention_maps`.
-        max_bytes: As in `attention_maps`.
+        inputs: One batch, in the form that the model takes. If the model's `call` has several
+            arguments, pass a tuple of them, or a dict by argument name.
+        layers: The layers to monitor, as keys or as layer objects. A block selects every layer
+            inside it. The default is all layers.
+        max_bytes: The limit on the total size of the maps. Larger maps raise a `ValueError`.
 
     Examples:
         >>> model = keras.Sequential([keras.Input((None, 8)), ka.AttentionPooling(name="pool")])

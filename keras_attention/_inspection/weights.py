@@ -14,18 +14,18 @@ from keras_attention._hooks.tap import ASKED_BY_LISTENER, Call, listening
 from keras_attention._layers.linear.layer import LinearAttention
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
-# This one goes from projected queries, keys and values to the mix, and the weights or None. The
-# first argument of Keras's other two has the shape of the weights, as their result's last part has.
+# This method takes projected queries, keys and values, and returns the mix and the weights or None.
+# In Keras's other two methods, the first argument and the last result have the weights' shape.
 MIXES_HEADS = WEIGHING_METHODS[0]
 
 
 def run_with_weights(call: Call) -> tuple[Any, Any]:
-    """What the caller asked for, and the weights."""
+    """Runs the call, and returns the result that its caller expects and the attention weights."""
     if call.name in WEIGHING_METHODS:
         result = call.run()
         weights = result[1] if isinstance(result, tuple) else result
         if weights is None and call.name == MIXES_HEADS:
-            # Asking this very call for them would have changed the output of padded queries.
+            # A second call gets the weights: asking the first would change padded queries' output.
             again = call._replace(layer=unfused(call.layer))
             if isinstance(call.layer, OnOurKernels):  # whose own method never holds the weights
                 again = again._replace(method=getattr(layers.MultiHeadAttention, MIXES_HEADS))

@@ -1,4 +1,4 @@
-"""Figures that need no screen, of which pyplot does not know, and which show in a notebook."""
+"""Creates matplotlib figures without pyplot. They need no screen, and show in a notebook."""
 
 import functools
 import io
@@ -23,9 +23,9 @@ def as_png(figure: Any) -> bytes:
 
 
 def colour_range(weights: np.ndarray) -> tuple[float, float]:
-    """It ends at the largest weight, and not at 1: over 50 keys, most would all look white.
+    """The limits of the colour scale. If any weight is negative, 0 is in the middle.
 
-    If any weight is negative, 0 is in the middle.
+    The scale ends at the largest weight and not at 1, or weights over 50 keys would all look white.
     """
     finite = weights[np.isfinite(weights)]
     top = float(np.max(np.abs(finite), initial=0)) or 1.0

@@ -21,27 +21,32 @@ def plot_alignment(
     target_tokens: Tokens | None = None,
     ax: Any = None,
 ) -> Any:
-    """Draws one example's weights, with the source across and the target down.
+    """Draws one example's attention weights as a heatmap, with keys across and queries down.
 
-    Give a token for every position, or for the real ones alone: if just as many positions have
-    weight, the tokens label those, wherever the padding is. Otherwise they label the first ones.
+    Give one token for every position, or tokens for the unpadded positions only. In the second
+    case, the tokens label the positions that have weight, if the two counts match. Otherwise they
+    label the first positions. If the labels would not fit, only every few tokens are labelled.
 
-    Padding is left out: positions without a token and, at either end, queries with no weights and
-    tokens that are `""`, `"<pad>"` or `"[PAD]"`. Such a key stays if it was read, since it shows a
-    missing mask. Of more tokens than can be read, every few get their label.
+    The plot leaves out padding:
 
-    Negative weights are red. If rows sum to less than 1, a bar beside each shows the rest, which is
-    the share that a sink took.
+    - Positions that have no token, if you give tokens for that axis.
+    - Queries at either end whose weights are all zero.
+    - Positions at either end whose token is `""`, `"<pad>"` or `"[PAD]"`. Such a key is kept if it
+      has weight, because that reveals a missing mask.
+
+    Positive weights are blue, and negative weights are red. If rows sum to less than 1, a bar
+    beside each row shows the rest, which is the share that an attention sink took.
 
     Args:
-        weights: (queries, keys), or (keys,) for one strip, as from `AttentionPooling`.
-        source_tokens: A label for each key; by default, their numbers.
-        target_tokens: A label for each query.
-        ax: The matplotlib axes to draw on. Without it, a figure is made to fit the tokens; it
-            needs no screen, and pyplot does not know of it.
+        weights: One example's weights, (queries, keys). Weights of shape (keys,), as from
+            `AttentionPooling`, are drawn as a single row.
+        source_tokens: The labels of the keys. By default, the keys are numbered.
+        target_tokens: The labels of the queries. By default, the queries are numbered.
+        ax: The matplotlib axes to draw on. By default, a new figure is sized to fit the tokens.
+            That figure is created without pyplot, so `plt.show()` does not show it.
 
     Returns:
-        The axes. `ax.figure.savefig(path)` saves the picture, and a notebook shows it.
+        The axes. A notebook displays them, and `ax.figure.savefig(path)` saves the plot.
 
     Examples:
         >>> ax = ka.plotting.plot_alignment([[0, 1], [1, 0]], ["red", "car"], ["voiture", "rouge"])
@@ -68,16 +73,19 @@ def plot_heads(
     target_tokens: Tokens | None = None,
     ax: Any = None,
 ) -> Any:
-    """Draws each head of one example as `plot_alignment` does, all on one colour scale.
+    """Draws a heatmap for each attention head of one example, all on the same colour scale.
+
+    Tokens, padding, negative weights and sinks are handled as `plot_alignment` describes.
 
     Args:
-        weights: (heads, queries, keys).
-        source_tokens: A label for each key; by default, their numbers.
-        target_tokens: A label for each query.
-        ax: Axes to draw on: one for each head, or a single one whose place they share.
+        weights: One example's weights, (heads, queries, keys).
+        source_tokens: The labels of the keys. By default, the keys are numbered.
+        target_tokens: The labels of the queries. By default, the queries are numbered.
+        ax: The matplotlib axes to draw on: one for each head, or a single one whose area is divided
+            among the heads. By default, a new figure is created.
 
     Returns:
-        The figure. `figure.savefig(path)` saves the picture.
+        The figure. A notebook displays it, and `figure.savefig(path)` saves it.
 
     Examples:
         >>> x, words = np.ones((1, 3, 8)), ["the", "red", "car"]
@@ -113,7 +121,7 @@ def plot_heads(
 
 class Picture(Shown):
     def new_axes(self, rows: int, columns: int) -> Any:
-        """One for each head. The cells are about square, until the figure would grow too large."""
+        """Creates axes for each head. Cells are about square, unless the figure gets too big."""
         heads, queries, keys = self.weights.shape
         per_token = float(np.interp(max(queries, keys), [5, 15, 50], [0.45, 0.3, 0.17]))
         width, height = (
@@ -129,7 +137,7 @@ class Picture(Shown):
 
     def draw(self, ax: Any, head: int) -> Any:
         _, queries, keys = self.weights.shape
-        # A layout engine cuts labels off axes of a fixed shape; without one, a strip needs it.
+        # A single row needs a fixed aspect, but with one a layout engine would cut off the labels.
         aspect = "equal" if queries == 1 and ax.figure.get_layout_engine() is None else "auto"
         low, high = colour_range(self.weights)
         scale = {"cmap": "RdBu" if low < 0 else "Blues", "vmin": low, "vmax": high}
@@ -149,7 +157,7 @@ class Picture(Shown):
         if queries == 1:
             from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 
-            # In inches below the strip: a share of its height would move while it is laid out.
+            # The offset is in inches, because the row's height changes during layout.
             below = ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)
             frame = blended_transform_factory(ax.transAxes, below)
             place, orientation = [0, -0.25, min(1, 10 / keys), 0.12], "horizontal"
@@ -162,12 +170,12 @@ class Picture(Shown):
 
 
 def sink_width(ax: Any) -> float:
-    """As a fraction of the map's width."""
+    """The width of the sink's bars, as a fraction of the map's width."""
     return float(min(SINK_INCHES * ax.figure.dpi / ax.get_window_extent().width, 0.3))
 
 
 def draw_sink(ax: Any, shares: np.ndarray) -> None:
-    """As bars, since a large share on the weights' colour scale would leave them all white."""
+    """Draws the sink as bars. On the colour scale, a large share would turn all weights white."""
     bars = ax.inset_axes([1 + 0.2 * sink_width(ax), 0, sink_width(ax), 1], label="sink")
     bars.barh(range(len(shares)), shares, height=0.8 if len(shares) < 50 else 1, color="0.45")
     bars.set(xlim=(0, 1), ylim=ax.get_ylim(), xticks=[0, 1], yticks=[])
@@ -181,6 +189,6 @@ def label(axis: Any, labels: list[str], count: int, points: float, **style: Any)
         return
     room = points / count
     every = 1 if room >= FONT_SIZES[0] else math.ceil(1.5 * FONT_SIZES[0] / room)
-    # Tokens are text as it stands: "$5 or $6" is no formula.
+    # Tokens are plain text: matplotlib would otherwise read "$5 or $6" as a formula.
     text = {"parse_math": False, "usetex": False, "fontsize": np.clip(0.8 * room, *FONT_SIZES)}
     axis.set_ticks(range(0, len(labels), every), labels[::every], **text, **style)

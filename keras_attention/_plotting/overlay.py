@@ -1,4 +1,4 @@
-"""Weights over the image whose grid they belong to."""
+"""Draws attention weights over the image that they belong to."""
 
 import math
 from typing import Any
@@ -14,19 +14,22 @@ POSITIVE, NEGATIVE = (1, 0.1, 0.5), (0, 0.75, 0.9)
 
 
 def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
-    """Lays one example's weights over its image: the more weight, the more colour.
+    """Draws one example's attention weights over its image, with more colour for more weight.
 
-    Positive weights are pink, and negative ones are cyan. If they sum to less than 1, as with a
-    sink or without a class token, a caption says how much is missing.
+    Positive weights are pink, and negative weights are cyan. If the weights sum to less than 1, a
+    caption says how much is missing. That happens with an attention sink, or if you have removed a
+    class token.
 
     Args:
-        weights: (rows, columns), or that grid flattened row by row, if its cells are square.
-        image: (height, width) or (height, width, 1, 3 or 4 channels). Unless it is uint8 or lies
-            between 0 and 1, its own range is stretched from black to white.
-        ax: The matplotlib axes to draw on. Without it, a figure is made.
+        weights: The weights of the image's patches, (rows, columns). If the patches are square, you
+            may also pass the weights flattened row by row.
+        image: One image, (height, width) or (height, width, channels), with 1, 3 or 4 channels. It
+            is shown as it is if it is uint8 or lies between 0 and 1. Any other range of values is
+            rescaled to run from black to white.
+        ax: The matplotlib axes to draw on. By default, a new figure is created.
 
     Returns:
-        The axes. `ax.figure.savefig(path)` saves the picture, and a notebook shows it.
+        The axes. A notebook displays them, and `ax.figure.savefig(path)` saves the plot.
 
     Examples:
         >>> ax = ka.plotting.plot_overlay(np.eye(4) / 4, np.zeros((32, 32, 3)))
@@ -55,7 +58,7 @@ def plot_overlay(weights: Any, image: Any, ax: Any = None) -> Any:
 
 
 def read_image(image: Any) -> np.ndarray:
-    """From 0 to 1."""
+    """Checks the image, and returns it as floats from 0 to 1."""
     image = to_numpy(image)
     if image.ndim != 2 and (image.ndim != 3 or image.shape[2] not in (1, 3, 4)):
         rule = "be one image, with 1, 3 or 4 channels last: pick one, as `images[0]`"

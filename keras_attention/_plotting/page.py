@@ -23,10 +23,10 @@ MOST_WEIGHTS = 8_000_000  # about 11 MB
 
 @dataclass(frozen=True)
 class Page:
-    """What `view` returns. A notebook shows it.
+    """The interactive HTML page that `view` returns. A notebook displays it as a cell's result.
 
     Attributes:
-        html: The whole page.
+        html: The page's complete HTML, as a string.
 
     Examples:
         >>> ka.plotting.view({"pool": [[0.9, 0.1]]}, ["good", "film"]).save("pool.html")
@@ -35,7 +35,11 @@ class Page:
     html: str = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, which any browser opens."""
+        """Writes the page as one HTML file, which opens in a browser without a network connection.
+
+        Args:
+            path: The file to write.
+        """
         write_file(path, self.html.encode())
 
     def _repr_html_(self) -> str:
@@ -52,23 +56,30 @@ def view(
     target_tokens: Tokens | Mapping[str, Tokens] | None = None,
     example: int = 0,
 ) -> Page:
-    """A page with every layer and head at a glance, and what each token reads in any one of them.
+    """Creates an interactive HTML page for exploring a model's attention weights.
 
-    Negative weights are red. If rows sum to less than 1, a bar beside each shows the rest, which is
-    the share that a sink took.
+    The page has a thumbnail for every layer and head. Click a thumbnail to enlarge it, and point at
+    a token to see what it attends to. Negative weights are red. If rows sum to less than 1, a bar
+    beside each row shows the rest, which is the share that an attention sink took.
 
-    For a translator, give `target_tokens` too. Each map gets the tokens of its own sides, and a
-    warning tells you if those had to be guessed. To name the sides yourself, give two dicts with
-    the keys of `maps`: `source_tokens` for the tokens that each map reads, and `target_tokens` for
-    those that do the reading.
+    For an encoder-decoder model, pass `target_tokens` too. The encoder's maps then get the source
+    tokens, the decoder's maps get the target tokens, and cross-attention gets both. A warning tells
+    you if `view` had to guess which map is which.
+
+    To assign the tokens yourself, pass two dicts with the same keys as `maps`. `source_tokens` then
+    labels each map's keys, and `target_tokens` labels its queries.
 
     Args:
-        maps: From `attention_maps`: of self-attention, cross-attention or pooling. Over 8 million
-            weights of one example are refused.
-        source_tokens: The labels of the example's input. They are placed, and padding is left
-            out, as in `plot_alignment`.
-        target_tokens: Those of a decoder's positions.
-        example: Which of the batch to show.
+        maps: A dict of attention weights by name, such as `attention_maps` returns. The maps may be
+            from self-attention, cross-attention or pooling. A page holds at most 8 million weights
+            of the chosen example; more raise a `ValueError`.
+        source_tokens: The tokens of the example's input. Give one for every position, or tokens for
+            the unpadded positions only. `plot_alignment` describes how padding is left out.
+        target_tokens: The tokens of the decoder's positions, if the model has an encoder too.
+        example: The index of the example to show, within the batch.
+
+    Returns:
+        A `Page`. A notebook displays it, and `page.save(path)` writes it to a file.
 
     Examples:
         >>> x, layer = np.ones((1, 3, 8)), ka.MultiHeadAttention(4, 2)
@@ -86,9 +97,9 @@ def view(
     shown = {key: without_padding(x, *sides[key], every_side) for key, x in chosen.items()}
     if (count := sum(x.weights.size for x in shown.values())) > MOST_WEIGHTS:
         raise ValueError(
-            f"These maps have {count:,} weights, and a page takes {MOST_WEIGHTS:,}. Pick layers, "
-            f"as in `attention_maps(model, inputs, layers=[{next(iter(maps))!r}])`, or give fewer "
-            "tokens."
+            f"These maps have {count:,} weights, and a page holds at most {MOST_WEIGHTS:,}. Pick "
+            f"fewer layers, as in `attention_maps(model, inputs, layers=[{next(iter(maps))!r}])`, "
+            "or give fewer tokens."
         )
     data = [packed(str(key), x) for key, x in shown.items()]
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
@@ -97,7 +108,7 @@ def view(
 
 
 def one_example(key: str, weights: Any, example: int) -> np.ndarray:
-    """(heads, queries, keys)."""
+    """Checks a map, and returns one example's weights as (heads, queries, keys)."""
     weights = to_floats(weights)
     if weights.ndim not in (2, 3, 4) or 0 in weights.shape:
         rule = "be a batch of weights over sequences. For a grid, use `plot_overlay`"
@@ -105,14 +116,16 @@ def one_example(key: str, weights: Any, example: int) -> np.ndarray:
     if checks.integer("example", example, minimum=-len(weights)) >= len(weights):
         checks.refuse("example", f"be below the batch size, {len(weights)}", example)
     if not np.isfinite(weights[example]).all():
-        checks.refuse(f"maps[{key!r}]", "be finite: its layer has diverged", np.nan)
+        rule = "be finite. Check whether the inputs hold NaN or training has diverged"
+        checks.refuse(f"maps[{key!r}]", rule, np.nan)
     return np.array(weights[example], ndmin=3)
 
 
 def packed(name: str, shown: Shown) -> dict[str, Any]:
-    """A byte for each weight: the square root of its size, as a share of its row's largest.
+    """Encodes a map for the page, with a byte for each weight: √(|weight| / the row's largest).
 
-    The root keeps small weights apart. Signs take a bit each, and only if some are negative.
+    The square root keeps small weights distinct. If any weight is negative, each also gets a sign
+    bit.
     """
     sizes, is_negative = np.abs(shown.weights), shown.weights < 0
     tops = sizes.max(axis=-1, keepdims=True)

@@ -14,7 +14,7 @@ Roles = dict[str, Role | None]
 
 
 def tokens_of(maps: Maps, told: Roles, source: Any, target: Any) -> dict[str, tuple[Any, Any]]:
-    """The tokens of each map's keys and of its queries. `told` is what the model showed."""
+    """The tokens of each map's keys and queries. `told` has the roles from `attention_maps`."""
     square = [key for key, x in maps.items() if x.shape[1] == x.shape[2]]
     if isinstance(source, Mapping):
         readers = target or {key: source.get(key) for key in square}
@@ -54,15 +54,19 @@ def roles_of(maps: Maps, told: Roles, sources: int, targets: int) -> dict[str, R
         warnings.warn(
             f"The maps {guessed} fit both sentences, so their labels are a guess: "
             f"{ {key: guesses[key] for key in guessed} }. Name the sides with two dicts, as in "
-            f"`view(maps, {{{guessed[0]!r}: tokens_that_are_read, ...}}, "
-            f"{{{guessed[0]!r}: tokens_that_read, ...}})`.",
+            f"`view(maps, {{{guessed[0]!r}: key_tokens, ...}}, "
+            f"{{{guessed[0]!r}: query_tokens, ...}})`.",
             stacklevel=4,
         )
     return {key: certain[key] or guesses[key] for key in maps}
 
 
 def guess_roles(maps: Maps, told: Roles) -> dict[str, Role]:
-    """A decoder is causal. An encoder runs before it, and cross-attention after it or last."""
+    """Guesses the roles from causal masks and from the order of the maps.
+
+    A causal map is the decoder's. The encoder runs before the decoder. Cross-attention runs after
+    the decoder's first map, or last of all.
+    """
     roles: dict[str, Role] = {}
     for key, weights in maps.items():
         is_late = "decoder" in roles.values() or len(roles) + 1 == len(maps)
@@ -75,7 +79,7 @@ def guess_roles(maps: Maps, told: Roles) -> dict[str, Role]:
 
 
 def is_a_usual_model(guesses: dict[str, Role], told: Roles) -> bool:
-    """A whole Transformer in its usual order, or one array that the user gave both sentences."""
+    """Whether the guess needs no warning: a Transformer in its usual order, or one user's array."""
     if len(guesses) == 1:
         return all(told[key] is None for key in guesses)
     return bool(re.fullmatch("(encoder)+(decodercross)+", "".join(guesses.values())))

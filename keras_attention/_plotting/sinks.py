@@ -2,13 +2,13 @@
 
 import numpy as np
 
-ROUNDING = 0.01  # of a row's sum, which allows for bfloat16
+ROUNDING = 0.01  # the tolerance for a row's sum, wide enough for bfloat16
 
 
 def sink_shares(weights: np.ndarray) -> np.ndarray | None:
     """1 minus the sum of each row of (heads, queries, keys) weights, or 0 for an empty row.
 
-    It is None if the rows sum to 1, or if they are no shares at all, as in linear attention.
+    Returns None if the rows sum to 1, or if the weights are not probabilities (linear attention).
     """
     sums = weights.sum(axis=-1)
     shares = np.where(sums > 0, np.maximum(1 - sums, 0), 0)

@@ -17,7 +17,7 @@ CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def read_labels(name: str, tokens: Any, room: int) -> list[str]:
-    """Empty if there are no tokens."""
+    """Converts the tokens to printable labels. The list is empty if `tokens` is None."""
     if tokens is None:
         return []
     if isinstance(tokens, str | bytes):
@@ -51,10 +51,10 @@ def read_sides(weights: np.ndarray, source_tokens: Any, target_tokens: Any) -> t
 
 
 def positions_of(side: Side, others: Iterable[Side]) -> np.ndarray:
-    """Where the labels belong, or every position if there are none.
+    """The positions that the labels belong to, or every position if there are no labels.
 
     Three tokens for the ids [0, 0, 3, 4, 5] belong on the three positions that have weight. Not
-    every map shows the padding, so those `others` that have the same tokens are asked too.
+    every map shows where the padding is, so the `others` that have the same tokens are checked too.
     """
     count, size = len(side.labels), len(side.has_weight)
     if count in (0, size):
