@@ -1,4 +1,4 @@
-"""Attention layers for Keras, and the searches that decode with them."""
+"""Attention layers for Keras, with tools to generate text and to inspect attention weights."""
 
 # Importing `text` registers its layer for loading. It imports tensorflow_text only when used.
 from keras_attention import inspection, plotting, text

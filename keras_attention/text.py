@@ -1,4 +1,4 @@
-"""A subword tokenizer, and SavedModels that take and give strings. Needs the `text` extra."""
+"""A subword tokenizer, and export of models from text to text. Both need the `text` extra."""
 
 from keras_attention._text.export import export_generator
 from keras_attention._text.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""Our tokenizer and Keras's, as an export uses them."""
+"""Adapters that let an export encode and decode with a `Tokenizer` or a `TextVectorization`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from keras_attention._text.tokenizer import Tokenizer
 
 
 class Codec:
-    """Of a `Tokenizer`."""
+    """The adapter for a `Tokenizer`."""
 
     width: int | None = None
 
@@ -26,7 +26,7 @@ class Codec:
         return self.layer.tokenize(strings).row_lengths()
 
     def fewest_tokens(self, strings: Tensor) -> Tensor:
-        """What can be told without tokenizing."""
+        """A lower bound on each string's number of tokens, found without tokenizing."""
         longest_piece = max(len(piece.encode()) for piece in self.layer.get_vocabulary())
         return tf.strings.length(strings) // longest_piece
 
@@ -35,7 +35,7 @@ class Codec:
 
 
 class Words(Codec):
-    """Of a `TextVectorization`, whose id 0 pads."""
+    """The adapter for a `TextVectorization`, whose padding id is 0."""
 
     def __init__(self, layer: Any, config: dict[str, Any]) -> None:
         super().__init__(layer)

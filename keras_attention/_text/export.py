@@ -1,4 +1,4 @@
-"""A SavedModel that takes and gives strings."""
+"""Exports a SavedModel from strings to strings."""
 
 import os
 from collections.abc import Callable
@@ -26,23 +26,28 @@ def export_generator(
     tokens_per_batch: int = 1024,
     max_batch_size: int = 100_000,
 ) -> None:
-    """Saves a SavedModel with the tokenizer and the search inside its graph.
+    """Saves a SavedModel from text to text, with the tokenizer and the search inside its graph.
 
-    Its `serving_default` takes `text`, a batch of strings, and returns `text` and `score` in the
-    same order. It needs TensorFlow and `import tensorflow_text`, and nothing of this package.
+    The `serving_default` signature takes `text`, a batch of strings. It returns the generated
+    `text` and its `score` for each string, in the same order. To load the SavedModel, you need
+    TensorFlow and `import tensorflow_text`, but not this package.
 
     Args:
         path: The folder to write.
-        model: The Keras model, or list of models, that holds the weights which `generate` uses.
-        tokenizer: Reads the input: a `Tokenizer` or a `keras.layers.TextVectorization`.
-        generate: Takes `tokenizer(text)`, and returns the result of a `Generator` or of a search,
-            whose best beam is used. It is traced without AutoGraph.
-        target_tokenizer: Writes the output; `tokenizer` by default.
-        max_length: An input of more tokens is refused, before any work is done.
-        tokens_per_batch: The input is sorted by length and given to `generate` in batches of
-            about this size, so memory stays bounded and a long sentence slows no short one.
-            With more than 4 beams, batches shrink in proportion.
-        max_batch_size: A call with more strings is refused, likewise.
+        model: The Keras model whose weights `generate` uses, or a list of such models.
+        tokenizer: The `Tokenizer` or `keras.layers.TextVectorization` that encodes the input.
+        generate: A function from the ids that `tokenizer` gives to a `SearchResult`, such as a
+            `Generator` returns. If the result has several beams, the best one is used. The function
+            is traced without AutoGraph.
+        target_tokenizer: The tokenizer that decodes the output. The default is `tokenizer`.
+        max_length: The most tokens that an input string may have. A longer string makes the call
+            fail before any text is generated.
+        tokens_per_batch: The approximate number of input tokens that `generate` gets at once. The
+            SavedModel sorts its strings by length and splits them into batches of this size. That
+            bounds the memory, and keeps a long string from slowing down short ones. With more than
+            4 beams, the batches shrink in proportion.
+        max_batch_size: The most strings that one call may have. More make the call fail before any
+            text is generated.
 
     Examples:
         >>> tokenizer = ka.text.Tokenizer.learn(["echo"], 300)
@@ -105,7 +110,7 @@ def export_generator(
 
 
 def measure(text: Tensor, reader: Codec, max_length: int) -> Tensor:
-    """Each string's number of tokens. One that has too many is refused as early as it shows."""
+    """Counts each string's tokens. A string with too many fails the call as early as possible."""
 
     def checked(lengths: Tensor, positions: Tensor) -> Tensor:
         over = tf.boolean_mask(positions, lengths > max_length)

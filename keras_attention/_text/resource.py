@@ -11,7 +11,7 @@ from keras_attention._backend.modes import tf
 
 
 def is_whole(model: bytes) -> bool:
-    """A model that is cut between two fields parses, and then tokenizes by other rules."""
+    """Whether the model is complete. One cut between two fields parses, but tokenizes wrongly."""
     try:
         fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(model))
     except message.DecodeError:
@@ -20,10 +20,10 @@ def is_whole(model: bytes) -> bool:
 
 
 class Vocabulary(tf.saved_model.experimental.TrackableResource):
-    """The model in TensorFlow's memory, under a name that only the same model has.
+    """The model as a TensorFlow resource, named by a hash of its bytes.
 
-    tensorflow-text's own resource has no name. A SavedModel's loader would take two for one, and
-    under TensorFlow 2.19 setting the random seed would destroy it.
+    tensorflow-text's own resource has no name. A SavedModel's loader would confuse two unnamed
+    resources, and under TensorFlow 2.19 setting the random seed would destroy one.
     """
 
     def __init__(self, model: bytes) -> None:
@@ -38,7 +38,7 @@ class Vocabulary(tf.saved_model.experimental.TrackableResource):
 
 
 def load(model: bytes) -> Any:
-    """tensorflow-text's tokenizer for `model`, which must be as `learn` makes them."""
+    """Creates tensorflow-text's tokenizer for `model`, which needs the special ids of `learn`."""
     if not isinstance(model, bytes):
         rule = "be a serialized SentencePiece model; make one with `Tokenizer.learn`"
         checks.refuse("model", rule, type(model))
@@ -53,5 +53,7 @@ def load(model: bytes) -> Any:
     except tf.errors.OpError as error:
         raise ValueError(f"{damaged} ({error.message}).") from None
     if special != [b"<pad>", b"<unk>", b"<s>", b"</s>"]:
-        checks.refuse("model", "begin with <pad>, <unk>, <s> and </s>, as from `learn`", special)
+        checks.refuse(
+            "model", "begin with <pad>, <unk>, <s> and </s>. Use `Tokenizer.learn`", special
+        )
     return tokenizer

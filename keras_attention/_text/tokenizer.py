@@ -21,17 +21,22 @@ from keras_attention._text.vocabulary import END_ID, ESCAPES, PAD_ID, START_ID
 
 @register
 class Tokenizer(keras.layers.Layer):
-    """Strings to subword ids and back. Make one with `learn`.
+    """A layer that turns strings into subword ids, and back. Create one with `Tokenizer.learn`.
 
-    The layer holds its vocabulary, and saves it with any model that it is part of. Id 0 pads. A
-    character outside the vocabulary is spelled in bytes, so `detokenize` gives back any text.
+    It uses SentencePiece, and runs inside a TensorFlow graph. The vocabulary is saved with any
+    model that contains the layer. The id 0 is padding.
+
+    A character that is not in the vocabulary is encoded as its bytes, so `detokenize` restores any
+    text exactly.
 
     Args:
-        model: A serialized SentencePiece model, as `learn` makes and `save` writes.
+        model: A serialized SentencePiece model, as the bytes that `save` writes.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Attributes:
         start_id: The id of the token that starts a text.
         end_id: The id of the token that ends a text.
+        vocabulary_size: The number of ids, including the special tokens.
 
     Examples:
         >>> tokenizer = ka.text.Tokenizer.learn(["the cat sleeps", "the cats sleep"], 300)
@@ -56,28 +61,48 @@ class Tokenizer(keras.layers.Layer):
 
     @classmethod
     def learn(cls, sentences: Iterable[str], vocabulary_size: int, **kwargs: Any) -> "Tokenizer":
-        """Learns `vocabulary_size` pieces by byte-pair encoding, or fewer if the text runs out.
+        """Learns a subword vocabulary from text, by byte-pair encoding.
 
-        `sentences` is what `TextVectorization.adapt` takes: an iterable, an array, a tensor or a
-        dataset of strings. 260 pieces are reserved, and each character gets one if there is room;
-        otherwise the rarest are spelled in bytes. `kwargs` go to the layer.
+        Args:
+            sentences: The text to learn from: an iterable, an array, a tensor or a
+                `tf.data.Dataset` of strings.
+            vocabulary_size: The number of tokens to learn. The result has fewer if the text is too
+                short. 260 of the tokens are reserved: 4 special tokens and the 256 bytes. Every
+                character gets a token if there is room, and otherwise the rarest are encoded as
+                bytes.
+            **kwargs: Standard layer arguments, such as `name` and `dtype`.
+
+        Returns:
+            A new `Tokenizer`.
         """
         return cls(vocabulary.learn(sentences, vocabulary_size), **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the vocabulary, as a SentencePiece model file."""
+        """Writes the vocabulary as a SentencePiece model file.
+
+        Args:
+            path: The file to write.
+        """
         write_file(path, self._model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **kwargs: Any) -> "Tokenizer":
-        """Reads a file that `save` wrote."""
+        """Loads a tokenizer from a file that `save` wrote.
+
+        Args:
+            path: The file to read.
+            **kwargs: Standard layer arguments, such as `name` and `dtype`.
+
+        Returns:
+            A new `Tokenizer`.
+        """
         try:
             return cls(Path(path).read_bytes(), **kwargs)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
     def get_vocabulary(self) -> list[str]:
-        """Every piece, in the order of the ids."""
+        """Returns every token as a string, in the order of the ids."""
         with tf.init_scope():
             return self.tokens(np.arange(self.vocabulary_size))
 
@@ -87,9 +112,14 @@ class Tokenizer(keras.layers.Layer):
         return super().__call__(strings, *args, **kwargs)
 
     def call(self, strings: Tensor) -> Tensor:
-        """Strings (batch,) or (batch, 1) to int32 (batch, length), padded with 0.
+        """Turns strings into padded ids. It adds no start or end token.
 
-        It adds no start or end token.
+        Args:
+            strings: Strings of shape (batch,) or (batch, 1), or a single string.
+
+        Returns:
+            The int32 ids, (batch, length), padded with 0 on the right. A single string gives the
+                shape (length,).
         """
         shape = self.compute_output_shape(tuple(strings.shape))
         rows = tf.squeeze(strings, 1) if strings.shape.rank == 2 else tf.reshape(strings, [-1])
@@ -103,14 +133,28 @@ class Tokenizer(keras.layers.Layer):
         )
 
     def tokenize(self, strings: Any) -> Tensor:
-        """(batch,) strings to ragged ids: as a call, but without padding."""
+        """Turns strings into ids without padding. It adds no start or end token.
+
+        Args:
+            strings: Strings of shape (batch,).
+
+        Returns:
+            A `tf.RaggedTensor` of ids, with one row for each string.
+        """
         strings = as_strings(strings)
         for plain, escaped in ESCAPES:
             strings = tf.strings.regex_replace(strings, plain, escaped)
         return self._sentencepiece.tokenize(strings)
 
     def detokenize(self, ids: Tensor) -> Tensor:
-        """(..., length) ids to (...) strings. Each stops at its first end token."""
+        """Turns ids back into strings. Each string stops before its first end token.
+
+        Args:
+            ids: Dense or ragged ids, (..., length). Padding and start tokens are skipped.
+
+        Returns:
+            A tensor of strings, with the shape of `ids` without the last axis.
+        """
         ids = ids.to_tensor(PAD_ID) if isinstance(ids, tf.RaggedTensor) else ids
         ids = tf.cast(tf.convert_to_tensor(ids), tf.int32)
         shape = tf.shape(ids)
@@ -124,7 +168,14 @@ class Tokenizer(keras.layers.Layer):
         return tf.reshape(strings, shape[:-1])
 
     def tokens(self, ids: Tensor) -> list[str]:
-        """The pieces of one row of ids, as labels. A piece that starts a word starts with ▁."""
+        """Looks up the token of each id, for example to label a plot.
+
+        Args:
+            ids: The ids of one text, (length,).
+
+        Returns:
+            A list of strings. A token that starts a word begins with ▁.
+        """
         pieces = self._sentencepiece.id_to_string(np.asarray(ids, "int32"))
         return [piece.decode() for piece in pieces.numpy()]
 

@@ -13,13 +13,13 @@ from keras_attention._backend.extras import import_extra
 from keras_attention._backend.modes import tf
 
 PAD_ID, UNKNOWN_ID, START_ID, END_ID = range(4)
-RESERVED = 4 + 256  # those, and one piece for each byte
+RESERVED = 4 + 256  # the four special ids, and one piece for each byte
 
 # SentencePiece would read U+2581, its sign for a space, back as a space, and would drop a leading
 # space. Both are escaped with a noncharacter, itself escaped first. Saved ids depend on this.
 ESCAPES = (("\ufdd0", "\ufdd00"), ("\u2581", "\ufdd01"), ("^ ", "\ufdd02"))
 # The learner skips a line with U+2585, gives no piece to a NUL or a tab, and ends the process on a
-# word of 65,536 characters. It sees spaces for the first three, and after each long run.
+# word of 65,536 characters. So those characters become spaces, and spaces break up long runs.
 UNLEARNABLE = re.compile("[\u2585\0\t\ud800-\udfff]")
 LONG_RUN = re.compile("(?<![^ ])[^ ]{10000,}")
 
@@ -32,7 +32,7 @@ def strings_in(sentences: Any) -> Iterator[str]:
         sentences = np.ravel(sentences)
     if isinstance(sentences, tf.data.Dataset):
         if sentences.cardinality() == tf.data.INFINITE_CARDINALITY:
-            checks.refuse("sentences", "end: leave out `repeat`, or add `take`", sentences)
+            checks.refuse("sentences", "be finite: leave out `repeat`, or add `take`", sentences)
         if tf.nest.is_nested(sentences.element_spec):  # (inputs, targets), as for `fit`
             sentences = sentences.map(lambda *batch: batch[0])
     if not hasattr(sentences, "__iter__") or isinstance(sentences, dict):
