@@ -20,6 +20,7 @@ class Case(NamedTuple):
     bias: str | None = None  # the name of a `PositionBias`
     documents: int = 1  # packed into each row
     padded_from: int | None = None  # the real length of every row but the first
+    pads_queries: bool = True  # Keras's layer gives those other outputs, so beside it they are real
     decoder: bool = False  # the additive layer inside an `AttentionRNN`
     training: bool = True  # or else the forward pass alone
     dtype: str = "float32"
@@ -81,6 +82,7 @@ TABLE = [
     Case(64, 50, 256, additive=True),
     Case(16, 200, 256, additive=True),
     Case(8, 512, 512, training=False),
+    Case(8, 512, 512, training=False, padded_from=384, pads_queries=False),
     Case(8, 512, 512, dtype="mixed_bfloat16"),
     *(Case(4096 // n, n, 512, unknown_lengths=True) for n in (32, 128, 512)),
     Case(1, 16, 64, training=False, eager=True),

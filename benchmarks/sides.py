@@ -9,6 +9,16 @@ from benchmarks.cases import HEAD_WIDTH, Case
 from benchmarks.modes import Modes, modes_of
 
 
+def masks_of(case: Case, x: Any) -> dict[str, Any]:
+    masks: dict[str, Any] = {"use_causal_mask": case.causal}
+    if case.padded_from:
+        real = (np.arange(x.shape[1]) < case.padded_from) | (np.arange(x.shape[0]) == 0)[:, None]
+        masks["value_mask"] = real
+        if case.pads_queries:
+            masks["query_mask"] = real
+    return masks
+
+
 def ours(case: Case, implementation: str = "auto") -> Modes:
     import keras
 
@@ -28,13 +38,10 @@ def ours(case: Case, implementation: str = "auto") -> Modes:
         )
 
     def attend(x: Any) -> Any:
-        (batch, length, _), given = x.shape, {}
+        given = masks_of(case, x)
         if case.documents > 1:
-            given["segment_ids"] = np.arange(length)[None] * case.documents // length
-        if case.padded_from:
-            real = (np.arange(length) < case.padded_from) | (np.arange(batch) == 0)[:, None]
-            given |= {"query_mask": real, "value_mask": real}
-        return layer(x, x, use_causal_mask=case.causal, **given)
+            given["segment_ids"] = np.arange(x.shape[1])[None] * case.documents // x.shape[1]
+        return layer(x, x, **given)
 
     return modes_of(case, [layer], attend)
 
@@ -44,7 +51,7 @@ def stock_keras(case: Case) -> Modes:
 
     if not case.additive:
         layer = layers.MultiHeadAttention(case.heads, HEAD_WIDTH)
-        return modes_of(case, [layer], lambda x: layer(x, x, use_causal_mask=case.causal))
+        return modes_of(case, [layer], lambda x: layer(x, x, **masks_of(case, x)))
     query, key = layers.Dense(case.width, use_bias=False), layers.Dense(case.width)
     additive = layers.AdditiveAttention()
     return modes_of(case, [query, key, additive], lambda x: additive([query(x), x, key(x)]))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_attention._backend.devices import on_accelerator
-from keras_attention._backend.modes import is_for_xla, is_taped, is_traced, tf
+from keras_attention._backend.modes import computed_once, is_for_xla, is_taped, is_traced, tf
 from keras_attention._backend.operations import Intercepting
 from keras_attention._backend.tensors import Tensor
 
@@ -52,11 +52,8 @@ def product(multiply: Any, x: Tensor, matrix: Tensor, *args: Any, **options: Any
 
 
 def with_matrix_on_the_left(multiply: Callable[..., Tensor], rows: Tensor, table: Tensor) -> Tensor:
-    """rows @ tableᵀ. XLA copies only a right operand, and without barriers it would swap them."""
-    from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
-
-    (columns,) = optimization_barrier(tf.transpose(rows))
-    return tf.transpose(*optimization_barrier(multiply(table, columns)))
+    """rows @ tableᵀ. XLA copies only the right operand, and would swap the two if it could."""
+    return tf.transpose(computed_once(multiply(table, computed_once(tf.transpose(rows)))))
 
 
 def in_slices(multiply: Callable[..., Tensor], rows: Tensor, matrix: Tensor) -> Tensor:

@@ -56,6 +56,15 @@ def is_for_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def computed_once(x: Tensor) -> Tensor:
+    """TensorFlow's XLA then keeps x as it is, and merges it with no operation that reads it."""
+    if not (on_tensorflow() and is_for_xla()):
+        return x
+    from tensorflow.compiler.tf2xla.python import xla
+
+    return xla.optimization_barrier(x)[0]
+
+
 def allow_xla_later(result: Tensor) -> None:
     """Lets XLA compile the loop that gave `result`, even though it was traced for a plain graph.
 

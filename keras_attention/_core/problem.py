@@ -77,13 +77,18 @@ class Score(Part):
     def numbers_per_pair(self, width: int) -> int:
         return 1
 
-    def pullback(self, query: Tensor, key_heads: int) -> Callable[..., list[Tensor]] | None:
-        """A quicker way than automatic differentiation, if there is one.
+    def of_tile(self, query: Tensor, key: Tensor) -> Tensor:
+        """The same scores, by a way that need not have a gradient."""
+        return self(query, key)
 
-        It takes keys and their scores' gradient to the gradients of `query` and of the
-        transposed keys.
-        """
+    def by_hand(self, query: Tensor, key_heads: int) -> "ByHand | None":
+        """A quicker way to a tile's gradients than automatic differentiation, if there is one."""
         return None
+
+
+# It takes keys, and gives their scores and a function of the scores' gradient. That function gives
+# the gradients of the queries, of the transposed keys, and of the score's own tensors.
+ByHand = Callable[[Tensor], tuple[Tensor, Callable[[Tensor], list[Tensor]]]]
 
 
 class TileSummary(Protocol):

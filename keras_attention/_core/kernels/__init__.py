@@ -9,7 +9,7 @@ from typing import NamedTuple
 import keras
 
 from keras_attention._core.attention import Attended, attention
-from keras_attention._core.kernels import blocked, filled, fused, one_query
+from keras_attention._core.kernels import blocked, capped, filled, fused, one_query
 from keras_attention._core.kernels.tiled import gradient as tiled
 from keras_attention._core.problem import Problem
 
@@ -29,6 +29,7 @@ PLAIN = Kernel("plain", None, lambda *_: True, lambda problem, _: attention(prob
 KERNELS = [
     Kernel("one query", None, one_query.supports, one_query.run),
     Kernel("filled", ("tensorflow",), filled.supports, filled.run),
+    Kernel("capped", ("tensorflow",), capped.supports, capped.run),
     Kernel("fused", ("torch", "jax"), fused.supports, fused.run),
     Kernel("tiled", ("tensorflow",), tiled.supports, tiled.run),
     Kernel("blocked", ("torch", "jax", "numpy"), blocked.supports, blocked.run),

@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_attention._backend.devices import on_accelerator
 from keras_attention._backend.gradients import may_be_differentiated
+from keras_attention._backend.modes import is_for_xla, is_taped
 from keras_attention._backend.tensors import Tensor, dtype_of, dynamic_shape
 from keras_attention._core.problem import Problem
 
@@ -25,6 +26,19 @@ def can_be_cut(problem: Problem) -> bool:
 def is_known(problem: Problem) -> bool:
     """Whether no size is a symbol, as those are while Keras infers shapes."""
     return all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape)
+
+
+def is_masked_inference_in_xla(problem: Problem) -> bool:
+    """Whether TensorFlow's XLA is to compute only the mix of masked dot products, on a CPU."""
+    return (
+        is_for_xla()
+        and not (is_taped() or on_accelerator(problem.query))
+        and not (problem.needs_weights or problem.needs_log_sum_exp or problem.dropout)
+        and problem.score.is_dot_product
+        and bool(problem.modifiers)
+        and all(modifier.only_hides for modifier in problem.modifiers)
+        and all(isinstance(n, int) for x, _ in problem.tensors() for n in x.shape)
+    )
 
 
 def in_parts(problem: Problem, implementation: str) -> Tensor:

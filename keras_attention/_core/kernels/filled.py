@@ -7,10 +7,10 @@ import dataclasses
 
 from keras import ops
 
-from keras_attention._backend.devices import on_accelerator
-from keras_attention._backend.modes import is_for_xla, is_taped, tf
+from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor, dtype_of, wide_dtype, widen
 from keras_attention._core.attention import Attended, attention
+from keras_attention._core.kernels.costs import is_masked_inference_in_xla
 from keras_attention._core.problem import KEYS, Layout, Problem, modify
 
 BLOCK, LEAST_BLOCKS, MOST_QUERIES = 128, 4, 32
@@ -20,13 +20,7 @@ MOST_FILLED = 5 / 8  # a block must be copied to be read, so a fuller cache is r
 def supports(problem: Problem, implementation: str) -> bool:
     queries, keys = problem.query.shape[2], problem.key.shape[2]
     return (
-        is_for_xla()
-        and not (is_taped() or on_accelerator(problem.query))
-        and not (problem.needs_weights or problem.needs_log_sum_exp or problem.dropout)
-        and problem.score.is_dot_product
-        and bool(problem.modifiers)
-        and all(modifier.only_hides for modifier in problem.modifiers)
-        and all(None not in x.shape for x, _ in problem.tensors())
+        is_masked_inference_in_xla(problem)
         and queries <= MOST_QUERIES
         and keys % BLOCK == 0
         and keys >= LEAST_BLOCKS * BLOCK

@@ -14,7 +14,7 @@ from keras_attention._backend.tensors import Tensor, is_floating, widen
 from keras_attention._core.heads import grouped_matmul, regroup, transposed
 from keras_attention._core.kernels.tiled.grid import Index, zero_totals
 from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
-from keras_attention._core.problem import BY_KEY, BY_QUERY, Problem, modify
+from keras_attention._core.problem import BY_KEY, BY_QUERY, ByHand, Problem, modify
 
 
 class Row(NamedTuple):
@@ -24,13 +24,13 @@ class Row(NamedTuple):
     upstream: Tensor
     mean: Tensor
     transposed_upstream: Tensor
-    pullback: Callable[..., list[Tensor]] | None
+    by_hand: ByHand | None
 
     @classmethod
     def of(cls, problem: Problem, query: Tensor, upstream: Tensor, mean: Tensor) -> "Row":
         heads, upstream = problem.key.shape[1], tf.cast(upstream, query.dtype)
         flipped = transposed(regroup(upstream, heads))
-        return cls(query, upstream, mean, flipped, problem.score.pullback(query, heads))
+        return cls(query, upstream, mean, flipped, problem.score.by_hand(query, heads))
 
 
 def whole_backward(problem: Problem, mix: Tensor, weights: Tensor, upstream: Tensor) -> Any:
@@ -88,10 +88,12 @@ def backward(
 
 def tile_gradients(tile: Problem, row: Row, weigh: Callable[..., Tensor]) -> list[Tensor]:
     """One tile's part of the gradient of each source. `weigh` takes what `modify` gives."""
-    others = tile.sources()[3:]  # after the query, the key and the value
+    scored = [row.query, tile.key, *tile.score.sources()]
+    others = tile.sources()[len(scored) + 1 :]  # after those and the value
+    scores, pull_back = row.by_hand(tile.key) if row.by_hand else (None, None)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(others if row.pullback else [row.query, tile.key, *others])
-        scores = tile.score(row.query, tile.key)
+        tape.watch(others if pull_back else [*scored, *others])
+        scores = scores if pull_back else tile.score(row.query, tile.key)
         tape.watch(scores)
         logits, allowed = modify(scores, tile.modifiers)
 
@@ -103,10 +105,10 @@ def tile_gradients(tile: Problem, row: Row, weigh: Callable[..., Tensor]) -> lis
     of_value = row.transposed_upstream @ regroup(tf.cast(kept, tile.value.dtype), tile.key.shape[1])
 
     of_logits = shares * (of_shares - row.mean)
-    wanted = [[scores] if row.pullback else [row.query, tile.key], others]
+    wanted = [[scores] if pull_back else scored, others]
     found = tape.gradient(logits, wanted, of_logits, unconnected_gradients="zero")
     own, of_others = tf.nest.map_structure(tf.convert_to_tensor, found)
-    of_query, of_key = (
-        row.pullback(tile.key, *own) if row.pullback else (own[0], transposed(own[1]))
+    of_query, of_key, *of_own = (
+        pull_back(*own) if pull_back else (own[0], transposed(own[1]), *own[2:])
     )
-    return [widen(x) for x in (of_query, of_key, of_value, *of_others)]
+    return [widen(x) for x in (of_query, of_key, of_value, *of_own, *of_others)]

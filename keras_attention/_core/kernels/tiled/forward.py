@@ -32,7 +32,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         def add_tile(index: Index, running: Nest) -> Nest:
             mix, peak, total = running
             tile = tiled.at(index)
-            logits = hide(*modify(tile.score(query, tile.key), tile.modifiers), index)
+            logits = hide(*modify(tile.score.of_tile(query, tile.key), tile.modifiers), index)
             new_peak = tf.maximum(peak, tf.reduce_max(logits, axis=-1, keepdims=True))
             shares, shrink = tf.exp(logits - new_peak), tf.exp(peak - new_peak)
             total = total * shrink + tf.reduce_sum(shares, axis=-1, keepdims=True)
