@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 COLAB := .venv-colab
+ENGINES := .venv-engines
 ON_TWO_CORES := -m pytest -n 2 --dist worksteal
 PYTEST := $(BIN)/python $(ON_TWO_CORES)
 MARKERS := not (further or processes)
@@ -45,7 +46,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY) $(COLAB)/.ready
+bench: $(READY) $(COLAB)/.hub $(ENGINES)/.ready
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.decoder
@@ -54,6 +55,7 @@ bench: $(READY) $(COLAB)/.ready
 	$(COLAB)/bin/python -m benchmarks.lora
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.streams
+	PYTHONPATH=examples $(BIN)/python -m benchmarks.engines
 
 # In the Python that has Keras already, since that is where an accelerator has been set up.
 device:
@@ -61,8 +63,7 @@ device:
 	then $(PYTHON) -m benchmarks.device; \
 	else $(MAKE) --silent $(READY) && $(BIN)/python -m benchmarks.device; fi
 
-parity: $(READY) $(COLAB)/.ready
-	$(COLAB)/bin/python -m pip install --quiet huggingface-hub safetensors
+parity: $(READY) $(COLAB)/.hub
 	$(BIN)/python -m pip install --quiet -e ".[parity]"
 	$(BIN)/python -m pytest -s tests/parity/test_*.py
 
@@ -80,4 +81,14 @@ $(COLAB)/.packages: tests/installs/colab.txt
 
 $(COLAB)/.ready: pyproject.toml $(COLAB)/.packages
 	$(COLAB)/bin/python -m pip install --quiet -e ".[examples]" pytest pytest-xdist
+	touch $@
+
+# What keras-hub needs to read a model from the Hugging Face hub.
+$(COLAB)/.hub: $(COLAB)/.ready
+	$(COLAB)/bin/python -m pip install --quiet huggingface-hub safetensors
+	touch $@
+
+$(ENGINES)/.ready:
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES)/bin/python -m pip install --quiet ctranslate2 torch "transformers>=5"
 	touch $@

@@ -90,7 +90,6 @@ def train_translator(args: argparse.Namespace) -> None:
         "bleu_signature": signature,
         "beam_size": beam_size,
     }
-    run.finish({"model": args.model, **scores, **metrics})
 
     sample = questions[:32]
     direct = saved_model.decoder_of(model, tokenizer, beam_size)(tokenizer(sample))
@@ -100,6 +99,7 @@ def train_translator(args: argparse.Namespace) -> None:
             "export is faulty. Use model.keras instead."
         )
     print("The reloaded SavedModel gives the same translations as the Keras model.")
+    run.finish({"model": args.model, **scores, **metrics})
 
 
 def translate(args: argparse.Namespace) -> None:

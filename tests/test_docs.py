@@ -22,7 +22,9 @@ def test_a_page_s_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     content = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", "".join(content.split("```")[::2])):
-        assert (page.parent / target).exists(), target
+        # The site makes a page of each tutorial.
+        source = re.sub(r"^tutorials/(\w+)\.md$", r"../examples/tutorials/\1.py", target)
+        assert (page.parent / source).exists(), target
     if page.name != "runtimes.md":  # `make runtimes` runs that one
         run_page(page)
 

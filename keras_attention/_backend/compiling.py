@@ -77,6 +77,9 @@ def in_place_on_tensorflow(function: Callable[..., Nest]) -> Callable[..., Nest]
                 old.assign(x)
         return [None if is_large(old) else x for old, x in pairs], result
 
+    # TensorFlow counts the traces of all these functions as one's, and would warn of retracing.
+    compiled._omit_frequent_tracing_warning = True
+
     def run(state: Nest, argument: Nest) -> Nest:
         flat = [
             tf.Variable(x, trainable=False) if isinstance(x, tf.Tensor) and is_large(x) else x

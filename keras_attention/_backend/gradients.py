@@ -34,6 +34,33 @@ def without_keeping(function: Function, sources: Sequence[Tensor]) -> list[Tenso
     return list(forgetful(*sources))
 
 
+def fold_without_keeping(step: Callable[[Any, Any], Any], start: Any, stacks: list[Tensor]) -> Any:
+    """On JAX. Folds `step(so_far, slices)`, each of which the backward pass computes again."""
+    import jax
+
+    again = jax.checkpoint(lambda *given: (step(*given), None), prevent_cse=False)
+    return jax.lax.scan(again, start, stacks)[0]
+
+
+def with_tangent(
+    forward: Callable[..., Any], tangent: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """On JAX. `forward` gives a result and what to keep, and this function only the result.
+
+    Its derivative is `tangent(arguments, result, kept, tangents of the arguments)`.
+    """
+    import jax
+
+    function = jax.custom_jvp(lambda *arguments: forward(*arguments)[0])
+
+    @function.defjvp
+    def _(arguments: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+        result, kept = forward(*arguments)
+        return result, tangent(arguments, result, kept, tangents)
+
+    return function
+
+
 def read_now(x: Tensor) -> Tensor:
     """A variable's present value. On TensorFlow, `keras.ops` would pass the variable through."""
     return (tf if on_tensorflow() else ops).convert_to_tensor(x)

@@ -8,11 +8,15 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import tree
 
+from keras_attention._backend.keras_private import handles_of
 from keras_attention._backend.modes import is_abstract, is_traced, on_jax, tf
 from keras_attention._backend.operations import Intercepting
-from keras_attention._backend.tensors import Nest
+from keras_attention._backend.tensors import Nest, Tensor
+
+DEEPEST_CONSTANT = 4  # operations, such as those that take one size from a shape
 
 
 def hoisting(weights: list[Any], intercepting: Intercepting) -> Any:
@@ -33,27 +37,44 @@ class Hoister:
 
     def __init__(self, weights: list[Any]) -> None:
         self.outer = tf.compat.v1.get_default_graph()
-        variables = (getattr(x, "_value", None) for x in weights)
-        # By their ids, which stay valid since the tensors are kept. Replicas have several handles.
-        self.from_weights = {
-            id(x.handle): x.handle for x in variables if type(x).__name__ == "ResourceVariable"
-        }
+        # By their ids, which stay valid since the tensors are kept here.
+        self.from_weights = {id(x): x for x in handles_of(weights)}
 
     def __call__(self, make: Any, kind: str, name: str | None = None, **arguments: Any) -> Any:
-        inside = getattr(tf.compat.v1.get_default_graph(), "outer_graph", None) is self.outer
-        tensors = [x for x in tree.flatten(arguments) if tf.is_tensor(x)] if inside else []
+        if getattr(tf.compat.v1.get_default_graph(), "outer_graph", None) is not self.outer:
+            return make(kind, name, **arguments)
+        arguments = {
+            key: tf.convert_to_tensor(x) if isinstance(x, tf.Variable | keras.Variable) else x
+            for key, x in arguments.items()
+        }
+        tensors = [x for x in tree.flatten(arguments) if tf.is_tensor(x)]
         others = [x for x in tensors if id(x) not in self.from_weights]
-        if len(others) == len(tensors) or any(tf.get_static_value(x) is None for x in others):
+        if len(others) == len(tensors) or not all(map(is_constant, others)):
             return make(kind, name, **arguments)
 
         def outside(x: Any) -> Any:
-            is_constant = any(x is other for other in others)
-            return tf.constant(tf.get_static_value(x), x.dtype) if is_constant else x
+            return self._copy(x) if any(x is other for other in others) else x
 
         with self.outer.as_default():
             *_, outputs = made = make(kind, name, **tree.map_structure(outside, arguments))
         self.from_weights |= {id(x): x for x in outputs}
         return made
+
+    def _copy(self, constant: Tensor) -> Tensor:
+        if not tf.is_symbolic_tensor(constant) or constant.graph is self.outer:
+            return constant
+        op = constant.op
+        inputs, dtypes = [*map(self._copy, op.inputs)], [x.dtype for x in op.outputs]
+        twin = self.outer.create_op(op.type, inputs, dtypes, attrs=dict(op.node_def.attr))
+        return twin.outputs[constant.value_index]
+
+
+def is_constant(x: Tensor, depth: int = DEEPEST_CONSTANT) -> bool:
+    if not tf.is_symbolic_tensor(x):
+        return isinstance(x, tf.Tensor) and x.dtype != tf.resource
+    if x.op.type == "Placeholder" or x.op.op_def.is_stateful or not depth:
+        return False
+    return all(is_constant(y, depth - 1) for y in x.op.inputs)
 
 
 def hoisting_loop_of_jax(loop: Any, go_on: Any, body: Callable[[Nest], Nest], start: Nest) -> Nest:

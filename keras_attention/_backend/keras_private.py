@@ -31,6 +31,12 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def handles_of(weights: list[Any]) -> list[Any]:
+    """The tensors through which TensorFlow reads them. Replicated weights are left out."""
+    variables = (x._value for x in weights)
+    return [x.handle for x in variables if type(x).__name__ == "ResourceVariable"]
+
+
 def weights_read_once(layer: Any) -> Any:
     """For a graph's loop, whose gradient would keep a copy of every weight for every step."""
     # A scope would put off making the weights of a part that is not built.

@@ -57,8 +57,12 @@ def is_for_xla() -> bool:
 
 
 def computed_once(x: Tensor) -> Tensor:
-    """TensorFlow's XLA then keeps x as it is, and merges it with no operation that reads it."""
-    if not (on_tensorflow() and is_for_xla()):
+    """XLA then keeps x as it is, and merges it with no operation that reads it."""
+    if on_jax():
+        import jax
+
+        return jax.lax.optimization_barrier(x)
+    if not is_for_xla():
         return x
     from tensorflow.compiler.tf2xla.python import xla
 

@@ -135,3 +135,17 @@ class Rows(NamedTuple):
 
     def _element(self) -> dict[str, Any]:
         return {"element_shape": tf.stack(self.shape), "element_dtype": self.dtype}
+
+
+class AppendedRows(Rows):
+    """For XLA, and rows that come in order.
+
+    Writing by index makes XLA's backward pass copy all the rows at every turn, in quadratic time.
+    """
+
+    def reserve(self) -> Tensor:
+        return tf.raw_ops.EmptyTensorList(max_num_elements=self.count, **self._element())
+
+    @staticmethod
+    def write(handle: Tensor, index: Tensor, row: Tensor) -> Tensor:
+        return tf.raw_ops.TensorListPushBack(input_handle=handle, tensor=row)

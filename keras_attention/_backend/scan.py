@@ -7,8 +7,8 @@ import keras
 from keras import ops, tree
 
 from keras_attention._backend.keras_private import weights_read_once
-from keras_attention._backend.modes import is_abstract, on_jax, tf
-from keras_attention._backend.portable import Rows, with_shape
+from keras_attention._backend.modes import is_abstract, is_for_xla, on_jax, tf
+from keras_attention._backend.portable import AppendedRows, Rows, with_shape
 from keras_attention._backend.tensors import Nest, Tensor
 
 Step = Callable[[Tensor, Nest, list[Tensor]], tuple[Nest, list[Tensor]]]
@@ -51,12 +51,13 @@ def in_tensorflow(
     length = ops.shape(by_time[0])[0]
     # Reading from arrays, not slicing: a slice's gradient is as large as the whole sequence.
     sources = [tf.TensorArray(x.dtype, length).unstack(x) for x in by_time]
-    stores = [Rows(length, shape, dtype) for shape, dtype in specs]
+    rows = AppendedRows if is_for_xla() else Rows
+    stores = [rows(length, shape, dtype) for shape, dtype in specs]
 
     def body(t: Tensor, old: Nest, handles: list[Any]) -> tuple[Tensor, Nest, list[Any]]:
         new, outputs = step(t, old, [source.read(t) for source in sources])
         new = tree.map_structure(lambda x, like: with_shape(x, like.shape), new, old)
-        return t + 1, new, [Rows.write(h, t, x) for h, x in zip(handles, outputs, strict=True)]
+        return t + 1, new, [rows.write(h, t, x) for h, x in zip(handles, outputs, strict=True)]
 
     _, state, handles = tf.while_loop(
         lambda t, *_: t < length,

@@ -40,6 +40,10 @@ def as_tensor(x: Any) -> Tensor:
     return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
 
 
+def as_int32(x: np.ndarray) -> Tensor:
+    return ops.convert_to_tensor(x.astype("int32"))
+
+
 def is_sparse(x: Any) -> bool:
     """By the attributes of Keras's, PyTorch's, TensorFlow's, and SciPy's or JAX's sparse types."""
     is_flagged = getattr(x, "sparse", None) is True or getattr(x, "is_sparse", None) is True

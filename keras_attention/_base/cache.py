@@ -20,7 +20,14 @@ CACHE_IS_FULL = "The cache is full: `step` ran past `max_length`. Give `init_cac
 
 
 class KeyValueCache(NamedTuple):
-    """What a query-key layer's `init_cache` and `step` return.
+    """The keys and values of earlier positions. A layer's `init_cache` and `step` return one.
+
+    Attributes:
+        key: The projected keys, (batch, key/value heads, max_length, key_dim).
+        value: The projected values, (batch, key/value heads, max_length, value_dim). This is None
+            if the layer uses its keys as values.
+        mask: (batch, max_length). True where a slot holds a token that is not padding.
+        index: The next position of each row, (batch,). Position p is kept in slot p % max_length.
 
     Examples:
         >>> layer, x = ka.MultiHeadAttention(2, 4), np.ones((1, 3, 8))
@@ -30,10 +37,10 @@ class KeyValueCache(NamedTuple):
         ([3], [[False, True, True, False]])
     """
 
-    key: Tensor  # (batch, key/value heads, max_length, key_dim)
-    value: Tensor  # (batch, key/value heads, max_length, value_dim), or None as in `PreparedMemory`
-    mask: Tensor  # (batch, max_length): True where a slot holds a token that is not padding
-    index: Tensor  # (batch,): the next position. Position p is kept in slot p % max_length
+    key: Tensor
+    value: Tensor
+    mask: Tensor
+    index: Tensor
 
     @classmethod
     def read(cls, cache: Any) -> "KeyValueCache":

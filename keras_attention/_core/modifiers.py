@@ -36,7 +36,7 @@ class Band(Modifier):
     first: Tensor | None = tensor(BY_PAIR)
     last: Tensor = tensor(BY_PAIR)
     key_positions: Tensor = tensor(BY_PAIR)
-    is_triangle: bool = False
+    diagonals: tuple[int | None, int] | None = None
 
     @classmethod
     def of(
@@ -49,11 +49,12 @@ class Band(Modifier):
     ) -> "Band":
         """`from_zero` says that both queries and keys are at 0, 1, 2…."""
         if window is None:
-            return cls(None, queries, keys, from_zero)
+            return cls(None, queries, keys, (None, 0) if from_zero else None)
         span = min(window - 1, LAST_POSITION)
         # Both saturate: an overflow would hide everything.
         last = queries if causal else ops.minimum(queries, LAST_POSITION - span) + span
-        return cls(ops.maximum(queries, span) - span, last, keys)
+        diagonals = (span, 0 if causal else span) if from_zero else None
+        return cls(ops.maximum(queries, span) - span, last, keys, diagonals)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         keys = comparable(self.key_positions)

@@ -116,9 +116,11 @@ class Modifier(Part):
         return None
 
     @property
-    def is_triangle(self) -> bool:
-        """Whether it is known to hide just the keys whose index is above the query's."""
-        return False
+    def diagonals(self) -> tuple[int | None, int] | None:
+        """If it is known to hide just a band's outside: how many keys before a query's own index
+        it allows, or None for all, and how many after.
+        """
+        return None
 
     @property
     def hides_beyond_reach(self) -> bool:
@@ -144,3 +146,12 @@ class Problem(Part):
     dropout: Any = None  # a part that is called on weights
     needs_weights: bool = False
     needs_log_sum_exp: bool = False
+
+    @property
+    def is_masked_dot_product(self) -> bool:
+        """Whether only the mix is needed, of dot products that nothing but masks change."""
+        return (
+            self.score.is_dot_product
+            and all(modifier.only_hides for modifier in self.modifiers)
+            and not (self.dropout or self.needs_weights or self.needs_log_sum_exp)
+        )

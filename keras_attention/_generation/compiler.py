@@ -22,22 +22,6 @@ class Compiler:
         self.remarks: list[str] = []  # for the summary
         self._kept: dict[Any, Any] = {}
 
-    def in_xla(self, key: Any, function: Updating, state: Nest, argument: Nest) -> Any:
-        """`function(state, argument)`, compiled once for each `key` and shape. None if XLA cannot.
-
-        It may reuse the memory of `state`, so only the new state is good afterwards.
-        """
-        if not self.uses_xla:
-            return None
-        variables = self.model.layer.variables
-        compiled = self._once((key, "XLA"), lambda: compiling.for_each_shape(function, variables))
-        try:
-            return compiled(state, argument)
-        except compiling.xla_refusals() as error:
-            self.uses_xla = False
-            self.remarks.append(f"It runs without XLA, which raised {in_one_line(error)}")
-            return None
-
     def in_a_graph(self, key: Any, function: Callable[[Nest], Nest], specs: Nest) -> Any:
         """One graph for all shapes that fit the `specs`. Without any, a few for similar shapes."""
 
@@ -50,12 +34,20 @@ class Compiler:
         )
 
     def run(self, key: Any, function: Updating, state: Nest, argument: Nest) -> tuple[Nest, Nest]:
-        """`in_xla`, or else `in_a_graph`."""
-        result = self.in_xla(key, function, state, argument)
-        if result is None:
-            graph = self.in_a_graph(key, lambda both: function(*both), None)
-            result = graph((compiling.as_tensors(state), argument))
-        return result[0], result[1]
+        """`function(state, argument)`, compiled once for each `key` and shape.
+
+        It may reuse the memory of `state`, so only the new state is good afterwards.
+        """
+        if self.uses_xla:
+            variables = self.model.layer.variables
+            xla = self._once((key, "XLA"), lambda: compiling.for_each_shape(function, variables))
+            try:
+                return tuple(xla(state, argument))
+            except compiling.xla_refusals() as error:
+                self.uses_xla = False
+                self.remarks.append(f"It runs without XLA, which raised {in_one_line(error)}")
+        graph = self.in_a_graph(key, lambda both: function(*both), None)
+        return tuple(graph((compiling.as_tensors(state), argument)))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         self._kept[key] = self._kept.pop(key) if key in self._kept else make()  # the latest is last

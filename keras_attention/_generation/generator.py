@@ -37,39 +37,42 @@ from keras_attention._search.sampling import fresh_seed
 
 
 class Generator:
-    """Generates from a Keras model, with a cache that is derived from the model itself.
+    """Generates text from the Keras model that you trained, with a cache that it derives itself.
 
-    The result is that of running the whole model again for every token, on that row alone. Only the
-    time differs. A model that reads later positions is refused.
+    Each row gets the text that you would get by running the whole model again for every token, on
+    that row alone. A model in which an output depends on later tokens is refused.
 
-    Each argument is also an attribute, and a new value applies from the next call on. A call can
-    also take any of the search options, from `end_id` on, for that call alone.
+    Each argument is also an attribute, and a new value applies from the next call on. You can also
+    pass `end_id`, and any argument after it, to a single call.
 
     Args:
-        model: From its inputs, one of which holds the tokens so far, to (batch, length,
-            vocabulary) logits or probabilities of each next token. Its weights may change later.
-            A task or a backbone of keras-hub is taken as it is.
-        target: The name or the index of the input that holds the tokens. By default it is the last
-            that is no mask.
-        output: The name or the index of the output that holds the logits; the first by default.
-        pad_id: What prompts are padded with, on either side. None if nothing pads. If the model
-            has a `padding_mask` input and you give it, that is used instead.
-        end_id: The token that ends a text, several of them, or None.
-        stop_sequences: Lists of ids. A text ends as soon as it has produced one of them.
-        beam_size: Above 1, beam search.
-        length_penalty: As in `beam_search`.
-        temperature: Above 0, sampling.
-        top_k: As in `sample_search`.
-        top_p: As in `sample_search`.
-        min_p: Samples only tokens that are at least this share as likely as the likeliest.
-        repetition_penalty: Above 1, makes tokens of the prompt and of the text less likely.
-        no_repeat_ngram_size: No run of this many tokens occurs twice, counting the prompt.
-        min_new_tokens: No end token comes before this many others.
-        suppress_ids: Tokens that never come.
-        logits_fn: `logits_fn(logits, ids, lengths)` returns new logits, before any other rule.
-            `ids` is the new text, of a fixed width and valid up to `lengths`. It is compiled, so
-            write it with `keras.ops`. Scores ignore it.
-        seed: Two generators of one seed give the same texts. Successive calls differ.
+        model: A model that takes the tokens so far, and perhaps other inputs. It must return the
+            logits or probabilities of each next token, (batch, length, vocabulary). A task or a
+            backbone of keras-hub works too. The weights may change between calls.
+        target: The name or the index of the input that holds the tokens. The default is the last
+            input that is not a mask.
+        output: The name or the index of the output that holds the logits. The default is the first.
+        pad_id: The id that pads prompts, on the left or the right. Use None if there is no padding.
+            If you give the model a `padding_mask` input, that mask is used instead.
+        end_id: The token that ends a text, a list of such tokens, or None.
+        stop_sequences: Lists of ids. A text ends as soon as it has produced one of these lists.
+        beam_size: A value above 1 turns on beam search, with this many beams.
+        length_penalty: In beam search, a higher value favours longer texts. See `beam_search`.
+        temperature: A value above 0 turns on sampling. The logits are divided by it.
+        top_k: Sampling draws only from this many of the likeliest tokens.
+        top_p: Sampling draws only from the likeliest tokens whose probabilities add up to this.
+        min_p: Sampling draws only tokens whose probability is at least this share of the highest.
+        repetition_penalty: A value above 1 makes a token less likely once it has occurred, in the
+            prompt or in the new text.
+        no_repeat_ngram_size: No run of this many tokens may occur twice, counting the prompt.
+        min_new_tokens: A text cannot end before it has this many new tokens.
+        suppress_ids: Tokens that are never generated.
+        logits_fn: A rule of your own. `logits_fn(logits, ids, lengths)` returns changed logits, and
+            runs before the other rules. `ids` is the new text so far, which is valid up to
+            `lengths`. The function is compiled, so write it with `keras.ops`. It does not change
+            the returned scores.
+        seed: Two generators with the same seed sample the same series of texts. Each call still
+            gives a new text.
 
     Examples:
         >>> ids = keras.Input((None,), dtype="int32")
@@ -134,22 +137,23 @@ class Generator:
         return_token_scores: bool = False,
         **options: Any,
     ) -> Any:
-        """Continues each row's prompt.
+        """Continues the prompt in each row.
 
         Args:
-            inputs: The model's, where the `target` holds the prompts: for a translator, a column of
-                start tokens.
-            max_new_tokens: The most tokens that a row gets.
-            num_results: Returns this many beams, best first, or this many samples. They are along
-                a new axis after the batch.
-            prompt_cache: A `PromptCache`, which spares reading a conversation again.
-            return_token_scores: Whether to return `(result, token_scores)`. Those have the shape
-                of `ids`: each token's log-probability under the model, and 0 past the end.
-            **options: Search options for this call alone, such as `temperature=0.7`. With a `seed`
-                among them, the call always gives the same text.
+            inputs: The model's inputs, with the prompts in the `target` input. For a translator,
+                the prompts are a column of start tokens.
+            max_new_tokens: The largest number of tokens to generate for a row.
+            num_results: Returns this many texts for each row, on a new axis after the batch axis.
+                They are the best beams in order, or independent samples.
+            prompt_cache: A `PromptCache`, so that a conversation is not computed again each turn.
+            return_token_scores: Whether to return the pair `(result, token_scores)`. The token
+                scores have the shape of `ids`. Each is a token's log-probability under the model,
+                or 0 after the end of the text.
+            **options: Search options for this call alone, such as `temperature=0.7`. If you pass a
+                `seed` here, the call always gives the same text.
 
         Returns:
-            A `SearchResult`, `(ids, lengths, scores)`, of each row's best text without its prompt.
+            A `SearchResult`, `(ids, lengths, scores)`, with each row's new text.
         """
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
         chosen = Options.of(self, options, num_results)
@@ -166,11 +170,19 @@ class Generator:
         prompt_cache: PromptCache | None = None,
         **options: Any,
     ) -> Iterator[Tensor]:
-        """Yields each row's next token, (batch,), as soon as it is chosen.
+        """Generates the same text as a call, but yields each token as soon as it is chosen.
 
-        It takes the arguments of a call, and gives the same text. It ends when every row has
-        ended. Until then, a row that has ended yields the first `end_id`, or else `pad_id`. You
-        may leave it at any time.
+        You may stop reading the stream at any time. Beam search cannot be streamed.
+
+        Args:
+            inputs: The model's inputs, with the prompts in the `target` input.
+            max_new_tokens: The largest number of tokens to generate for a row.
+            prompt_cache: A `PromptCache`, so that a conversation is not computed again each turn.
+            **options: Search options for this stream alone, such as `temperature=0.7`.
+
+        Returns:
+            An iterator over the next token of every row, (batch,). It stops when all rows have
+                ended. A row that ends early yields the first `end_id`, or `pad_id` if that is None.
 
         Examples:
             >>> ids = keras.Input((None,), dtype="int32")
@@ -192,7 +204,11 @@ class Generator:
         return stream.ids()
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
-        """Prints how each layer is computed and, if it is recomputed at every step, why."""
+        """Prints how each layer is computed and, if it is recomputed at every step, why.
+
+        Args:
+            print_fn: The function that is given the text.
+        """
         runner = self._runner(Options.of(self, {}))
         lines = [*runner.limits.describe(), *runner.compiler.remarks]
         if runner.reruns:
@@ -202,16 +218,17 @@ class Generator:
     def export(
         self, path: str | os.PathLike[str], max_new_tokens: int, options: Iterable[str] = ()
     ) -> None:
-        """Saves a SavedModel that needs TensorFlow alone, and takes any batch and lengths.
+        """Saves the model and the search as a SavedModel, which needs only TensorFlow to run.
 
-        Its `serving_default` takes the model's inputs by name, and returns `ids`, `lengths` and
-        `scores`.
+        Its `serving_default` signature takes the model's inputs by name, with any batch size and
+        lengths. It returns `ids`, `lengths` and `scores`.
 
         Args:
             path: The folder to write.
-            max_new_tokens: The most tokens that a row gets.
-            options: The names of numeric options, such as `("temperature", "seed")`, which become
-                further scalar inputs. `"max_new_tokens"` takes a number up to the one given here.
+            max_new_tokens: The largest number of tokens to generate for a row.
+            options: The names of numeric options that callers can set, such as `("temperature",
+                "seed")`. Each becomes a scalar input. With `"max_new_tokens"`, callers can ask for
+                fewer tokens than the limit given here.
         """
         check_can_export()
         most, own = checks.integer("max_new_tokens", max_new_tokens), Options.of(self, {})

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend import compiling
-from keras_attention._backend.tensors import Nest, Tensor, to_numpy
+from keras_attention._backend.tensors import Nest, Tensor, as_int32, to_numpy
 from keras_attention._generation.compiler import Compiler
 from keras_attention._generation.passes import Attempt, Passes
 from keras_attention._generation.prompt_cache import Source
@@ -82,10 +82,10 @@ class Pieces(NamedTuple):
             steps = min(CHUNK, self.size) if rewinds or left >= CHUNK else 1
             start = np.minimum(done, self.size - steps)
             chunk = np.take_along_axis(tokens, start[:, None] + np.arange(steps), axis=1)
-            rest = as_ids(chunk), cache._replace(position=as_ids(start), states={})
+            rest = as_int32(chunk), cache._replace(position=as_int32(start), states={})
             states, _ = self._run(("chunk", steps), run, cache.states, rest)
             cache, done = cache._replace(states=states), np.minimum(start + steps, goal)
-        return cache._replace(position=as_ids(goal))
+        return cache._replace(position=as_int32(goal))
 
     def begin(self, given: CallInputs, cache: Cache) -> Progress:
         search = self._search(given, cache)
@@ -139,7 +139,3 @@ class Pieces(NamedTuple):
 
         key = key, self.passes.findings.plan, self.size
         return self.compiler.run(key, unchanging, state, argument)
-
-
-def as_ids(x: np.ndarray) -> Tensor:
-    return ops.convert_to_tensor(x.astype("int32"))

@@ -48,26 +48,28 @@ def beam_search(
     beam_size: int = 4,
     length_penalty: float = 0.6,
 ) -> SearchResult:
-    """Keeps the `beam_size` likeliest continuations at each step, and returns the best that end.
+    """Generates by keeping the `beam_size` likeliest texts at each step.
 
-    Those of the kept continuations that end are set aside, and the others go on. The search stops
-    when none that goes on can displace one that has ended. A beam of 1 is greedy search.
+    A text that ends is set aside, and the others go on. The search stops when no unfinished text
+    can still beat the finished ones. With a `beam_size` of 1, this is greedy search.
 
     Args:
-        step: `step(ids, state, constants) -> (logits, state)`, where `ids` is (batch · beams,).
-        state: A nest of batch-first tensors, repeated for each beam and reordered at each step.
-        start_ids: The first input of each row, (batch,).
-        end_id: The token that ends a hypothesis, several of them, or None.
-        max_new_tokens: The most tokens that a hypothesis gets. One that is cut off here competes
-            with those that ended.
-        constants: A nest of batch-first tensors, repeated for each beam and never reordered.
-        beam_size: How many hypotheses each row keeps and returns.
-        length_penalty: A score is the sum of log-probabilities, divided by
-            ((5 + length) / 6) ** length_penalty (Wu et al., 2016).
+        step: Your decoder, as for `greedy_search`. Here `ids` is (batch · beams,).
+        state: The decoder's first state: any nest of tensors whose first axis is the batch. The
+            search repeats it for each beam, and reorders it at each step.
+        start_ids: The first token of each row, (batch,).
+        end_id: The token that ends a text, a list of such tokens, or None.
+        max_new_tokens: The largest number of tokens in a text. A text that is cut off at this
+            length competes with the texts that ended.
+        constants: Tensors that `step` reads but does not change. They are repeated for each beam,
+            and never reordered.
+        beam_size: How many texts to keep, and to return, for each row.
+        length_penalty: A higher value favours longer texts. A score is the sum of the tokens'
+            log-probabilities, divided by ((5 + length) / 6) ** length_penalty (Wu et al., 2016).
 
     Returns:
-        `(ids, lengths, scores)` as from `greedy_search`, with a beam axis after batch, best first.
-        If there are fewer hypotheses than beams, the rest have length 0 and score -inf.
+        A `SearchResult` with a beam axis after the batch axis, best text first. If there are fewer
+            texts than beams, the spare beams have a length of 0 and a score of -inf.
 
     Examples:
         >>> def count_down(ids, state, constants):

@@ -16,10 +16,17 @@ Carry = TypeVar("Carry")
 
 
 class SearchResult(NamedTuple):
-    """What a search returns. Beam search adds a beam axis after batch, best first.
+    """The texts that a search or a `Generator` has made, as `(ids, lengths, scores)`.
 
-    Where there is no hypothesis, the length is 0. The score is then -inf if every token was ruled
-    out, and NaN if the row's logits were NaN.
+    After `beam_search`, each field has a beam axis after the batch axis, best text first. A row
+    with no text has a length of 0. Its score is -inf if every token was ruled out, and NaN if the
+    model's logits were NaN.
+
+    Attributes:
+        ids: The new tokens, (batch, max_new_tokens), padded with the end token. The start token
+            and the prompt are not included.
+        lengths: The number of new tokens in each row, (batch,), including any end token.
+        scores: The score of each text, (batch,). Higher is likelier.
 
     Examples:
         >>> def always_two(ids, state, constants):
@@ -29,9 +36,9 @@ class SearchResult(NamedTuple):
         ([[2, 2, 2]], [1])
     """
 
-    ids: Tensor  # (batch, max_new_tokens), without the start token, padded with the end token
-    lengths: Tensor  # (batch,), counting the end token if there is one
-    scores: Tensor  # (batch,)
+    ids: Tensor
+    lengths: Tensor
+    scores: Tensor
 
 
 class Texts(NamedTuple):
@@ -177,8 +184,9 @@ def advance(
 def log_probabilities(logits: Tensor) -> tuple[Tensor, Tensor]:
     """In float32, and which rows were NaN. Those, like rows of nothing but -inf, are all -inf."""
     log_probs = ops.cast(ops.log_softmax(logits, axis=-1), "float32")
-    undefined = ops.isnan(log_probs[:, 0])  # the softmax spreads a NaN over its row
-    broken = ops.logical_and(undefined, ops.logical_not(is_minus_infinity(ops.sum(logits, -1))))
+    total = ops.sum(logits, axis=-1)
+    broken = ops.logical_or(ops.isnan(total), is_minus_infinity(-total))
+    undefined = ops.logical_or(broken, ops.isnan(log_probs[:, 0]))
     return ops.where(ops.expand_dims(undefined, -1), -math.inf, log_probs), broken
 
 

@@ -44,20 +44,20 @@ def greedy_search(
     *,
     constants: Nest = None,
 ) -> SearchResult:
-    """Takes the likeliest token at each step, until every row has ended.
+    """Generates by taking the likeliest token at each step, until every row has ended.
 
     Args:
-        step: `step(ids, state, constants) -> (logits, state)`, where `ids` is (batch,).
-        state: A nest of batch-first tensors, whose shapes `step` keeps.
-        start_ids: The first input of each row, (batch,).
-        end_id: The token that ends a row, several of them, or None.
-        max_new_tokens: The most tokens that a row gets.
-        constants: A nest of batch-first tensors that `step` only reads.
+        step: Your decoder, as a function `step(ids, state, constants) -> (logits, state)`. `ids`
+            holds each row's last token, (batch,), and `logits` is (batch, vocabulary).
+        state: The decoder's first state: any nest of tensors whose first axis is the batch. `step`
+            must return a state with the same shapes.
+        start_ids: The first token of each row, (batch,).
+        end_id: The token that ends a row, a list of such tokens, or None.
+        max_new_tokens: The largest number of tokens to generate for a row.
+        constants: Tensors that `step` reads but does not change, such as an encoder's output.
 
     Returns:
-        `(ids, lengths, scores)`. `ids` is (batch, max_new_tokens), without the start token and
-        padded with the first `end_id`. `lengths` counts the end token. A score is the sum of the
-        log-probabilities.
+        A `SearchResult`. Each score is the sum of its tokens' log-probabilities.
 
     Examples:
         >>> def count_down(ids, state, constants):
@@ -82,16 +82,24 @@ def sample_search(
     top_p: float | None = None,
     seed: Any = None,
 ) -> SearchResult:
-    """Draws each token at random. The other arguments and the result are `greedy_search`'s.
-
-    A score sums the log-probabilities that `step` gave, before any of these options.
+    """Generates by drawing each token at random, until every row has ended.
 
     Args:
-        temperature: Divides the logits. At 0, this is greedy search.
-        top_k: Draws only among this many likeliest tokens.
-        top_p: Then only among the fewest likeliest that have this probability together.
+        step: Your decoder, as for `greedy_search`.
+        state: The decoder's first state.
+        start_ids: The first token of each row, (batch,).
+        end_id: The token that ends a row, a list of such tokens, or None.
+        max_new_tokens: The largest number of tokens to generate for a row.
+        constants: Tensors that `step` reads but does not change.
+        temperature: The logits are divided by this. At 0, the search is greedy.
+        top_k: Only this many of the likeliest tokens can be drawn.
+        top_p: Of those, only the likeliest tokens whose probabilities add up to this can be drawn.
         seed: An integer gives the same draws at each call. A `keras.random.SeedGenerator`, or
-            None, gives new ones.
+            None, gives new draws.
+
+    Returns:
+        A `SearchResult`. Each score is the sum of its tokens' log-probabilities as `step` gave
+            them, so `temperature`, `top_k` and `top_p` do not change it.
 
     Examples:
         >>> def coin(ids, state, constants):

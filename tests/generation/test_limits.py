@@ -128,11 +128,11 @@ def test_under_xla_a_text_that_outgrows_its_cache_is_finished_in_a_larger_one(mo
     model, widths = sharp(models.convolutional()), []
     model.layers[-1].bias.assign(50 * np.eye(VOCABULARY)[9])
 
-    def with_cache(self, given, sizes, original=passes.Passes.with_cache):
+    def decode(self, given, cache, sizes, original=passes.Passes.decode):
         widths.append(sizes.capacity)
-        return original(self, given, sizes)
+        return original(self, given, cache, sizes)
 
-    monkeypatch.setattr(passes.Passes, "with_cache", with_cache)
+    monkeypatch.setattr(passes.Passes, "decode", decode)
     monkeypatch.setattr(runner, "FIRST_BUDGET", 2)
     ids, lengths, _ = ka.Generator(model, 9, pad_id=0, min_new_tokens=40)(PROMPTS, 10**5)
     assert widths == [32, 128]

@@ -35,7 +35,12 @@ FUNCTIONS = [
     "test_the_recipe_that_keeps_a_mask_past_a_gru_in_a_sequential_model",
     "test_attend_equals_a_full_call_and_reads_propagated_masks",
     # Generation, which reads the insides of Keras's layers
-    "test_it_gives_the_whole_model_s_text_and_caches_what_it_can",
+    *(
+        f"test_it_gives_the_whole_model_s_text_and_caches_what_it_can[{case}]"
+        for case in ("keras.io", "recurrent", "converted", "convolutional")
+    ),
+    "test_the_loop_does_no_work_on_weights_alone_and_follows_new_weights",
+    "test_products_of_few_rows_equal_the_plain_ones",
     "test_a_reloaded_model_with_lora_and_then_quantized",
     "test_a_dict_has_the_inputs_names_or_the_model_s_own_keys",
     "test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it",
@@ -48,7 +53,8 @@ FUNCTIONS = [
 sources = {path: path.read_text("utf-8") for path in sorted(Path("tests").rglob("test_*.py"))}
 for name in FILES + FUNCTIONS:
     found = [path for path in sources if path.name == name]
-    found += [f"{path}::{name}" for path, source in sources.items() if f"\ndef {name}(" in source]
+    definition = f"\ndef {name.partition('[')[0]}("
+    found += [f"{path}::{name}" for path, source in sources.items() if definition in source]
     if not found:
         sys.exit(f"{__file__} lists {name}, but no test has that name.")
     print(*found)

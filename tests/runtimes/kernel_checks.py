@@ -1,5 +1,6 @@
 """The fused and the blocked kernels against the plain path, under another backend."""
 
+import functools
 import sys
 from unittest import mock
 
@@ -8,7 +9,12 @@ import numpy as np
 from keras import ops
 
 import keras_attention as ka
+from keras_attention._backend import fused
 from keras_attention._core import kernels, scores
+from keras_attention._core.heads import transposed
+from keras_attention._core.kernels import costs, online
+from keras_attention._core.modifiers import Band
+from keras_attention._core.positions import positions
 from keras_attention._core.problem import Problem
 from tests.core.cases import random_case
 from tests.helpers import normal, padding, randomize
@@ -86,6 +92,18 @@ def make(**options):
 
 check(make, inputs, {**causal, "value_mask": real[:, ::-1].copy()}, "blocked", second=True)
 
+# A block reads only the keys in its window, with a bias or without, and so none that is NaN there.
+long = [normal(2, 30, 8), normal(2, 27, 8)]
+for options, arguments in (({}, causal), ({"soft_cap": 2.0}, {})):
+    narrow = functools.partial(make, sliding_window=3, **options)
+    with mock.patch.object(fused, "is_available", return_value=False):
+        check(narrow, long, arguments, "blocked")
+x = normal(1, 400, 1, 4)
+poisoned = np.where(np.arange(400)[:, None, None] == 0, np.nan, x)
+with mock.patch.dict(costs.PLAIN_BYTES, cpu=1):
+    last = [ka.ops.dot_product_attention(x, x, y, sliding_window=2)[:, 200:] for y in (x, poisoned)]
+np.testing.assert_allclose(*map(ops.convert_to_numpy, last), equal_nan=False)
+
 # Sinks need the log-sum-exp.
 check(lambda **options: make(use_sinks=True, **options), inputs, {"value_mask": real}, "blocked")
 
@@ -115,6 +133,26 @@ if backend == "torch":
     sys.exit()
 
 import jax  # noqa: E402
+
+
+# The derivative that is written by hand serves forward mode and `vmap` too.
+def transformed(implementation):
+    def attend(x):
+        modifiers = (Band.of(positions(9), transposed(positions(9)), True, None, True),)
+        problem = Problem(x, ops.sin(x[:, :1]), x[:, 1:], scores.DotProduct(), modifiers)
+        return kernels.kernel_for(problem, implementation).run(problem, implementation).mix
+
+    slopes = jax.vmap(jax.grad(lambda x: ops.sum(attend(x) ** 2)))(ops.stack(arrays))
+    return jax.jvp(attend, arrays[:1], arrays[1:2])[1], slopes
+
+
+with mock.patch.object(online, "tangent", wraps=online.tangent) as by_hand:
+    pairs = zip(
+        *(jax.jit(transformed, static_argnums=0)(x) for x in ("tiled", "plain")), strict=True
+    )
+assert by_hand.called
+for a, b in pairs:
+    np.testing.assert_allclose(a, b, atol=1e-4)
 
 keras.config.set_dtype_policy("mixed_bfloat16")
 scores.DotProduct.TILE = (1, 1, 1)  # an accelerator's tiles are wider

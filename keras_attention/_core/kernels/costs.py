@@ -33,10 +33,8 @@ def is_masked_inference_in_xla(problem: Problem) -> bool:
     return (
         is_for_xla()
         and not (is_taped() or on_accelerator(problem.query))
-        and not (problem.needs_weights or problem.needs_log_sum_exp or problem.dropout)
-        and problem.score.is_dot_product
+        and problem.is_masked_dot_product
         and bool(problem.modifiers)
-        and all(modifier.only_hides for modifier in problem.modifiers)
         and all(isinstance(n, int) for x, _ in problem.tensors() for n in x.shape)
     )
 

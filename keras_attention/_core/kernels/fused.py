@@ -22,10 +22,7 @@ def supports(problem: Problem, implementation: str) -> bool:
     if not (
         can_be_cut(problem)
         and is_known(problem)
-        and problem.score.is_dot_product
-        and problem.dropout is None
-        and not problem.needs_log_sum_exp
-        and all(modifier.only_hides for modifier in problem.modifiers)
+        and problem.is_masked_dot_product
         and (query.shape[3], query.dtype) == (value.shape[3], value.dtype)
     ):
         return False
@@ -60,5 +57,5 @@ def varies(modifier: Modifier, axis: int) -> bool:
 def masks_of_keys(problem: Problem) -> tuple[list[Modifier], bool]:
     """The masks that hide some keys, and whether the kernel's own causal mask replaces them."""
     of_keys = [modifier for modifier in problem.modifiers if varies(modifier, KEY_AXIS)]
-    causal = len(of_keys) == 1 and of_keys[0].is_triangle
+    causal = len(of_keys) == 1 and of_keys[0].diagonals == (None, 0)
     return [] if causal else of_keys, causal

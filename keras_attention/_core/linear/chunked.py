@@ -22,7 +22,7 @@ from keras_attention._core.linear.recurrence import Terms, naive
 
 # Work within a chunk grows with its length, and work on the state with the keys' width. So a chunk
 # is about as long as a key is wide, within these two powers of two.
-SHORTEST_CHUNK, LONGEST_CHUNK = 16, 64
+SHORTEST_CHUNK, LONGEST_CHUNK = 16, 32
 
 
 class Chunk(NamedTuple):

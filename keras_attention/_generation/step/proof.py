@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops
 
+from keras_attention._backend.tensors import as_int32
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.plan import Plan
 from keras_attention._generation.step.roles import Flat, close, flatten, picked, refill, values
@@ -110,7 +110,7 @@ class Proof:
                         faults.setdefault(site, DIFFERS)
                 except Exception as error:
                     faults.setdefault(site, f"raised {in_one_line(error)}")
-            return refill(whole.result, picked(site.made, whole.made, as_positions(at)))
+            return refill(whole.result, picked(site.made, whole.made, as_int32(at)))
 
         # What follows a prompt must be of no use, so it is another row's.
         start, is_empty = cuts.read[:, None], not cuts.read.any()
@@ -118,11 +118,11 @@ class Proof:
         if is_empty and not plan.needs_whole_length:
             prompts = prompts[:, : self.model.trial_length]
         run = self.model.on(self.others, prompts)
-        caches = plan.prefill(run, as_positions(cuts.read), length, watch_prefill, is_empty)
+        caches = plan.prefill(run, as_int32(cuts.read), length, watch_prefill, is_empty)
         for steps in itertools.takewhile(lambda _: not faults, cuts.steps):
             at, start = start + np.arange(steps), start + steps
             run = self.model.on(self.others, np.take_along_axis(self.tokens, at, axis=1))
-            _, caches = plan.step(run, caches, as_positions(at), watch_step)
+            _, caches = plan.step(run, caches, as_int32(at), watch_step)
         return faults
 
     def _agrees(
@@ -168,10 +168,6 @@ class Proof:
         who = "it" if holder.layer is site.layer else f"{site.layer.name!r}, inside it,"
         holder.strategy = Recompute()
         holder.remark = "; ".join(filter(None, [holder.remark, f"{who} {fault}"]))
-
-
-def as_positions(x: np.ndarray) -> Any:
-    return ops.convert_to_tensor(x, "int32")
 
 
 def in_one_line(error: Exception) -> str:
