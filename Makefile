@@ -47,6 +47,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY) $(COLAB)/.hub $(ENGINES)/.ready
+	$(BIN)/python -m pip install --quiet jax
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.decoder
@@ -56,6 +57,7 @@ bench: $(READY) $(COLAB)/.hub $(ENGINES)/.ready
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.streams
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.engines
+	PYTHONPATH=examples $(BIN)/python -m benchmarks.release
 
 # In the Python that has Keras already, since that is where an accelerator has been set up.
 device:

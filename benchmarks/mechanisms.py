@@ -54,17 +54,21 @@ def training() -> None:
         "multi-head": ("ours", Case(1, LENGTH, WIDTH, causal=True)),
         "naive": ("naive", Case(1, LENGTH, WIDTH)),
         "linear": ("linear", Case(1, LENGTH, WIDTH)),
+    }
+    results = in_turns(entries, 3 * SECONDS)
+    # Apart from the slow sides above, these two get many more turns.
+    lengths = {
         "linear, short": ("linear", Case(1, SHORT, WIDTH)),
         "linear, long": ("linear", Case(1, LONG, WIDTH)),
     }
-    results = in_turns(entries, 2 * SECONDS)
+    results |= in_turns(lengths, 3 * SECONDS)
     both = {
         f"{x} in {mode}": results[x, mode].sample for x in ("naive", "linear") for mode in MODES
     }
     check_same(entries["linear"][1], both)
     columns = [(mode, field) for field in ("ms", "memory_mb") for mode in MODES]
     print(header("layer", "size", "graph, ms", "XLA, ms", "graph, MB", "XLA, MB"))
-    for name, (_, case) in entries.items():
+    for name, (_, case) in (entries | lengths).items():
         cells = (f"{getattr(results[name, mode], field):,.0f}" for mode, field in columns)
         print(row(name, case.size, *cells))
     for name in ("multi-head", "naive"):
@@ -75,9 +79,9 @@ def training() -> None:
 
 
 def median_steps(steps: list[Callable[[], Any]]) -> list[float]:
-    """The milliseconds of each. They take turns, so that a slow spell meets all."""
-    times = np.zeros((STEPS, len(steps)))
-    for i, j in np.ndindex(times.shape):
+    """The milliseconds of each. They take turns in random order, so that all meet the same load."""
+    times, random = np.zeros((STEPS, len(steps))), np.random.default_rng(0)
+    for i, j in ((i, j) for i in range(STEPS) for j in random.permutation(len(steps))):
         steps[j]()  # or each would pay for what the one before it left in the processor's caches
         began = time.perf_counter()
         steps[j]()

@@ -36,12 +36,13 @@ class Hoister:
     """Sees each operation that TensorFlow makes, and makes some of them in the outer graph."""
 
     def __init__(self, weights: list[Any]) -> None:
-        self.outer = tf.compat.v1.get_default_graph()
+        self.outer: Any = tf.compat.v1.get_default_graph()
         # By their ids, which stay valid since the tensors are kept here.
         self.from_weights = {id(x): x for x in handles_of(weights)}
 
     def __call__(self, make: Any, kind: str, name: str | None = None, **arguments: Any) -> Any:
-        if getattr(tf.compat.v1.get_default_graph(), "outer_graph", None) is not self.outer:
+        outer: Any = getattr(tf.compat.v1.get_default_graph(), "outer_graph", None)
+        if outer is not self.outer:
             return make(kind, name, **arguments)
         arguments = {
             key: tf.convert_to_tensor(x) if isinstance(x, tf.Variable | keras.Variable) else x

@@ -15,7 +15,7 @@ import keras_attention as ka
 from ka_examples.training.loop import train
 from ka_examples.training.settings import for_grammar
 from tests.helpers import randomize
-from tests.released import models, runs, signatures
+from tests.released import exports, models, runs, signatures
 
 
 def write(path, content):
@@ -36,6 +36,11 @@ for name, make in models.LAYERS.items():
     model.save(folder / f"{name}.keras")
     model.save_weights(folder / f"{name}.weights.h5")
     expected[name] = np.asarray(model(models.inputs()), float).round(7).tolist()
+
+model = randomize(exports.model())
+model.save(folder / "stepper.keras")
+exports.export(model, folder / "stepper")
+expected["stepper"] = np.asarray(model(models.inputs()[1]), float).round(7).tolist()
 
 small = replace(for_grammar(1), vocabulary_size=290, width=8, depth=1, dropout=0.1)
 muon = replace(small.budget, optimizer="muon", xla=False)

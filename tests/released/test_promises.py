@@ -11,7 +11,7 @@ import tensorflow as tf
 import keras_attention as ka
 from ka_examples.training import loop, translator
 from tests.helpers import assert_close
-from tests.released import models, runs, signatures
+from tests.released import exports, models, runs, signatures
 
 every_release = pytest.mark.parametrize("release", models.RELEASES, ids=lambda path: path.name)
 LAYER_FILES = [path for release in models.RELEASES for path in sorted(release.glob("*.weights.h5"))]
@@ -28,6 +28,14 @@ def test_a_layer_s_files(path):
     rebuilt.load_weights(path)
     for model in (rebuilt, keras.saving.load_model(path.with_name(f"{name}.keras"))):
         assert_close(model(models.inputs()), np.array(models.expected(path.parent)[name]))
+
+
+@pytest.mark.parametrize("path", sorted(models.HERE.glob("*/stepper")), ids=lambda x: x.parent.name)
+def test_a_stepper_s_export_runs_and_a_new_one_has_its_signatures(path, tmp_path):
+    exports.export(keras.saving.load_model(path.with_suffix(".keras")), tmp_path)
+    assert exports.signatures(tmp_path) == exports.signatures(path)
+    for saved in (path, tmp_path):
+        assert_close(exports.outputs(saved), np.array(models.expected(path.parent)["stepper"]))
 
 
 @every_release
