@@ -62,3 +62,12 @@ def required_arguments(model: Any) -> list[str]:
     named = inspect.signature(model.call).parameters.values()
     required = (x.name for x in named if x.kind == x.POSITIONAL_OR_KEYWORD and x.default is x.empty)
     return [name for name in required if name not in ("training", "mask")]
+
+
+def names_arguments(layer: Any, example: Any) -> bool:
+    """Whether a dict holds the arguments of `call`, and is not itself the first of them."""
+    built_for = (layer.get_build_config() or {}).get("input_shape")
+    if not isinstance(example, dict) or isinstance(built_for, dict):
+        return False
+    parameters = inspect.signature(layer.call).parameters
+    return {*required_arguments(layer)} <= example.keys() <= {*parameters}

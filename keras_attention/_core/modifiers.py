@@ -10,7 +10,15 @@ from keras_attention._backend.portable import is_minus_infinity
 from keras_attention._backend.tensors import Tensor, dtype_of
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
-from keras_attention._core.problem import BY_PAIR, WHOLE, Modifier, TileSummary, tensor
+from keras_attention._core.problem import (
+    BY_PAIR,
+    TRIANGLE,
+    WHOLE,
+    Diagonals,
+    Modifier,
+    TileSummary,
+    tensor,
+)
 from keras_attention._core.substitution import substituted
 
 
@@ -36,7 +44,7 @@ class Band(Modifier):
     first: Tensor | None = tensor(BY_PAIR)
     last: Tensor = tensor(BY_PAIR)
     key_positions: Tensor = tensor(BY_PAIR)
-    diagonals: tuple[int | None, int] | None = None
+    diagonals: Diagonals = None
 
     @classmethod
     def of(
@@ -49,7 +57,7 @@ class Band(Modifier):
     ) -> "Band":
         """`from_zero` says that both queries and keys are at 0, 1, 2…."""
         if window is None:
-            return cls(None, queries, keys, (None, 0) if from_zero else None)
+            return cls(None, queries, keys, TRIANGLE if from_zero else None)
         span = min(window - 1, LAST_POSITION)
         # Both saturate: an overflow would hide everything.
         last = queries if causal else ops.minimum(queries, LAST_POSITION - span) + span

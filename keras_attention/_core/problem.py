@@ -19,6 +19,10 @@ BY_KEY: Layout = (BATCH, None, KEYS, None)
 BY_PAIR: Layout = (BATCH, None, QUERIES, KEYS)  # any axis may be 1
 WHOLE: Layout = ()  # of any rank, and the same in every tile
 
+# A band: how many keys before a query's own index it allows, or None for all, and how many after.
+Diagonals = tuple[int | None, int] | None
+TRIANGLE: Diagonals = (None, 0)
+
 
 def tensor(layout: Layout) -> Any:
     """Declares a field that holds a tensor, a tuple of them, or None."""
@@ -116,10 +120,8 @@ class Modifier(Part):
         return None
 
     @property
-    def diagonals(self) -> tuple[int | None, int] | None:
-        """If it is known to hide just a band's outside: how many keys before a query's own index
-        it allows, or None for all, and how many after.
-        """
+    def diagonals(self) -> Diagonals:
+        """The band that it allows, if it is known to hide just what lies outside one."""
         return None
 
     @property

@@ -1,6 +1,5 @@
 """Runs a model once under the tap, and names the attention calls that it makes."""
 
-import inspect
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -11,7 +10,7 @@ from keras_attention._arguments import checks
 from keras_attention._backend.keras_private import WEIGHING_METHODS, sublayers
 from keras_attention._backend.modes import is_traced
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import check_model, required_arguments
+from keras_attention._base.layer import check_model, names_arguments, required_arguments
 from keras_attention._hooks.keras_tap import KERAS_LAYERS, weighing_methods
 from keras_attention._hooks.tap import Call, Listener, listening, tapping
 from keras_attention._inspection.by_hand import Change, Finder, Found
@@ -131,12 +130,8 @@ class Listening:
 
 
 def call_on(model: Any, inputs: Any) -> Any:
-    parameters, required = inspect.signature(model.call).parameters, required_arguments(model)
-    if (
-        isinstance(inputs, dict)
-        and len(inputs) > 1
-        and {*required} <= inputs.keys() <= {*parameters}
-    ):
+    required = required_arguments(model)
+    if names_arguments(model, inputs) and len(inputs) > 1:
         return model(**{**inputs, "training": False})
     if len(required) <= 1:
         return model(inputs, training=False)

@@ -16,7 +16,7 @@ from keras_attention._core.attention import Attended, attention
 from keras_attention._core.kernels import online
 from keras_attention._core.kernels.costs import can_be_cut, in_parts, is_known, tile_of
 from keras_attention._core.kernels.results import joined, separated
-from keras_attention._core.problem import BATCH, KEYS, QUERIES, Layout, Problem
+from keras_attention._core.problem import BATCH, KEYS, QUERIES, TRIANGLE, Diagonals, Layout, Problem
 from keras_attention._core.recomputation import recomputed
 
 Mix = Callable[[Problem, Tensor], Tensor]  # of a part, and of the index at which that part begins
@@ -34,32 +34,21 @@ def run(problem: Problem, implementation: str) -> Attended:
 
 
 def in_blocks(problem: Problem) -> Tensor:
-    (_, heads, queries, width), (_, key_heads, keys, _) = problem.query.shape, problem.key.shape
+    queries, keys = problem.query.shape[2], problem.key.shape[2]
     diagonals = next(filter(None, (x.diagonals for x in problem.modifiers)), None)
     behind, ahead = diagonals or (None, 0)
-    is_triangle = diagonals == (None, 0)
-    rows, _, numbers = tile_of(problem)
-    if is_online := online.supports(problem):
-        if diagonals is None or (is_triangle and queries >= 2 * rows * BANDS):
-            rows *= 2  # smaller blocks pay only where they leave out more keys
-        per_head = min(rows, queries) * min(keys, online.most_keys(problem))
-        heads = heads if heads * per_head <= numbers else heads // key_heads
-        examples = max(1, numbers // (heads * per_head))
-    else:
-        seen = keys if behind is None else min(keys, rows + behind + ahead)
-        per_query = heads * seen * problem.score.numbers_per_pair(width)
-        rows = min(queries, max(rows // 2, TILES_IN_A_BLOCK * numbers // per_query))
-        examples = max(1, TILES_IN_A_BLOCK * numbers // (rows * per_query))
+    examples, heads, rows = block_shape(problem, diagonals)
 
     def block(problem: Problem, first: Tensor) -> Tensor:
-        if behind is not None and (size := problem.query.shape[2] + behind + ahead) < keys:
+        size = keys if behind is None else problem.query.shape[2] + behind + ahead
+        if size < keys:
             problem = part(problem, KEYS, clipped(first - behind, keys - size), size)
-        if is_online:
+        if online.supports(problem):
             return online.mix(problem)
         return recomputed(lambda x: [joined(attention(x))], problem)[0]
 
     def by_rows(problem: Problem, _: Tensor) -> Tensor:
-        if not is_triangle:
+        if diagonals != TRIANGLE:
             return along(QUERIES, rows, block, problem)
         edges = [*range(0, queries, rows * math.ceil(queries / rows / BANDS)), queries]
         bands = (
@@ -69,6 +58,23 @@ def in_blocks(problem: Problem) -> Tensor:
         return ops.concatenate([along(QUERIES, rows, block, band) for band in bands], axis=2)
 
     return along(BATCH, examples, lambda x, _: along(HEADS, heads, by_rows, x), problem)
+
+
+def block_shape(problem: Problem, diagonals: Diagonals) -> tuple[int, int, int]:
+    """How many examples, heads and queries a block has."""
+    (_, heads, queries, width), (_, key_heads, keys, _) = problem.query.shape, problem.key.shape
+    rows, _, numbers = tile_of(problem)
+    if online.supports(problem):  # which holds one tile of the block at a time
+        if diagonals is None or (diagonals == TRIANGLE and queries >= 2 * rows * BANDS):
+            rows *= 2  # smaller blocks pay only where they leave out more keys
+        per_head = min(rows, queries) * min(keys, online.most_keys(problem))
+        heads = heads if heads * per_head <= numbers else heads // key_heads
+        return max(1, numbers // (heads * per_head)), heads, rows
+    if diagonals and diagonals[0] is not None:
+        keys = min(keys, rows + diagonals[0] + diagonals[1])
+    per_query = heads * keys * problem.score.numbers_per_pair(width)
+    rows = min(queries, max(rows // 2, TILES_IN_A_BLOCK * numbers // per_query))
+    return max(1, TILES_IN_A_BLOCK * numbers // (rows * per_query)), heads, rows
 
 
 def clipped(index: Tensor, most: int) -> Tensor:

@@ -12,7 +12,7 @@ from keras_attention._backend.tensors import Tensor, constant
 from keras_attention._core.attention import Attended, attention
 from keras_attention._core.kernels.costs import can_be_cut, in_parts, is_known
 from keras_attention._core.masks import all_of
-from keras_attention._core.problem import Modifier, Problem
+from keras_attention._core.problem import TRIANGLE, Modifier, Problem
 
 QUERY_AXIS, KEY_AXIS = 2, 3
 
@@ -57,5 +57,5 @@ def varies(modifier: Modifier, axis: int) -> bool:
 def masks_of_keys(problem: Problem) -> tuple[list[Modifier], bool]:
     """The masks that hide some keys, and whether the kernel's own causal mask replaces them."""
     of_keys = [modifier for modifier in problem.modifiers if varies(modifier, KEY_AXIS)]
-    causal = len(of_keys) == 1 and of_keys[0].diagonals == (None, 0)
+    causal = len(of_keys) == 1 and of_keys[0].diagonals == TRIANGLE
     return [] if causal else of_keys, causal

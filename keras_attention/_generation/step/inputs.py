@@ -12,7 +12,7 @@ from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import check_batch
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of, is_floating
-from keras_attention._base.layer import required_arguments
+from keras_attention._base.layer import names_arguments, required_arguments
 
 Path = tuple[Any, ...]
 MASK_ENDINGS = ("padding_mask", "attention_mask")
@@ -154,15 +154,6 @@ def has_key(path: Path) -> bool:
 
 def spelled(path: Path) -> str:
     return "/".join(map(str, path))
-
-
-def names_arguments(layer: Any, example: Nest) -> bool:
-    """Whether a dict holds the arguments of `call`, and is not itself the first of them."""
-    built_for = (layer.get_build_config() or {}).get("input_shape")
-    if not isinstance(example, dict) or isinstance(built_for, dict):
-        return False
-    parameters = inspect.signature(layer.call).parameters
-    return {*required_arguments(layer)} <= example.keys() <= {*parameters}
 
 
 def as_arrays(inputs: Nest) -> Nest:
