@@ -15,8 +15,10 @@ demo: $(READY)
 test: $(READY)
 	$(PYTEST) -m "$(MARKERS)"
 
-sweeps: $(READY)
-	$(PYTEST) -m further
+sweeps: $(READY) $(COLAB)/.ready
+	$(BIN)/python -m pip install --quiet -e ".[runtimes]"
+	$(PYTEST) -m further tests tests/runtimes/test_*.py
+	$(COLAB)/bin/python $(ON_TWO_CORES) -m further tests/installs/test_hub_*.py
 
 processes: $(READY)
 	$(PYTEST) -m processes
@@ -29,7 +31,7 @@ docs: $(READY)
 
 runtimes: $(READY)
 	$(BIN)/python -m pip install --quiet -e ".[runtimes]"
-	$(PYTEST) tests/runtimes/test_*.py
+	$(PYTEST) -m "not further" tests/runtimes/test_*.py
 
 colab: $(COLAB)/.ready
 	tests=$$($(COLAB)/bin/python tests/installs/colab_tests.py) && \

@@ -68,6 +68,7 @@ def test_no_mask_lands_on_the_wrong_axis_when_all_sizes_are_equal(name, size):
     assert_close(layer(x, x, value_mask=keys, attention_mask=pairs), expected)
 
 
+@pytest.mark.sweep
 @every_layer
 @pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
 @pytest.mark.parametrize("how", ["value_mask", "query_mask", "attention_bias"])

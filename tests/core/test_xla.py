@@ -39,7 +39,7 @@ def test_a_learned_scale_with_an_offset(small_tiles):
     assert len(small_tiles) == 2
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("scale", [True, "learned"])
 @pytest.mark.parametrize("has_bias", [False, True])

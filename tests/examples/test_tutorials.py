@@ -28,6 +28,7 @@ PRINTS = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/tutorials/*.py")), ids=lambda x: x.stem)
 def test_it_learns_shows_its_picture_and_reloads_its_saved_model(path, tmp_path):
     source, changes = re.subn(r"EPOCHS = \d+", "EPOCHS = 1", path.read_text(encoding="utf-8"))

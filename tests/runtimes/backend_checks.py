@@ -4,13 +4,11 @@ import sys
 
 import keras
 import numpy as np
-import pytest
 from keras import ops
 
 import keras_attention as ka
 from tests import reference, stock
 from tests.base import mechanisms
-from tests.generation import models as decoding
 from tests.helpers import STATEFUL_LAYERS, WIDTH, NoisyCell, built, normal, padding, sequences
 from tests.released import models
 
@@ -141,34 +139,6 @@ converted.fit(stock.IDS, 0 * expected, verbose=0)
 assert_close(original(stock.IDS), expected)
 assert np.abs(converted.predict_on_batch(stock.IDS) - expected).max() > 1e-4
 
-# `Generator` gives the whole model's text from its caches and states, and follows new weights.
-prompts, source = np.array([[1, 5, 3], [0, 0, 4]], "int32"), np.array([[4, 5], [6, 7]], "int32")
-for make, given, key in (
-    (decoding.ours, prompts, None),
-    (decoding.keras_io, [source, prompts], 1),
-    (decoding.recurrent, [source, prompts], 1),
-):
-    generator = ka.Generator(model := make(), None, pad_id=0)
-    generator(given, 4)
-    expected = decoding.by_definition(decoding.sharp(model), given, key, 4)
-    decoding.assert_same(generator(given, 4), expected)
-    generator.summary(print_fn=(lines := []).append)
-    assert "recomputed" not in lines[0], lines[0]
-    assert "failed" not in lines[0]
-
 # A sublayer may have the name of one of the base class's methods.
 older = mechanisms.Older()
 assert_close(older(query, value), ops.convert_to_numpy(mechanisms.as_it_was(older, query, value)))
-
-# A mechanism and a step of one's own are cached.
-model = decoding.sharp(mechanisms.language_model())
-generator = ka.Generator(model, None)
-decoding.assert_same(generator(prompts, 4), decoding.by_definition(model, prompts, None, 4))
-ways, ran_again = decoding.summary(generator)
-assert (ways["mine"], ways["mean"], ran_again) == ("from a cache", "by its own step", False)
-
-# With an effect that no trial shows, it runs the model again.
-model, given = decoding.sharp(decoding.far_window()), [source[:1], np.tile(prompts[:1], 4)]
-with pytest.warns(UserWarning, match="/own' gives other numbers"):
-    result = ka.Generator(model, None)(given, 2)
-decoding.assert_same(result, decoding.by_definition(model, given, 1, 2))

@@ -19,7 +19,12 @@ def run_without_tensorflow(checks, backend, **settings):
 @pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=WITH_TORCH)])
 @pytest.mark.parametrize(
     "checks",
-    ["backend_checks", "kernel_checks", "by_hand_checks", "mechanism_checks", "stream_checks"],
+    [
+        *("backend_checks", "kernel_checks", "by_hand_checks", "mechanism_checks", "stream_checks"),
+        pytest.param(
+            "generator_checks", marks=pytest.mark.further
+        ),  # `stream_checks` has one model
+    ],
 )
 def test_the_layers_load_agree_decode_and_train(checks, backend):
     run_without_tensorflow(checks, backend)

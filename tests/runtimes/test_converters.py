@@ -59,6 +59,7 @@ def assert_agree(model, run, *shapes):
 
 
 @every_runtime
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", models.LAYERS)
 def test_every_layer_with_its_masks(name, convert, tmp_path):
     model = randomize(models.build(models.LAYERS[name](), None, 5, 7))

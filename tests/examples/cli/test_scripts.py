@@ -55,6 +55,7 @@ def stopped_by_ctrl_c(*command):
     return int(re.search(r"Stopped after step (\d+). Run the same command", said)[1])
 
 
+@pytest.mark.further
 @pytest.mark.processes
 def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
     flags = ["--model=stepwise", "--length=5", "--test-length=30", "--steps=160", "--out", tmp_path]

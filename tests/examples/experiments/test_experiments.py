@@ -53,6 +53,7 @@ def test_a_wrong_translation_is_judged_by_its_length():
     assert length.judge(outputs, [(5, 6)] * 5) == expected
 
 
+@pytest.mark.further
 @pytest.mark.processes
 def test_the_length_test_leaves_a_figure_and_each_mechanism_s_shares(tmp_path, monkeypatch):
     """The copier is really trained. The translator is a stand-in that only remembers."""
@@ -155,6 +156,7 @@ SMALL = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("script", SMALL, ids=lambda script: script.__name__)
 @pytest.mark.filterwarnings("ignore:Even though the `tf.config.experimental_run_functions")
 @pytest.mark.processes

@@ -43,6 +43,7 @@ def test_two_logical_cpus(model, tmp_path):
     assert run_processes(tmp_path, [model], [{}]) == [[model]]
 
 
+@pytest.mark.further
 @pytest.mark.processes
 def test_two_workers_of_which_only_the_chief_writes(tmp_path):
     with contextlib.ExitStack() as stack:
