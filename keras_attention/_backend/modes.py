@@ -146,6 +146,8 @@ def to_ragged(x: Tensor, like: Tensor) -> Tensor:
 def require(condition: Tensor, message: str, then: Tensor) -> Tensor:
     """Returns `then`, or raises if `condition` is false. Compiled by XLA or JAX, it cannot."""
     if is_traced():
+        if is_for_xla():  # which would drop the assertion, and log a warning for each
+            return then
         with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
             return tf.identity(then)
     try:

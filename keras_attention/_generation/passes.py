@@ -24,6 +24,8 @@ from keras_attention._search.common import Texts, loop, of_tokens, repeat_rows
 
 # XLA must know how many positions it computes logits for, so the check takes this many at a turn.
 CHECKED_AT_ONCE = 32
+# For each token. In SmolLM2 in int8, rounding alone moves a token's log-probability by about 0.3.
+QUANTIZED_SLACK = 1.0
 
 
 class Vocabulary(NamedTuple):
@@ -169,7 +171,10 @@ class Passes(NamedTuple):
         count = self.options.num_results
         others, prompts = repeat_rows((given.others, given.prompts), count)
         expected = self._scores_by_a_whole_pass(texts, others, prompts, sizes)
-        slack = 2 * self.findings.tolerance * ops.sqrt(ops.cast(texts.lengths, "float32"))
+        lengths = ops.cast(texts.lengths, "float32")
+        slack = 2 * self.findings.tolerance * ops.sqrt(lengths)
+        if self.model.is_quantized:
+            slack += QUANTIZED_SLACK * lengths
         difference = ops.abs(ops.sum(texts.token_scores, axis=1) - expected)
         agrees = ops.logical_and(difference <= slack + 1e-5 * ops.abs(expected), texts.lengths > 0)
         is_excused = ops.logical_not(prompts.usable)

@@ -15,6 +15,7 @@ from tests.generation.models import (
     PROMPTS,
     SOURCE,
     VOCABULARY,
+    WIDTH,
     assert_same,
     by_definition,
     sharp,
@@ -51,6 +52,32 @@ def test_coarse_rounding_does_not_hide_a_window(dtype, window, request):
     text = np.concatenate([PROMPTS[:1], ids], axis=1)
     log_probs = ops.log_softmax(ops.cast(model([SOURCE[:1], text]), "float32")).numpy()
     assert_close(scores[0], log_probs[0, np.arange(3, 20), text[0, 4:]].sum(), 2e-2)
+
+
+class Noisy(layers.Layer):
+    """Its last digits depend on the input's shape, as those of a matrix product do."""
+
+    def call(self, x):
+        sign = ops.cast(ops.shape(x)[1] % 2 * 2 - 1, "float32")
+        return x * (1 + 1e-6 * sign * ops.cast(ops.arange(WIDTH) > 0, "float32"))
+
+
+def test_a_quantized_layer_that_rounds_the_other_way_is_no_fault():
+    embedding, head = layers.Embedding(VOCABULARY, WIDTH), layers.Dense(VOCABULARY)
+    model = keras.Model(tokens := models.ids(), head(Noisy()(embedding(tokens))))
+    random = np.random.default_rng(0)
+    table = 0.5 + random.integers(0, 3, (VOCABULARY, WIDTH))  # each halfway between two integers
+    table[:, 0] = 127
+    embedding.set_weights([table])
+    head.kernel.assign(random.normal(0, 0.1, (WIDTH, VOCABULARY)) * (np.arange(WIDTH) > 0)[:, None])
+    head.quantize("int8")
+    assert np.abs(model(PROMPTS[:1])[:, :3] - model(PROMPTS[:1, :3])).max() > 0.2
+
+    generator = ka.Generator(model, None, pad_id=-1)
+    assert generator(PROMPTS[:1], 12).ids.shape == (1, 12)
+    ways, has_failed = summary(generator)
+    assert AGAIN not in ways.values()
+    assert not has_failed
 
 
 @pytest.mark.fallback

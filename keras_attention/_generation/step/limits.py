@@ -57,7 +57,7 @@ class Limits:
         width = max(len(name) for name, _ in rows)
         lines = [*(f"{name:{width}}  {how}" for name, how in rows), *self.findings.remarks]
         if self.proven:
-            lines.append(f"The step was proven on {self.proven:,} random positions.")
+            lines.append(f"The step was tested on {self.proven:,} random positions.")
         if self.inexact_layer:
             layer = name_of(self.inexact_layer)
             lines.append(f"At padded positions, {layer} gives other outputs than in a whole call.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from keras import ops, tree
+from keras import ops, quantizers, tree
 
 from keras_attention._arguments import checks
 from keras_attention._backend.devices import device_rounding
@@ -17,6 +17,7 @@ from keras_attention._backend.keras_private import all_layers, set_keras_mask
 from keras_attention._backend.tensors import Nest, Tensor, is_floating
 from keras_attention._generation.step import sites
 from keras_attention._generation.step.inputs import Inputs, built_shapes
+from keras_attention._hooks.patching import intercepting
 
 # How far two ways to compute one thing may differ, relative to its size.
 FLOAT32_ROUNDING = 2e-4
@@ -135,6 +136,24 @@ class Model:
         kinds = {"quantized" if x.quantization_mode else x.compute_dtype for x in parts}
         of_dtypes = (COARSE_ROUNDING.get(kind, FLOAT32_ROUNDING) for kind in kinds)
         return max(device_rounding(), *of_dtypes)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(x.quantization_mode for x in all_layers(self.layer))
+
+
+def unrounded() -> contextlib.AbstractContextManager[None]:
+    """Quantized layers then scale their inputs as usual, but do not round them.
+
+    If one number rounds the other way, so do many in the next layer. In SmolLM2 that moves later
+    outputs by 15%, which a trial would take for a fault.
+    """
+
+    def scale(call: Any, quantizer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _, factor = call(quantizer, x, *args, **kwargs)
+        return ops.multiply(x, factor), factor
+
+    return intercepting(quantizers.AbsMaxQuantizer, "__call__", scale)
 
 
 @contextlib.contextmanager

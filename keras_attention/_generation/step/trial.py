@@ -15,7 +15,7 @@ from keras_attention._backend.attributes import left_as_found
 from keras_attention._backend.tensors import is_floating
 from keras_attention._generation.step import causes, sites
 from keras_attention._generation.step.first_call import first_call, takes_keras_mask
-from keras_attention._generation.step.model import Model, without_warning
+from keras_attention._generation.step.model import Model, unrounded, without_warning
 from keras_attention._generation.step.plan import Plan
 from keras_attention._generation.step.proof import Cuts, Proof, in_one_line
 from keras_attention._generation.step.roles import Flat, Lengths, Role, values
@@ -75,6 +75,7 @@ def derive(model: Model, pad_id: int | None, with_masks: bool = False) -> Findin
             left_as_found(model.layer),
             keras.StatelessScope(stand_ins),
             sites.tapping_every_call(),
+            unrounded(),
             without_warning("You are using a softmax over axis"),  # of a single position
         ):
             yield
