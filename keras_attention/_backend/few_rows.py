@@ -5,6 +5,7 @@ copies the whole matrix into another layout for each, which takes longer than th
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ from keras_attention._backend.tensors import Tensor
 MOST_ROWS = 32
 LEAST_WEIGHTS = 2**16
 LEAST_SLICE = 128  # of a matrix's rows
+# A transposed copy pays for itself after some 30 steps, and takes as much memory as its matrix.
+LEAST_STEPS, MOST_COPIED_WEIGHTS = 64, 2**28
+MAY_COPY = contextvars.ContextVar("may_copy", default=False)
 
 
 @contextlib.contextmanager
@@ -29,6 +33,18 @@ def products_of_few_rows(intercepting: Intercepting) -> Iterator[None]:
             for name in ("mat_mul", "batch_mat_mul_v2", "batch_mat_mul_v3"):
                 stack.enter_context(intercepting(gen_math_ops, name, product))
         yield
+
+
+@contextlib.contextmanager
+def transposed_copies(weights: list[Any], steps: Any) -> Iterator[None]:
+    """A context for a loop of up to `steps` turns, inside `hoisting`."""
+    is_long = isinstance(steps, int) and steps >= LEAST_STEPS
+    is_small = sum(math.prod(x.shape) for x in weights) <= MOST_COPIED_WEIGHTS
+    token = MAY_COPY.set(is_long and is_small)
+    try:
+        yield
+    finally:
+        MAY_COPY.reset(token)
 
 
 def product(multiply: Any, x: Tensor, matrix: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -46,9 +62,18 @@ def product(multiply: Any, x: Tensor, matrix: Tensor, *args: Any, **options: Any
         result = multiply(rows, matrix, **{flags[1]: is_transposed})[:count]
     elif is_transposed:
         result = with_matrix_on_the_left(multiply, rows, matrix)
+    elif count > 1 and (table := transposed_before_the_loop(matrix)) is not None:
+        result = with_matrix_on_the_left(multiply, rows, table)
     else:
         result = in_slices(multiply, rows, matrix)
     return tf.reshape(result, (*x.shape[:-1], -1))
+
+
+def transposed_before_the_loop(matrix: Tensor) -> Tensor | None:
+    if not MAY_COPY.get() or matrix.dtype != tf.float32:
+        return None
+    table = tf.transpose(matrix)
+    return None if table.graph is tf.compat.v1.get_default_graph() else computed_once(table)
 
 
 def with_matrix_on_the_left(multiply: Callable[..., Tensor], rows: Tensor, table: Tensor) -> Tensor:

@@ -69,6 +69,18 @@ def cache_of(memory: PreparedMemory, index: Tensor, length: Tensor) -> KeyValueC
     return KeyValueCache(key, value, is_real & (held < ops.expand_dims(index, 1)), index)
 
 
+def with_slots(cache: KeyValueCache, slots: Tensor) -> KeyValueCache:
+    """Cut, or filled up with empty slots. TensorFlow copies nothing if the number is the same."""
+    more = ops.maximum(slots - ops.shape(cache.mask)[1], 0)
+
+    def resized(x: Tensor) -> Tensor:
+        return ops.pad(x[:, :, :slots], ((0, 0), (0, 0), (0, more), (0, 0)))
+
+    value = None if cache.value is None else resized(cache.value)
+    mask = ops.pad(ops.cast(cache.mask, "float32")[:, :slots], ((0, 0), (0, more))) > 0
+    return KeyValueCache(resized(cache.key), value, mask, cache.index)
+
+
 class CacheView:
     """The cache `after` some new positions, and the `memory` that their queries read.
 

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend import compiling
-from keras_attention._backend.few_rows import products_of_few_rows
+from keras_attention._backend.few_rows import products_of_few_rows, transposed_copies
 from keras_attention._backend.hoisting import hoisting
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor, to_numpy, widen
@@ -24,6 +24,7 @@ from keras_attention._search.common import Texts, loop, of_tokens, repeat_rows
 
 # XLA must know how many positions it computes logits for, so the check takes this many at a turn.
 CHECKED_AT_ONCE = 32
+MORE_ROOM = 8  # positions that a growing cache gains at a time
 # For each token. In SmolLM2 in int8, rounding alone moves a token's log-probability by about 0.3.
 QUANTIZED_SLACK = 1.0
 
@@ -109,9 +110,21 @@ class Passes(NamedTuple):
 
     def decode(self, given: CallInputs, cache: Cache, sizes: Sizes) -> tuple[Texts, Tensor]:
         """The texts that follow a `prefill`, and whether the search came to its end."""
-        search = self.search(given, sizes, self.stepping(cache.shared))
-        with hoisting(self.model.layer.weights, intercepting):
-            return search.run(cache.states, cache.rows)
+        step, weights = self.stepping(cache.shared), self.model.layer.weights
+
+        def with_room(states: Nest, position: Tensor) -> Nest:
+            """Without XLA each step copies the cache, so it starts small and grows."""
+            if sizes.is_static:
+                return states
+            size = (ops.max(position, initial=0) // MORE_ROOM + 1) * MORE_ROOM
+            return self.findings.plan.resized(states, ops.minimum(size, sizes.capacity))
+
+        def next_logits(ids: Tensor, text: Tensor, at: Tensor, states: Nest, rows: Nest) -> Any:
+            return step(ids, text, at, with_room(states, at), rows)
+
+        search = self.search(given, sizes, next_logits)
+        with hoisting(weights, intercepting), transposed_copies(weights, sizes.new_tokens):
+            return search.run(with_room(cache.states, cache.position), cache.rows)
 
     def with_cache(self, given: CallInputs, sizes: Sizes) -> Attempt:
         """By the derived step, and then checked."""

@@ -218,9 +218,13 @@ def loop(go_on: Callable[[Carry], Tensor], body: Callable[[Carry], Carry], start
         flat = [None if x is None else next(remaining) for x in tree.flatten(start)]
         return tree.pack_sequence_as(start, flat)
 
+    def shaped(x: Tensor, like: Tensor) -> Tensor:
+        sizes = [ops.shape(x)[i] if n is None else n for i, n in enumerate(like.shape)]
+        return ops.reshape(x, tuple(sizes))
+
     def flat_body(*old: Tensor) -> tuple[Tensor, ...]:
         new = flatten(body(unflatten(old)))
-        return tuple(ops.reshape(x, ops.shape(like)) for x, like in zip(new, old, strict=True))
+        return tuple(shaped(x, like) for x, like in zip(new, old, strict=True))
 
     last = ops.while_loop(lambda *old: go_on(unflatten(old)), flat_body, flatten(start))
     result: Carry = unflatten(last)

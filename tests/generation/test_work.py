@@ -8,6 +8,7 @@ from keras import layers
 
 import keras_attention as ka
 from keras_attention._backend import few_rows
+from keras_attention._base import cache
 from keras_attention._core.kernels import filled
 from keras_attention._generation import passes
 from keras_attention._hooks.patching import intercepting
@@ -96,6 +97,52 @@ def test_products_of_few_rows_equal_the_plain_ones(count, dtype, monkeypatch):
     graph = products.get_concrete_function(x, matrix, matrix.T.copy()).graph
     kinds = {op.type for op in graph.get_operations()}
     assert kinds >= ({"Pad"} if dtype == "int8" else {"XlaOptimizationBarrier", "Sum"})
+
+
+@pytest.mark.parametrize(
+    ("rows", "new_tokens", "most_weights", "copies"),
+    [(3, 40, 2**28, True), (1, 40, 2**28, False), (3, 9, 2**28, False), (3, 40, 9, False)],
+)
+def test_a_long_call_on_a_batch_transposes_a_small_model_s_kernels_once(
+    rows, new_tokens, most_weights, copies, monkeypatch
+):
+    monkeypatch.setattr(few_rows, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(few_rows, "MOST_COPIED_WEIGHTS", most_weights)
+    model, left, multiply = tied(), [], few_rows.with_matrix_on_the_left
+    monkeypatch.setattr(
+        few_rows, "with_matrix_on_the_left", lambda *args: left.append(args[2]) or multiply(*args)
+    )
+    generator, kernel = ka.Generator(model, None, pad_id=None), model.get_layer("dense").kernel
+    prompts = np.arange(1, 1 + 2 * rows).reshape(rows, 2)
+    for _ in range(2):
+        result = generator(prompts, new_tokens)
+        log_probs = tf.nn.log_softmax(model(np.c_[prompts, result.ids]))[:, 1:-1].numpy()
+        assert_close(result.scores, log_probs.max(-1).sum(-1), 1e-3)
+        kernel.assign(normal(*kernel.shape))
+    kernels = [x for x in left if x.shape == kernel.shape]
+    assert len(kernels) == (5 if copies else 0)  # the attention's four, and that of `dense`
+    assert not any("while_body" in x.graph.name for x in kernels)
+
+
+@pytest.mark.parametrize(
+    ("attention", "beams"), [(ka.MultiHeadAttention, 2), (layers.MultiHeadAttention, 1)]
+)
+def test_without_xla_a_cache_grows_with_the_text(attention, beams, monkeypatch):
+    monkeypatch.setattr(passes, "MORE_ROOM", 3)
+    model, slots, write = tied(attention=attention), [], cache.write
+    generator = ka.Generator(model, None, pad_id=0, beam_size=beams)
+    expected = generator(PROMPTS, 8)  # under XLA, with a cache of one size
+
+    def counting(old, *args):
+        if tf.is_symbolic_tensor(old.key):
+            tf.numpy_function(lambda n: slots.append(int(n)), [tf.shape(old.key)[2]], [])
+        return write(old, *args)
+
+    monkeypatch.setattr(cache, "write", counting)
+    signature = [tf.TensorSpec((None, None), tf.int32)]
+    search = tf.function(lambda x: generator(x, 8), signature, autograph=False)
+    assert_close(search(PROMPTS), expected)
+    assert sorted(slots) == [6, 6, 6, 9, 9, 9, 11, 11]  # the longest prompt has 4 tokens
 
 
 def test_only_the_logits_of_new_tokens_are_computed(monkeypatch):

@@ -8,7 +8,7 @@ import keras
 from keras import tree
 
 from keras_attention._backend.keras_private import set_keras_mask
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._generation.step.sites import LAYER_CALL, Site, tapping_every_call, visiting
 from keras_attention._generation.strategies.general import Recompute, SiteCache
 from keras_attention._hooks.tap import Call
@@ -41,6 +41,9 @@ class Plan:
 
     def rewinds(self, batch: int, size: int) -> bool:
         return all(site.strategy.rewinds(site, batch, size) for site in self.served)
+
+    def resized(self, states: dict[int, Nest], size: Tensor) -> dict[int, Nest]:
+        return {x.number: x.strategy.resized(x, states[x.number], size) for x in self.served}
 
     def prefill(
         self,

@@ -228,8 +228,7 @@ def first_guess(site: Site, own: Record, length: int) -> Any:
     if site.method == sites.RECURRENCE:
         return Recurrence()
     if not isinstance(site.layer, StatefulAttention | AttentionRNN):
-        has_segments = given.get("segment_ids") is not None
-        return SelfAttention(has_segments) if reads_tokens else CrossAttention()
+        return SelfAttention(own.call) if reads_tokens else CrossAttention()
     if not reads_tokens:
         return Decoder() if isinstance(site.layer, AttentionRNN) else StatefulCrossAttention()
     if not Recompute.fits(site):

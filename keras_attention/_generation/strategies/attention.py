@@ -20,7 +20,13 @@ from keras_attention._backend.tensors import (
 )
 from keras_attention._base.attend import Attend
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.cache import CacheView, KeyValueCache, cache_of, slot_positions
+from keras_attention._base.cache import (
+    CacheView,
+    KeyValueCache,
+    cache_of,
+    slot_positions,
+    with_slots,
+)
 from keras_attention._base.memory import PreparedMemory
 from keras_attention._core.heads import swap_heads_and_length, transposed
 from keras_attention._core.kernels import kernel_for
@@ -105,6 +111,10 @@ class CachedAttention(Strategy):
         result, cache = self.prefill(site, call, read, size)
         return result, SiteCache(map_tensors(zeros, cache.state))
 
+    def resized(self, site: Site, state: Nest, size: Tensor) -> Nest:
+        may_change = state.mask.shape[1] is None  # a loop keeps every size that its graph knows
+        return with_slots(state, size) if may_change and not window_of(site.layer) else state
+
     def reach(self, site: Site) -> int | None:
         return window_of(site.layer)
 
@@ -145,8 +155,14 @@ class CachedAttention(Strategy):
 class SelfAttention(CachedAttention):
     """By the layer's own `step`. Beside its cache, the state has any `segment_ids` so far."""
 
-    def __init__(self, has_segments: bool) -> None:
-        self.has_segments = has_segments
+    def __init__(self, call: Call) -> None:
+        self.has_segments = call.arguments.get("segment_ids") is not None
+        self.has_bias = call.arguments.get("attention_bias") is not None
+
+    def resized(self, site: Site, state: Nest, size: Tensor) -> Nest:
+        if self.has_bias:  # which has an entry for each slot
+            return state
+        return super().resized(site, state[0], size), state[1]
 
     def reach(self, site: Site) -> int | None:
         return None if self.has_segments else super().reach(site)

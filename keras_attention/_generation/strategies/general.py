@@ -39,6 +39,10 @@ class Strategy:
         """The call's result, and the new state."""
         raise NotImplementedError
 
+    def resized(self, site: Site, state: Nest, size: Tensor) -> Nest:
+        """The state with room for just `size` positions, if that is possible and saves time."""
+        return state
+
     def reach(self, site: Site) -> int | None:
         """The size of a cache that never fills, or None if every one does."""
         return 0
