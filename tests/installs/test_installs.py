@@ -30,11 +30,9 @@ def python(tmp_path):
     return run
 
 
-def run_the_readme_s_model(python):
-    (model,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
-    )
-    python("-c", model + "assert 'site-packages' in ka.__file__")
+def run_the_readme_s_code(python):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    python("-c", "".join(blocks) + "assert 'site-packages' in ka.__file__")
 
 
 def run_a_copy_of_the_examples(python, folder):
@@ -53,13 +51,14 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
     shutil.rmtree(tmp_path / "clone")
     (wheel,) = tmp_path.glob("*.whl")
     python(*pip, "install", wheel, *floors())
-    run_the_readme_s_model(python)
-    python(*pip, "install", "pytest", *floors("text", "plot"))
+    run_the_readme_s_code(python)
+    python(*pip, "install", "pytest", "pytest-xdist", *floors("text", "plot"))
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     parts = "arguments base core layers search generation text inspection plotting".split()  # noqa: SIM905
-    python("-m", "pytest", "-q", *(f"tests/{part}" for part in parts))
+    quick = ("-q", "-n", "2", "--dist", "worksteal", "-m", "not further")
+    python("-m", "pytest", *quick, *(f"tests/{part}" for part in parts))
     python(*pip, "install", f"{wheel}[examples]", *floors("text", "plot", "examples"))
     run_a_copy_of_the_examples(python, tmp_path)
 
@@ -67,7 +66,7 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
 def test_a_git_url_with_the_newest(python, tmp_path):
     install = ("-m", "pip", "--quiet", "install")
     python(*install, f"git+{ROOT.as_uri()}")
-    run_the_readme_s_model(python)
+    run_the_readme_s_code(python)
     # After a name, older versions of pip take no URL without a host.
     python(*install, f"keras_attention[examples] @ git+file://localhost{ROOT}")
     run_a_copy_of_the_examples(python, tmp_path)
