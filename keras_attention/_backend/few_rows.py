@@ -35,16 +35,10 @@ def products_of_few_rows(intercepting: Intercepting) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def transposed_copies(weights: list[Any], steps: Any) -> Iterator[None]:
-    """A context for a loop of up to `steps` turns, inside `hoisting`."""
+def is_worth_copying(weights: list[Any], steps: Any) -> bool:
+    """Whether to set `MAY_COPY` around a loop of up to `steps` turns, inside `hoisting`."""
     is_long = isinstance(steps, int) and steps >= LEAST_STEPS
-    is_small = sum(math.prod(x.shape) for x in weights) <= MOST_COPIED_WEIGHTS
-    token = MAY_COPY.set(is_long and is_small)
-    try:
-        yield
-    finally:
-        MAY_COPY.reset(token)
+    return is_long and sum(math.prod(x.shape) for x in weights) <= MOST_COPIED_WEIGHTS
 
 
 def product(multiply: Any, x: Tensor, matrix: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -70,6 +64,7 @@ def product(multiply: Any, x: Tensor, matrix: Tensor, *args: Any, **options: Any
 
 
 def transposed_before_the_loop(matrix: Tensor) -> Tensor | None:
+    """None unless `hoisting` moves the transpose out of the loop, as it does for a weight."""
     if not MAY_COPY.get() or matrix.dtype != tf.float32:
         return None
     table = tf.transpose(matrix)

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend import compiling
-from keras_attention._backend.few_rows import products_of_few_rows, transposed_copies
+from keras_attention._backend.few_rows import MAY_COPY, is_worth_copying, products_of_few_rows
 from keras_attention._backend.hoisting import hoisting
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor, to_numpy, widen
@@ -19,7 +19,7 @@ from keras_attention._generation.step.derived import Cache, DerivedStep
 from keras_attention._generation.step.proof import Cuts, Proof
 from keras_attention._generation.step.sites import tapping_every_call
 from keras_attention._generation.step.trial import Findings
-from keras_attention._hooks.patching import intercepting
+from keras_attention._hooks.patching import holding, intercepting
 from keras_attention._search.common import Texts, loop, of_tokens, repeat_rows
 
 # XLA must know how many positions it computes logits for, so the check takes this many at a turn.
@@ -123,7 +123,8 @@ class Passes(NamedTuple):
             return step(ids, text, at, with_room(states, at), rows)
 
         search = self.search(given, sizes, next_logits)
-        with hoisting(weights, intercepting), transposed_copies(weights, sizes.new_tokens):
+        may_copy = is_worth_copying(weights, sizes.new_tokens)
+        with hoisting(weights, intercepting), holding(MAY_COPY, may_copy):
             return search.run(with_room(cache.states, cache.position), cache.rows)
 
     def with_cache(self, given: CallInputs, sizes: Sizes) -> Attempt:
