@@ -57,8 +57,8 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     parts = "arguments base core layers search generation text inspection plotting".split()  # noqa: SIM905
-    quick = ("-q", "-n", "2", "--dist", "worksteal", "-m", "not further")
-    python("-m", "pytest", *quick, *(f"tests/{part}" for part in parts))
+    on_two_cores = ("-n", "2", "--dist", "worksteal")
+    python("-m", "pytest", "-q", *on_two_cores, *(f"tests/{part}" for part in parts))
     python(*pip, "install", f"{wheel}[examples]", *floors("text", "plot", "examples"))
     run_a_copy_of_the_examples(python, tmp_path)
 
