@@ -63,7 +63,7 @@ def interface():
             if inspect.isclass(public):
                 for method, member in inspect.getmembers(public, inspect.isroutine):
                     ours = (getattr(member, "__module__", "") or "").startswith("keras_attention")
-                    if ours and not method.startswith("_"):
+                    if ours and (method == "__call__" or not method.startswith("_")):
                         found[f"{path}.{method}"] = parameters(member)
     return found
 

@@ -107,7 +107,7 @@ def load_tokenizer(path: Path) -> Any:
     from tokenizers import Tokenizer
 
     with reading(path):
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer: Any = Tokenizer.from_file(str(path))
         if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
             tokenizer.truncation = tokenizer.padding = None
             return tokenizer.compile()
