@@ -17,7 +17,8 @@ test: $(READY)
 
 sweeps: $(READY) $(COLAB)/.ready
 	$(BIN)/python -m pip install --quiet -e ".[runtimes]"
-	$(PYTEST) -m further tests tests/runtimes/test_*.py
+	$(PYTEST) -m further
+	$(PYTEST) -m further tests/runtimes/test_*.py
 	$(COLAB)/bin/python $(ON_TWO_CORES) -m further tests/installs/test_hub_*.py
 
 processes: $(READY)
