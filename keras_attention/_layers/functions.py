@@ -121,7 +121,7 @@ def dot_product_attention(
             checks.refuse(
                 *(("dropout", rule, dropout) if dropout else ("position_bias", rule, position_bias))
             )
-        return DotProductAttention(**options)(*tensors, sinks=sinks)
+        return DotProductAttentionNode(**options)(*tensors, sinks=sinks)
 
     query, key, value = (swap_heads_and_length(ops.cast(x, dtype)) for x in (query, key, value))
     (batch, heads, queries, _), keys = ops.shape(query), ops.shape(key)[2]
@@ -204,7 +204,7 @@ def without_hidden(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> l
 
 
 @register
-class DotProductAttention(keras.Operation):
+class DotProductAttentionNode(keras.Operation):
     """The function as a node of a functional model."""
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
