@@ -1,6 +1,8 @@
 """A derived step's cache as users hold it: one dict of named, batch-first tensors."""
 
 import re
+from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 from keras import ops, tree
@@ -15,23 +17,26 @@ class CacheLayout(NamedTuple):
     names: Cache  # with a name in the place of each tensor
 
     @classmethod
-    def of(cls, derived: DerivedStep, cache: Cache) -> "CacheLayout":
-        sites, others = {x.number: x for x in derived.plan.served}, derived.model.other_specs
+    def of(cls, derived: DerivedStep, cache: Cache, plan_number: int) -> "CacheLayout":
+        """Names each tensor `cache_NAME_N`, by its layer or input. Exports freeze these names.
 
-        def named(parts: dict[int, Any], kind: str) -> dict[int, Any]:
-            def of_site(n: int) -> Any:
-                # The strategy's name tells this plan's caches from those of an earlier one.
-                stem = f"{sites[n].layer.name}_{n}_{type(sites[n].strategy).__name__}_{kind}"
-                names = (identifier(f"{stem}_{i}") for i in range(len(tree.flatten(parts[n]))))
-                return map_tensors(lambda _: next(names), parts[n])
+        A proof may change the plan while a user still holds a cache of the old one. So the names of
+        every plan but the first have its number too.
+        """
+        layers = {site.number: site.layer for site in derived.plan.served}
+        counts: Counter[str] = Counter()
 
-            return {n: of_site(n) for n in parts}
+        def name(owner: Any, _: Tensor = None) -> str:
+            stem = re.sub(r"[^a-z0-9]+", "_", owner.name.lower())
+            counts[stem] += 1
+            return f"cache{plan_number or ''}_{stem}_{counts[stem] - 1}"
 
-        rows = [identifier(f"given_{x.name}") for x in others], named(cache.rows[1], "rows")
-        names = Cache(
-            "cache_position", named(cache.states, "state"), rows, named(cache.shared, "shared")
-        )
-        return cls(derived, names)
+        def named(parts: dict[int, Any]) -> dict[int, Any]:
+            return {n: map_tensors(partial(name, layers[n]), x) for n, x in parts.items()}
+
+        states = named(cache.states)
+        rows = [name(x) for x in derived.model.other_specs], named(cache.rows[1])
+        return cls(derived, Cache("cache_position", states, rows, named(cache.shared)))
 
     def flattened(self, cache: Cache) -> dict[str, Tensor]:
         batch = ops.shape(cache.position)[0]
@@ -42,7 +47,3 @@ class CacheLayout(NamedTuple):
     def nested(self, flat: dict[str, Tensor]) -> Cache:
         cache: Cache = map_tensors(lambda name: ops.convert_to_tensor(flat[name]), self.names)
         return cache._replace(shared=map_tensors(lambda x: x[0], cache.shared))
-
-
-def identifier(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "_", f"cache_{text}".lower())

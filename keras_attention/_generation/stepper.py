@@ -70,6 +70,7 @@ class Stepper:
         # The length that the model was trained on is no limit, if its layers take any.
         self._limits.positions = self._limits.findings.fixed_length
         self._layouts: dict[frozenset[str], CacheLayout] = {}
+        self._plan_numbers: dict[tuple[tuple[int, type], ...], int] = {}
         if any(len(role.time) > 1 for role in self._limits.findings.plan.root.made if role):
             raise ValueError(
                 f"An output of '{model.name}' has two axes that grow with the sequence, as "
@@ -104,7 +105,9 @@ class Stepper:
         derived = DerivedStep(self._model, self._limits.findings.plan)
         size = self._limits.findings.fixed_length or room
         cache = derived.empty(self._read_others(others, batch), batch, size)
-        layout = CacheLayout.of(derived, cache)
+        strategies = tuple((x.number, type(x.strategy)) for x in derived.plan.served)
+        number = self._plan_numbers.setdefault(strategies, len(self._plan_numbers))
+        layout = CacheLayout.of(derived, cache, number)
         if (reach := derived.plan.reach) is not None:
             room = ops.where(room >= min(reach, LAST_POSITION), LAST_POSITION, room)
         flat = {**layout.flattened(cache), ROOM: ops.zeros_like(cache.position) + room}

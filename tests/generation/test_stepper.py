@@ -185,6 +185,41 @@ def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seem
         stepper.step(data, early)
 
 
+def test_an_early_cache_still_steps_after_its_layer_s_own_step_is_found_wrong():
+    class Forgetful(layers.Layer):
+        def call(self, x):
+            return x + ops.pad(x, ((0, 0), (12, 0), (0, 0)))[:, : ops.shape(x)[1]]
+
+        def init_cache(self, batch_size, max_length):
+            return [ops.zeros((batch_size, max_length))] * 2
+
+        def step(self, x, cache, mask=None):
+            return x, cache
+
+    x, data = keras.Input((None, 2)), normal(1, 30, 2)
+    y = Forgetful(name="it")(x)
+    model = keras.Model(x, ka.MultiHeadAttention(1, 2)(y, y, use_causal_mask=True))
+    stepper = ka.Stepper(model)
+    early = stepper.init_cache(1, 10)
+    assert summary(stepper)[0]["it"] == "by its own step"
+    late = stepper.init_cache(1, 30)
+    assert summary(stepper)[0]["it"] == AGAIN
+    assert len(early) == len(late)  # so only the names can tell them apart
+    for cache, length in ((early, 10), (late, 30)):
+        assert_close(stepper.step(data[:, :length], cache)[0], model(data)[:, :length])
+
+
+def test_a_cache_s_tensors_are_named_by_their_layers_and_inputs():
+    x, others = keras.Input((None, 2)), [keras.Input((1, 2), name=name) for name in ("源", "訳")]
+    twice = layers.GRU(2, return_sequences=True, name="My-GRU")
+    y = twice(twice(x)) + others[0] - others[1]
+    stepper, given = ka.Stepper(model := keras.Model([*others, x], y)), normal(2, 1, 1, 2)
+    cache = stepper.init_cache(1, 4, {"源": given[0], "訳": given[1]})
+    of_the_inputs, of_the_layer = {"cache___0", "cache___1"}, {"cache_my_gru_0", "cache_my_gru_1"}
+    assert cache.keys() == {"cache_position", "cache_room", *of_the_inputs, *of_the_layer}
+    assert_close(stepper.step(data := normal(1, 4, 2), cache)[0], model([*given, data]))
+
+
 @pytest.mark.parametrize(
     "layer",
     [
