@@ -31,7 +31,7 @@ from keras_attention._search.beam import beam_search
 from keras_attention._search.common import SearchResult
 from keras_attention._search.greedy import greedy_search, sample_search
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ALiBi",

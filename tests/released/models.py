@@ -1,5 +1,6 @@
 """The models whose saved files each release commits. Add to them; never change one."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -74,6 +75,40 @@ def build(layer, batch=None, queries=None, keys=None):
         return keras.Model(inputs, layer(layers.Concatenate(axis=1)([query, value])))
     causal = {} if isinstance(layer, ka.AttentionRNN) else {"use_causal_mask": True}
     return keras.Model(inputs, layer(query, value, **causal))
+
+
+@keras.saving.register_keras_serializable(package="released")
+class OwnMechanism(ka.AttentionBase):
+    """A user's layer, of which the base class saves the options, the scale and the sinks."""
+
+    def __init__(self, num_heads, **kwargs):
+        super().__init__(num_heads=num_heads, **kwargs)
+        self.to_query = layers.EinsumDense("bqd,dhw->bhqw", (num_heads, None, WIDTH // num_heads))
+
+    def project_query(self, query, positions):
+        return self.to_query(query)
+
+
+def of_functions():
+    """`ka.ops` on a `keras.Input` leaves nodes in the saved file."""
+    query, value = (keras.Input((None, WIDTH), name=name) for name in ("query", "value"))
+    q, k = (layers.EinsumDense("bld,dhw->blhw", (None, 2, 3))(x) for x in (query, value))
+    x = ka.ops.dot_product_attention(q, k, k, scale=2.0, is_causal=True, sliding_window=3)
+    beta = keras.ops.sigmoid(keras.ops.sum(q, axis=-1))
+    x, _ = ka.ops.linear_attention(q, x, x, beta=beta, delta_rule=True)
+    return keras.Model([query, value], x)
+
+
+def of_layer(name):
+    return build(LAYERS[name]())
+
+
+MODELS = {
+    **{name: functools.partial(of_layer, name) for name in LAYERS},
+    "own_mechanism": lambda: build(OwnMechanism(2, scale="learned", use_sinks=True)),
+    "functions": of_functions,
+    "quantized": functools.partial(of_layer, "multi_head"),  # `record.py` quantizes it
+}
 
 
 def inputs(batch=3, queries=5, keys=7):

@@ -31,8 +31,10 @@ folder.mkdir()
 keras.utils.set_random_seed(0)
 
 expected = {}
-for name, make in models.LAYERS.items():
-    model = randomize(models.build(make()))
+for name, make in models.MODELS.items():
+    model = randomize(make())
+    if name == "quantized":
+        model.quantize(config=keras.quantizers.Int8QuantizationConfig(activation_quantizer=None))
     model.save(folder / f"{name}.keras")
     model.save_weights(folder / f"{name}.weights.h5")
     expected[name] = np.asarray(model(models.inputs()), float).round(7).tolist()

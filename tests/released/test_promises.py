@@ -24,7 +24,7 @@ def test_this_version_is_recorded():
 @pytest.mark.parametrize("path", LAYER_FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_layer_s_files(path):
     name = path.name.removesuffix(".weights.h5")
-    rebuilt = models.build(models.LAYERS[name]())
+    rebuilt = models.MODELS[name]()
     rebuilt.load_weights(path)
     for model in (rebuilt, keras.saving.load_model(path.with_name(f"{name}.keras"))):
         assert_close(model(models.inputs()), np.array(models.expected(path.parent)[name]))
