@@ -73,7 +73,9 @@ def transposed_before_the_loop(matrix: Tensor) -> Tensor | None:
 
 def with_matrix_on_the_left(multiply: Callable[..., Tensor], rows: Tensor, table: Tensor) -> Tensor:
     """rows @ tableᵀ. XLA copies only the right operand, and would swap the two if it could."""
-    return tf.transpose(computed_once(multiply(table, computed_once(tf.transpose(rows)))))
+    columns = multiply(table, computed_once(tf.transpose(rows)))
+    # Without the extra axis, TensorFlow 2.19 may fold the transpose into a product it cannot run.
+    return tf.transpose(computed_once(columns[None]), (0, 2, 1))[0]
 
 
 def in_slices(multiply: Callable[..., Tensor], rows: Tensor, matrix: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def test_the_loop_does_no_work_on_weights_alone_and_follows_new_weights(kind):
     if kind == "LoRA":
         dense.enable_lora(2)
     elif kind == "int4":
+        if not hasattr(keras.quantizers, "pack_int4"):
+            pytest.skip("This version of Keras lacks int4.")
         dense.quantize("int4")
     generator, call = ka.Generator(model, None, pad_id=0), model.layers[-1].call
 
