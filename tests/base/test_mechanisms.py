@@ -144,3 +144,21 @@ def test_a_single_step_needs_its_position():
     query, value = sequences()
     with pytest.raises(ValueError, match="`query_offset` must give"):
         built(SharedKeys)(query[:, 0], value)
+
+
+@pytest.mark.parametrize(
+    ("parent", "sizes"), [(ka.MultiHeadAttention, (2, 3)), (ka.BahdanauAttention, (5,))]
+)
+def test_an_override_can_build_on_the_method_that_it_replaces(parent, sizes):
+    class Doubled(parent):
+        def score_heads(self, query, key):
+            return 2 * super().score_heads(query, key)
+
+        def attend_heads(self, attend, query, key, value):
+            reached.append(1)
+            return super().attend_heads(attend, query, key, value)
+
+    (query, value), reached = sequences(), []
+    ours = built(lambda: Doubled(*sizes, scale=False))
+    assert_close(ours(query, value), built(lambda: parent(*sizes, scale=2.0))(query, value), 1e-4)
+    assert reached
