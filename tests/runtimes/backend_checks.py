@@ -27,7 +27,7 @@ for release in models.RELEASES:
         model = loaded[name] = keras.saving.load_model(release / f"{name}.keras")
         model.load_weights(path)
         assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
-assert loaded.keys() == models.expected(models.RELEASES[-1]).keys() & models.LAYERS.keys()
+assert loaded.keys() == models.expected(models.RELEASES[-1]).keys() & models.MODELS.keys()
 
 # The blocked path has the plain one's numbers.
 tiled = models.build(ka.BahdanauAttention(5, scale="learned", implementation="tiled"))
