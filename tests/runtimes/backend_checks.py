@@ -53,9 +53,9 @@ for search, options in ((ka.greedy_search, {}), (ka.beam_search, {"length_penalt
     full = ops.convert_to_numpy(ops.log_softmax(attention(x, x, use_causal_mask=True)))
     assert_close(full[0, range(4), ids[:4]][: length[0]].sum(), score[0])
 
-# They train, with dropout and with rows that have nothing to read.
+# The layers train, with dropout and with rows that have nothing to read.
 symbols = [keras.Input(x.shape[1:]) for x in inputs]
-model = keras.Model(symbols, [x(symbols) for x in loaded.values()])
+model = keras.Model(symbols, [loaded[name](symbols) for name in models.LAYERS])
 model.compile(keras.optimizers.Adam(0.01), "mse")
 targets = [np.ones((3, *x.shape[1:]), "float32") for x in model.outputs]
 before = [w.numpy().copy() for w in model.trainable_weights]
