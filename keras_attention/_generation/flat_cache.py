@@ -20,8 +20,8 @@ class CacheLayout(NamedTuple):
     def of(cls, derived: DerivedStep, cache: Cache, plan_number: int) -> "CacheLayout":
         """Names each tensor `cache_NAME_N`, by its layer or input. Exports freeze these names.
 
-        A proof may change the plan while a user still holds a cache of the old one. So the names of
-        every plan but the first have its number too.
+        Checking a longer cache may change how a layer is stepped, while a user still holds an older
+        cache. To tell the two apart, a later plan's names start with `cache1_`, `cache2_`, ...
         """
         layers = {site.number: site.layer for site in derived.plan.served}
         counts: Counter[str] = Counter()
