@@ -167,11 +167,12 @@ def test_several_targets_a_mask_input_and_several_outputs():
         ka.Stepper(model, "day")
 
 
+def twelve_earlier(x):
+    return ops.pad(x, ((0, 0), (12, 0), (0, 0)))[:, : ops.shape(x)[1]]
+
+
 @pytest.mark.parametrize("seems_endless", [False, True])
 def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seems_endless):
-    def twelve_earlier(x):
-        return ops.pad(x, ((0, 0), (12, 0), (0, 0)))[:, : ops.shape(x)[1]]
-
     x = keras.Input((None, 2))
     y = x + layers.Lambda(twelve_earlier, (None, 2), name="lag")(x)
     model = keras.Model(x, y if seems_endless else ops.cumsum(y, axis=1))
@@ -188,7 +189,7 @@ def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seem
 def test_an_early_cache_still_steps_after_its_layer_s_own_step_is_found_wrong():
     class Forgetful(layers.Layer):
         def call(self, x):
-            return x + ops.pad(x, ((0, 0), (12, 0), (0, 0)))[:, : ops.shape(x)[1]]
+            return x + twelve_earlier(x)
 
         def init_cache(self, batch_size, max_length):
             return [ops.zeros((batch_size, max_length))] * 2
