@@ -119,7 +119,7 @@ def seconds_to_derive() -> float:
     pairs = [("x" * 65, "x" * 70)] * 29_000
     like_multi30k = settings.for_corpus(pairs, "transformer", 30, speed.Speed(1e11))
     model = translator.build("transformer", like_multi30k.vocabulary_size, like_multi30k, True)
-    return seconds_of(lambda: ka.Generator(model))
+    return seconds_of(lambda: ka.Generator(model, None))
 
 
 def main() -> None:

@@ -100,7 +100,7 @@ def generation(mixer: str) -> tuple[str, bool]:
             y = ka.MultiHeadAttention(2, 32, rotary_base=100.0)(x, x, use_causal_mask=True)
         x = layers.LayerNormalization()(layers.Add()([x, y]))
     model = keras.Model(ids, layers.Dense(96)(x))
-    generator, lines = ka.Generator(model, None, suppress_ids=[0]), list[str]()
+    generator, lines = ka.Generator(model, None, pad_id=0, suppress_ids=[0]), list[str]()
     prompts = [[1], [1, 5, 9]]
     texts, _, scores = map(to_array, generator([[1, 0, 0], prompts[1]], 20))
     error = 0.0

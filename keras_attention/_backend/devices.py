@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
-from keras_attention._backend.modes import on_jax, on_tensorflow, on_torch, tf
-from keras_attention._backend.tensors import Tensor, to_numpy
+from keras_attention._backend.modes import is_for_xla, on_jax, on_tensorflow, on_torch, tf
+from keras_attention._backend.tensors import Tensor, dtype_of, to_numpy
 
 ERRORS_IN_A_MODEL = 30  # times the error of one product
 
@@ -29,6 +29,12 @@ def device_of(x: Tensor) -> str:
 
 def on_accelerator(x: Tensor) -> bool:
     return device_of(x) != "cpu"
+
+
+def can_update_by_scatter(x: Tensor) -> bool:
+    """Outside XLA, TensorFlow's GPU kernels scatter 16-bit floats into zeros, but not into x."""
+    is_half = dtype_of(x) in ("float16", "bfloat16")
+    return not (on_tensorflow() and is_half and on_accelerator(x)) or is_for_xla()
 
 
 def device_rounding() -> float:

@@ -1,6 +1,7 @@
 """All use of Keras's private names. `tests/backend/test_keras_private.py` fails if one moves."""
 
 import contextlib
+import inspect
 import json
 import operator
 import re
@@ -34,7 +35,7 @@ def all_layers(model: Any) -> list[Any]:
 def handles_of(weights: list[Any]) -> list[Any]:
     """The tensors through which TensorFlow reads them. Replicated weights are left out."""
     variables = (x._value for x in weights)
-    return [x.handle for x in variables if type(x).__name__ == "ResourceVariable"]
+    return [x.handle for x in variables if not hasattr(x, "distribute_strategy")]
 
 
 def weights_read_once(layer: Any) -> Any:
@@ -148,7 +149,16 @@ def projections(layer: Any) -> dict[str, Any]:
 
 
 def window_of(layer: Any) -> int | None:
-    return getattr(layer, "_sliding_window", None) or getattr(layer, "sliding_window", None)
+    """Of one of Keras's multi-head layers, which older versions give no window, or of ours."""
+    names = {
+        keras.layers.MultiHeadAttention: "_sliding_window",
+        keras.layers.GroupQueryAttention: "sliding_window",
+    }
+    kind = next((kind for kind in names if isinstance(layer, kind)), None)
+    if kind and "sliding_window" not in inspect.signature(kind.__init__).parameters:
+        return None
+    window: int | None = getattr(layer, names.get(kind, "sliding_window"))
+    return window
 
 
 def view(layer: Any, **changes: Any) -> Any:

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.segments import check_segments, is_pair, sides
+from keras_attention._backend.devices import can_update_by_scatter
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import require
 from keras_attention._backend.portable import pick, select
@@ -197,4 +198,8 @@ def scatter(x: Tensor, where: Tensor, updates: Tensor) -> Tensor:
     """With the indices as one list, since backends disagree about any further axes."""
     depth = where.shape[-1]
     updates = ops.reshape(updates, (-1, *x.shape[depth:]))
-    return ops.scatter_update(x, ops.reshape(where, (-1, depth)), updates)
+    where = ops.reshape(where, (-1, depth))
+    if can_update_by_scatter(x):
+        return ops.scatter_update(x, where, updates)
+    written = ops.scatter(where, ops.ones_like(updates[:, :1]), (*ops.shape(x)[:depth], 1)) > 0
+    return ops.where(written, ops.scatter(where, updates, ops.shape(x)), x)

@@ -26,13 +26,14 @@ from keras_attention._generation.options import (
     read_names,
 )
 from keras_attention._generation.prompt_cache import PromptCache
-from keras_attention._generation.prompts import Prompts, warn_of_dropped_zeros
+from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.runner import Runner
 from keras_attention._generation.searching import CallInputs
 from keras_attention._generation.step.inputs import Inputs, as_arrays, is_declared
 from keras_attention._generation.streaming import Stream
 from keras_attention._search.common import Texts
 from keras_attention._search.exporting import announce
+from keras_attention._search.ids import as_integers
 from keras_attention._search.sampling import fresh_seed
 
 
@@ -53,9 +54,11 @@ class Generator:
             input that is not a mask.
         output: The name or the index of the output that holds the logits. The default is the first.
         pad_id: The id that pads prompts, on the left or the right. Use None if there is no padding.
-            If you give the model a `padding_mask` input, that mask is used instead.
+            If you give the model a `padding_mask` input, that mask is used instead. You can leave
+            it out if the model masks id 0, or if the prompts are one column of start tokens.
         end_id: The token that ends a text, a list of such tokens, or None.
-        stop_sequences: Lists of ids. A text ends as soon as it has produced one of these lists.
+        stop_sequences: Lists of ids. A text ends as soon as it has produced one of these lists,
+            unless it is still shorter than `min_new_tokens`.
         beam_size: A value above 1 turns on beam search, with this many beams.
         length_penalty: In beam search, a higher value favours longer texts. See `beam_search`.
         temperature: A value above 0 turns on sampling. The logits are divided by it.
@@ -86,7 +89,7 @@ class Generator:
     def __init__(
         self,
         model: Any,
-        end_id: Any = 2,
+        end_id: Any,
         *,
         target: str | int | None = None,
         pad_id: int | None = ZERO_UNLESS_GIVEN,
@@ -187,7 +190,8 @@ class Generator:
         Examples:
             >>> ids = keras.Input((None,), dtype="int32")
             >>> model = keras.Model(ids, keras.layers.Embedding(9, 9)(ids))
-            >>> [tuple(x.shape) for x in ka.Generator(model, None).stream([[1, 5], [1, 4]], 3)]
+            >>> generator = ka.Generator(model, end_id=None, pad_id=None)
+            >>> [tuple(x.shape) for x in generator.stream([[1, 5], [1, 4]], 3)]
             [(2,), (2,), (2,)]
         """
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
@@ -281,16 +285,19 @@ class Generator:
         runner = self._runner(options, as_arrays(inputs))
         model, vocabulary = runner.model, runner.vocabulary
         others, tokens, mask = model.read(inputs)
+        says_what_pads = mask is not None or runner.limits.findings.masks_zero
+        if isinstance(self.pad_id, LeftOut) and not says_what_pads and tokens.shape[1] != 1:
+            raise ValueError(
+                "`Generator` needs a `pad_id`: the model does not mask id 0 and was given no "
+                "padding mask, so 0 may be a token. Give `pad_id=0` if 0 pads the prompts, "
+                "another id if that does, or `pad_id=None` if they have no padding."
+            )
+        tokens, of_tokens = as_integers(model.specs[model.target].name, tokens)
         prompts = Prompts.read(tokens, mask, options.pad_id, vocabulary.inputs, vocabulary.filler)
-        if (
-            mask is None
-            and isinstance(self.pad_id, LeftOut)
-            and not runner.limits.findings.masks_zero
-        ):
-            warn_of_dropped_zeros(tokens)
-        for x, i in zip(others, model.others, strict=True):
-            if size := (model.id_counts or {}).get(i):
-                prompts = prompts.requiring_ids(x, model.specs[i].name, size)
+        checked = [model.checked(i, x) for i, x in zip(model.others, others, strict=True)]
+        others = [x for x, _ in checked]
+        for condition in of_tokens + [condition for _, own in checked for condition in own]:
+            prompts = prompts.requiring(*condition)
         seed = self._seed_of_call(options, has_own_seed)
         return runner, CallInputs(others, prompts, limit, limit, seed, {})
 

@@ -44,8 +44,7 @@ class LanguageModel(Model):
             "inputs", given, [*self.masks, *self.others, self.target], self.masks
         )
         masks = [found[i] for i in self.masks if i in found]
-        others = [self.inputs.converted(i, found[i]) for i in self.others]
-        return others, ops.cast(found[self.target], "int32"), masks[0] if masks else None
+        return [found[i] for i in self.others], found[self.target], masks[0] if masks else None
 
     def chosen(self, result: Nest) -> list[Tensor]:
         named = outputs_by_name(self.layer, result)

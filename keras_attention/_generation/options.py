@@ -129,7 +129,8 @@ class Options(NamedTuple):
         return self.ends[0] if self.ends else self.pad_id or 0
 
     def stopping(self, limit: Tensor, width: Tensor, budget: Tensor) -> Stopping:
-        return Stopping(self.ends, self.filler, limit, width, budget, self.stop_sequences)
+        sequences, shortest = self.stop_sequences, self.min_new_tokens
+        return Stopping(self.ends, self.filler, limit, width, budget, sequences, shortest)
 
     def split(self) -> tuple["Options", dict[str, Tensor]]:
         """What compiled code depends on, and the rest as tensors."""

@@ -1,14 +1,13 @@
 """Prompts that are padded on either side, moved to the left edge."""
 
-import warnings
 from typing import NamedTuple
 
 from keras import ops
 
 from keras_attention._arguments.inputs import check_padding_mask
-from keras_attention._backend.modes import is_abstract, require
+from keras_attention._backend.modes import require
 from keras_attention._backend.portable import pick, places
-from keras_attention._backend.tensors import Tensor, to_numpy
+from keras_attention._backend.tensors import Tensor
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._search.exporting import EXPORT
 
@@ -55,11 +54,6 @@ class Prompts(NamedTuple):
         lengths = require(ops.all(holds), message, then=self.lengths)
         return Prompts(self.tokens, lengths, ops.logical_and(self.usable, holds))
 
-    def requiring_ids(self, ids: Tensor, name: str, vocabulary: int) -> "Prompts":
-        """For another input, such as a source."""
-        known, message = within_vocabulary(ids, name, vocabulary)
-        return self.requiring(ops.all(known, axis=tuple(range(1, len(ids.shape)))), message)
-
     def resized(self, width: Tensor, filler: int) -> Tensor:
         return self.followed_by(self.tokens, ops.zeros_like(self.lengths), width, filler)
 
@@ -70,20 +64,3 @@ class Prompts(NamedTuple):
         added = pick(new, ops.clip(at - lengths, 0, ops.shape(new)[1] - 1))
         added = ops.where(at < lengths + ops.expand_dims(counts, 1), added, filler)
         return ops.where(at < lengths, own, added)
-
-
-def within_vocabulary(ids: Tensor, name: str, size: int) -> tuple[Tensor, str]:
-    """Whether each id is, and the error if not. Keras counts a negative id from the table's end."""
-    message = f"The input {name!r} has an id outside its vocabulary, 0 to {size - 1:,}."
-    return ops.logical_and(ids >= -size, ids < size), message
-
-
-def warn_of_dropped_zeros(given: Tensor) -> None:
-    """In a graph the prompts are not known yet, so any that has room for padding may lose some."""
-    if given.shape[1] != 1 and (is_abstract(given) or not to_numpy(given)[:, [0, -1]].all()):
-        warnings.warn(
-            "Zeros at either end of a prompt are dropped as padding, but this model does not mask "
-            "id 0, so it may be a real token. Give `Generator` `pad_id=0` if 0 pads, and otherwise "
-            "the id that does, or `pad_id=None`.",
-            stacklevel=6,
-        )

@@ -20,13 +20,13 @@ from keras_attention._core.positions import LAST_POSITION
 from keras_attention._generation.flat_cache import CacheLayout
 from keras_attention._generation.for_devices import exporting_for_devices
 from keras_attention._generation.language_model import check_has_call
-from keras_attention._generation.prompts import within_vocabulary
 from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.derived import DerivedStep
 from keras_attention._generation.step.inputs import Inputs, is_declared
 from keras_attention._generation.step.limits import FARTHEST_TRIAL, PROOF_LENGTHS, Limits
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
+from keras_attention._search.ids import requiring
 
 ROOM = "cache_room"  # how many positions each row can take in all
 LONG_ENOUGH_TO_POOL = 1000  # lets a layer with a wide stride run, so that an error can name it
@@ -303,11 +303,8 @@ class Stepper:
                 "does not declare its inputs' dtypes. Pass integers, or declare the dtype by "
                 "wrapping the model: `keras.Model(x, model(x))`, where `x` is a `keras.Input`."
             )
-        x = model.inputs.converted(i, x)
-        if count := (model.id_counts or {}).get(i):
-            known, message = within_vocabulary(x, name, count)
-            x = require(ops.all(known), message, then=x)
-        return x
+        x, conditions = model.checked(i, x)
+        return requiring(conditions, x)
 
     @staticmethod
     def _of_positions(layout: CacheLayout, outputs: Nest, change: Callable[..., Tensor]) -> Nest:

@@ -10,6 +10,7 @@ from keras import ops, tree
 from keras_attention._arguments import checks
 from keras_attention._backend.portable import is_minus_infinity
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of, same_shape, widen
+from keras_attention._search.ids import as_integers, requiring
 
 Step: TypeAlias = Callable[[Tensor, Nest, Nest], tuple[Tensor, Nest]]
 Carry = TypeVar("Carry")
@@ -114,6 +115,7 @@ class Stopping(NamedTuple):
     width: Tensor  # of the result. XLA must know it, but need not know `limit`
     budget: Tensor  # the search gives up after this many tokens, which are at most `limit`
     sequences: tuple[tuple[int, ...], ...] = ()  # each ends a text, as an end token does
+    shortest: Tensor = 0  # the fewest tokens of a text that one of those ends
 
     @classmethod
     def read(cls, end_id: Any, max_new_tokens: Any) -> "Stopping":
@@ -128,7 +130,8 @@ class Stopping(NamedTuple):
             at = position + 1 - len(sequence) + ops.arange(len(sequence), dtype="int32")
             last = ops.take(ids, ops.maximum(at, 0), axis=len(ids.shape) - 1)
             same = ops.logical_and(ops.equal(last, np.array(sequence, "int32")), at >= 0)
-            ended = ops.logical_or(ended, ops.all(same, axis=-1))
+            ends_here = ops.logical_and(ops.all(same, axis=-1), position + 1 >= self.shortest)
+            ended = ops.logical_or(ended, ends_here)
         return ended
 
 
@@ -152,13 +155,14 @@ def among(tokens: Tensor, ids: Iterable[Tensor]) -> Tensor:
     return found
 
 
-def read_start(state: Nest, start_ids: Any) -> tuple[Nest, Tensor]:
-    start_ids = ops.convert_to_tensor(start_ids)
+def read_start(state: Nest, given: Any) -> tuple[Nest, Tensor]:
+    start_ids = ops.convert_to_tensor(given)
     if len(start_ids.shape) != 1:
         checks.refuse_shape("start_ids", "have shape (batch,)", start_ids.shape)
     if "int" not in dtype_of(start_ids):
         checks.refuse("start_ids", "hold integers", start_ids)
-    return map_tensors(ops.convert_to_tensor, state), ops.cast(start_ids, "int32")
+    start_ids, conditions = as_integers("start_ids", given)
+    return map_tensors(ops.convert_to_tensor, state), requiring(conditions, start_ids)
 
 
 def advance(

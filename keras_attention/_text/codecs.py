@@ -31,7 +31,12 @@ class Codec:
         return tf.strings.length(strings) // longest_piece
 
     def write(self, ids: Tensor, lengths: Tensor, ends: set[int]) -> Tensor:
-        return self.layer.detokenize(ids)  # which knows its own end token
+        """Each row's text, without its end token and what fills it up."""
+        is_text = tf.sequence_mask(lengths, tf.shape(ids)[1]) & ~among(ids, {0, *ends})
+        return self.join(tf.ragged.boolean_mask(ids, is_text))
+
+    def join(self, ids: Tensor) -> Tensor:
+        return self.layer.detokenize(ids)
 
 
 class Words(Codec):
@@ -56,12 +61,10 @@ class Words(Codec):
     def fewest_tokens(self, strings: Tensor) -> Tensor:
         return tf.zeros_like(strings, tf.int32)  # a word may have any length
 
-    def write(self, ids: Tensor, lengths: Tensor, ends: set[int]) -> Tensor:
+    def join(self, ids: Tensor) -> Tensor:
         # A model may have more ids than the layer has words. Those are unknown, as id 1 is.
         words = tf.gather(self.vocabulary, tf.where(ids < len(self.vocabulary), ids, 1))
-        is_text = tf.sequence_mask(lengths, tf.shape(ids)[1]) & ~among(ids, {0, *ends})
-        kept = tf.ragged.boolean_mask(words, is_text)
-        return tf.strings.reduce_join(kept, axis=1, separator=self.separator)
+        return tf.strings.reduce_join(words, axis=1, separator=self.separator)
 
 
 def codec_of(name: str, layer: Any) -> Codec:

@@ -75,7 +75,7 @@ def export_generator(
 
     def answer(strings: Tensor) -> tuple[Tensor, Tensor]:
         found = search(reader.read(strings))
-        ids, lengths, scores = (x[:, 0] if len(beams) and x is not None else x for x in found)
+        ids, lengths, scores = (x[:, 0] if len(beams) else x for x in found)
         return writer.write(ids, lengths, ends), tf.cast(scores, tf.float32)
 
     def serve(text: Tensor) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.files import write_file
 from keras_attention._backend.keras_private import take_inputs_unconverted
-from keras_attention._backend.modes import on_tensorflow, tf
+from keras_attention._backend.modes import on_tensorflow, require, tf
 from keras_attention._backend.tensors import Shape, Tensor, sizes_differ
 from keras_attention._base.layer import register
 from keras_attention._text import vocabulary
@@ -156,7 +156,7 @@ class Tokenizer(keras.layers.Layer):
             A tensor of strings, with the shape of `ids` without the last axis.
         """
         ids = ids.to_tensor(PAD_ID) if isinstance(ids, tf.RaggedTensor) else ids
-        ids = tf.cast(tf.convert_to_tensor(ids), tf.int32)
+        ids = as_ids(ids)
         shape = tf.shape(ids)
         rows = tf.reshape(ids, (tf.reduce_prod(shape[:-1]), shape[-1]))
         ended = tf.cumsum(tf.cast(rows == END_ID, tf.int32), axis=1) > 0
@@ -176,7 +176,7 @@ class Tokenizer(keras.layers.Layer):
         Returns:
             A list of strings. A token that starts a word begins with ▁.
         """
-        pieces = self._sentencepiece.id_to_string(np.asarray(ids, "int32"))
+        pieces = self._sentencepiece.id_to_string(as_ids(np.asarray(ids)))
         return [piece.decode() for piece in pieces.numpy()]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -194,6 +194,15 @@ class Tokenizer(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Tokenizer":
         return cls(**{**config, "model": base64.b64decode(config["model"])})
+
+
+def as_ids(ids: Any) -> Tensor:
+    ids = tf.convert_to_tensor(ids)
+    whole = tf.cast(ids, tf.int32)
+    if ids.dtype == tf.int32:
+        return whole
+    is_same = tf.reduce_all(tf.cast(whole, ids.dtype) == ids)
+    return require(is_same, "`ids` must hold whole numbers that fit int32.", then=whole)
 
 
 def as_strings(strings: Any) -> Tensor:

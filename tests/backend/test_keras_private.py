@@ -65,6 +65,25 @@ def test_the_names_that_conversion_maps_and_generation_read():
         assert hasattr(owner, name), f"{MOVED}: {name}"
 
 
+@pytest.mark.parametrize(
+    "kind", [keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention]
+)
+def test_a_window_is_found_or_missed_aloud(kind):
+    sizes = (1, 1) if kind is keras.layers.MultiHeadAttention else (1, 1, 1)
+    assert keras_private.window_of(kind(*sizes)) is None
+    if "sliding_window" in kind(*sizes).get_config():
+        layer = kind(*sizes, sliding_window=3)
+        assert keras_private.window_of(layer) == 3, MOVED
+        delattr(layer, next(name for name in vars(layer) if name.endswith("sliding_window")))
+        with pytest.raises(AttributeError, match="sliding_window"):
+            keras_private.window_of(layer)
+
+
+def test_handles():
+    (handle,) = keras_private.handles_of([weight := keras.Variable([1.0])])
+    assert handle is weight.value.handle, MOVED
+
+
 def private_names():
     """Those of Keras's objects, built and called, that the package could get hold of."""
     layers, x = keras.layers, keras.Input((2, 3))

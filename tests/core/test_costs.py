@@ -12,6 +12,10 @@ from keras_attention._core.kernels import costs
 from keras_attention._core.kernels.tiled.tiles import choose_grid
 from tests.helpers import WIDTH, assert_close, built, normal, with_gradients
 
+needs_gpu_kernels = pytest.mark.skipif(
+    not tf.test.is_built_with_cuda(), reason="It has no GPU kernels to look up."
+)
+
 
 @pytest.fixture
 def gpu(monkeypatch):
@@ -79,7 +83,7 @@ def stays_on_a_gpu(op):
     )
 
 
-@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="It has no GPU kernels to look up.")
+@needs_gpu_kernels
 @pytest.mark.parametrize("implementation", ["plain", "tiled"])
 def test_whatever_is_large_has_a_gpu_kernel(implementation, gpu):
     layer = built("multi_head_options", dropout=0.1, implementation=implementation)
@@ -99,6 +103,23 @@ def test_whatever_is_large_has_a_gpu_kernel(implementation, gpu):
     assert {"Bitcast", "TensorScatterUpdate", "LessEqual"} <= {op.type for op in large}
     loops = {"While", "StatelessWhile", "IdentityN", "Placeholder"}
     assert {op.type for op in large if op.type not in loops and not stays_on_a_gpu(op)} == set()
+
+
+@needs_gpu_kernels
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_half_precision_cache_stays_on_a_gpu(half, gpu, monkeypatch):
+    layer, x = built("multi_head_options", dtype=f"mixed_{half}"), normal(2, 5, WIDTH)
+
+    def steps():
+        return layer.step(x[:, 4], layer.step(x[:, :4], layer.init_cache(2, 6))[1])
+
+    graph = tf.function(steps, autograph=False).get_concrete_function().graph
+    scatters = [op for op in all_operations(graph) if "Scatter" in op.type]
+    assert half in {op.outputs[0].dtype.name for op in scatters}
+    assert all(map(stays_on_a_gpu, scatters))
+    found = steps()
+    monkeypatch.undo()
+    assert_close(found, steps(), 0)
 
 
 def test_masks_for_a_gpu_are_the_same_masks(gpu, monkeypatch):

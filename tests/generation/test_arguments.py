@@ -35,18 +35,42 @@ def test_a_dict_has_the_inputs_names_or_the_model_s_own_keys():
         with pytest.raises(ValueError, match=r"\['a_to', 'z_from'\] or \['source', 'target'\]"):
             generator(wrong, 3)
         with pytest.raises(ValueError, match=r"have the keys \['source', 'target'\]\."):
-            ka.Generator(translator())(wrong, 3)
+            ka.Generator(translator(), None)(wrong, 3)
 
 
-def test_zeros_that_may_be_tokens_are_dropped_in_silence_only_if_pad_id_is_given():
-    model = bigram()
-    with pytest.warns(UserWarning, match="does not mask id 0.*`pad_id=None`"):
-        dropped = ka.Generator(model, None)([[0, 5, 0]], 2)
-    assert_close(dropped, ka.Generator(model, None)([[4, 0, 5]], 2))
-    assert_close(dropped, ka.Generator(model, None, pad_id=0)([[0, 5, 0]], 2))
-    assert_close(dropped, ka.Generator(bigram(mask_zero=True), None)([[0, 5, 0]], 2))
+def test_pad_id_is_needed_wherever_zero_may_be_a_token(tmp_path):
+    unsure = ka.Generator(model := bigram(), None)
+    for use in (unsure, unsure.stream, lambda _, count: unsure.export(tmp_path, count)):
+        with pytest.raises(ValueError, match=r"needs a `pad_id`.*`pad_id=None`"):
+            use([[0, 5, 0]], 2)
+    after_five = unsure([[5]], 2)  # a column has no room for padding
+    assert_close(ka.Generator(model, None, pad_id=0)([[0, 5, 0]], 2), after_five)
+    assert_close(ka.Generator(bigram(mask_zero=True), None)([[0, 5, 0]], 2), after_five)
     kept = ka.Generator(model, None, pad_id=None)([[0, 5, 0]], 1)
-    assert kept.ids[0, 0] == np.argmax(model(np.array([[0]]))) != dropped.ids[0, 0]
+    assert kept.ids[0, 0] == np.argmax(model(np.array([[0]]))) != after_five.ids[0, 0]
+    with pytest.raises(TypeError, match="end_id"):
+        ka.Generator(model)
+
+
+def test_an_id_is_neither_rounded_nor_wrapped():
+    model = translator(length=5)
+    generator, stepper = ka.Generator(model, None), ka.Stepper(model, "target")
+    cache = stepper.init_cache(3, 9, {"source": SOURCE})
+    for error, shown in ((0.25, "[14].25"), (2**32, "429496"), (np.nan, "nan")):
+        source, prompts = (x + np.array([[error], [0], [0]]) for x in (SOURCE, PROMPTS))
+        for use in (
+            lambda: generator([SOURCE, prompts], 2),  # noqa: B023
+            lambda: generator.stream([source, PROMPTS], 2),  # noqa: B023
+            lambda: stepper.step(prompts, cache),  # noqa: B023
+        ):
+            with pytest.raises(ValueError, match=f"whole numbers.*{shown}"):
+                use()
+    source, prompts = (
+        SOURCE + np.float32([[0.5], [0], [0]]),
+        PROMPTS + np.float32([[0], [0], [0.5]]),
+    )
+    result = in_mode("xla", lambda *x: generator(x, 2))(source, prompts)
+    assert np.isnan(result.scores).tolist() == [True, False, True]
 
 
 def test_an_option_that_is_set_later_is_obeyed():
@@ -83,15 +107,15 @@ def test_a_source_id_outside_its_vocabulary_is_refused():
 @pytest.mark.parametrize("activation", ["softmax", "log_softmax"])
 def test_a_penalty_that_cannot_reach_the_logits_is_told(activation):
     with pytest.warns(UserWarning, match="ends before the softmax"):
-        ka.Generator(bigram(activation), repetition_penalty=1.3)
-    ka.Generator(bigram(activation), repetition_penalty=1.3, beam_size=2)
+        ka.Generator(bigram(activation), 2, repetition_penalty=1.3)
+    ka.Generator(bigram(activation), 2, repetition_penalty=1.3, beam_size=2)
 
 
 def test_no_new_tokens_give_lengths_of_zero():
     def step(ids, state, constants):
         return tf.one_hot(ids, 5), state
 
-    zero, generator = tf.constant(0), ka.Generator(bigram(mask_zero=True), beam_size=2)
+    zero, generator = tf.constant(0), ka.Generator(bigram(mask_zero=True), 2, beam_size=2)
     searches = ka.greedy_search, ka.sample_search, ka.beam_search
     results = [search(step, None, [1], 2, zero) for search in searches]
     for ids, lengths, _ in (*results, generator(PROMPTS, zero)):
@@ -121,7 +145,7 @@ def test_a_model_that_cannot_generate_is_refused_with_its_layer_and_the_true_cau
     tokens = keras.Input(batch_shape=(1 if "stateful" in cause else None, None), dtype="int32")
     model = models.finish(tokens, layers.Dense(3)(mix(models.embed(tokens))))
     with pytest.raises(ValueError, match=f"it[^ ]*' {cause}"):
-        ka.Generator(model)
+        ka.Generator(model, None)
 
 
 class Always(layers.Layer):

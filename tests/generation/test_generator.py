@@ -141,12 +141,12 @@ def test_bad_input_is_refused_with_its_cause():
         (lambda: generator(PROMPTS[0], 2), "must have the shape"),
         (lambda: generator([[1, 2], [3]], 2), "pad prompts"),
         (lambda: generator(PROMPTS, 0), "`max_new_tokens` must"),
-        (lambda: ka.Generator(model, beam_size=2, temperature=1.0), "samples"),
-        (lambda: ka.Generator(model, top_k=3), "`temperature` must be above 0"),
+        (lambda: ka.Generator(model, 2, beam_size=2, temperature=1.0), "samples"),
+        (lambda: ka.Generator(model, 2, top_k=3), "`temperature` must be above 0"),
         (lambda: ka.Generator(models.convolutional(), end_id=11), "vocabulary's size, 11"),
-        (lambda: ka.Generator(models.recurrent(), target="text"), "one of the inputs"),
-        (lambda: ka.Generator(models.captioner()), "name the input of the tokens"),
-        (lambda: ka.Generator(models.recurrent(), target=0), "reads later|one output|failed"),
+        (lambda: ka.Generator(models.recurrent(), 2, target="text"), "one of the inputs"),
+        (lambda: ka.Generator(models.captioner(), 2), "name the input of the tokens"),
+        (lambda: ka.Generator(models.recurrent(), 2, target=0), "reads later|one output|failed"),
     ):
         with pytest.raises(ValueError, match=message):
             call()

@@ -52,7 +52,7 @@ def test_another_input_that_must_grow_is_refused():
     inputs = [models.ids("types"), models.ids("tokens")]
     model = models.finish(inputs, layers.Add()([models.embed(x) for x in inputs]))
     with pytest.raises(ValueError, match=r"needs \['types'\] to be as long as 'tokens'"):
-        ka.Generator(model)
+        ka.Generator(model, None)
 
 
 @pytest.mark.parametrize(("as_dict", "output"), [(True, None), (False, "second")])
@@ -66,7 +66,7 @@ def test_output_picks_the_logits_among_several(as_dict, output):
     assert summary(generator)[0]["own"] == CACHE
     for wrong, message in ((2, "one of the outputs"), (int(as_dict), "Pick one of several")):
         with pytest.raises(ValueError, match=message):
-            ka.Generator(model, output=wrong)
+            ka.Generator(model, None, output=wrong)
 
 
 class Parts(keras.Model):
@@ -102,7 +102,7 @@ def test_a_subclassed_model_takes_its_arguments_by_name():
 
 def follow_the_advice(model):
     with pytest.raises(ValueError, match=r"model = keras\.Model") as refusal:
-        ka.Generator(model)
+        ka.Generator(model, None)
     exec(
         textwrap.dedent(str(refusal.value).split("\n\n")[-1]),
         names := {"keras": keras, "model": model},

@@ -73,7 +73,9 @@ def test_the_summary_has_the_exception_that_made_a_layer_be_recomputed():
             return x
 
     model = models.finish(tokens := models.ids(), Picky(name="picky")(models.embed(tokens)))
-    assert f"{AGAIN}: it raised ValueError: needs two positions\n" in text_of(ka.Generator(model))
+    assert f"{AGAIN}: it raised ValueError: needs two positions\n" in text_of(
+        ka.Generator(model, None)
+    )
 
 
 @pytest.mark.parametrize("kind", [ka.MultiHeadAttention, ka.ScaledDotProductAttention])

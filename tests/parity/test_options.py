@@ -63,7 +63,7 @@ def test_whole_texts(beams):
         suppress_tokens=[5],
         **options,
     )
-    generator = ka.Generator(model, 19, beam_size=beams, suppress_ids=[5], **options)
+    generator = ka.Generator(model, 19, pad_id=None, beam_size=beams, suppress_ids=[5], **options)
     np.testing.assert_array_equal(generator(prompts, 12).ids, expected[:, 3:])
     generator.summary(print_fn=(lines := []).append)
     assert "failed" not in lines[0]

@@ -29,7 +29,7 @@ for make, given, key in (
 
 # A mechanism and a step of one's own are cached.
 model = decoding.sharp(mechanisms.language_model())
-generator = ka.Generator(model, None)
+generator = ka.Generator(model, None, pad_id=0)
 decoding.assert_same(generator(prompts, 4), decoding.by_definition(model, prompts, None, 4))
 ways, ran_again = decoding.summary(generator)
 assert (ways["mine"], ways["mean"], ran_again) == ("from a cache", "by its own step", False)
@@ -37,5 +37,5 @@ assert (ways["mine"], ways["mean"], ran_again) == ("from a cache", "by its own s
 # With an effect that no trial shows, it runs the model again.
 model, given = decoding.sharp(decoding.far_window()), [source[:1], np.tile(prompts[:1], 4)]
 with pytest.warns(UserWarning, match="/own' gives other numbers"):
-    result = ka.Generator(model, None)(given, 2)
+    result = ka.Generator(model, None, pad_id=0)(given, 2)
 decoding.assert_same(result, decoding.by_definition(model, given, 1, 2))

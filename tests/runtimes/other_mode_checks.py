@@ -30,7 +30,7 @@ for name in ("multi_head_positions_tiled", "location"):
 x = models.embed(tokens := models.ids())
 x = layers.SimpleRNN(4, return_sequences=True)(ka.LuongAttention()(x, x, use_causal_mask=True))
 model, prompts = models.sharp(models.finish(tokens, x)), models.PROMPTS[:1]
-generator = ka.Generator(model, None)
+generator = ka.Generator(model, None, pad_id=0)
 models.assert_same(generator(prompts, 2), models.by_definition(model, prompts, None, 2))
 assert not models.summary(generator)[1]
 with pytest.raises(ValueError, match="needs the TensorFlow backend"):

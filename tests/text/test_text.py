@@ -184,7 +184,8 @@ def test_two_tokenizers_in_one_export(tokenizer, tmp_path):
 
     def first_ids_of_both(ids):
         both = tf.stack([x[:, 0] for x in model(tokenizer.detokenize(ids))], axis=1)
-        return ka.SearchResult(ids, None, tf.cast(1000 * both[:, 0] + both[:, 1], tf.float32))
+        scores = tf.cast(1000 * both[:, 0] + both[:, 1], tf.float32)
+        return ka.SearchResult(ids, 0 * ids[:, 0], scores)
 
     text.export_generator(tmp_path / "generator", model, tokenizer, first_ids_of_both)
     loaded = tf.saved_model.load(str(tmp_path / "generator"))
@@ -226,6 +227,30 @@ def test_a_generator_between_two_of_keras_s_tokenizers(tmp_path):
     ]
     assert any(expected)
     assert [x.decode() for x in loaded.serve(sentences)["text"].numpy()] == expected
+
+
+def test_an_export_ends_its_text_where_the_search_did(tokenizer, tmp_path):
+    ids = tokenizer(["the cat sleeps"]).numpy()[0]
+
+    def recite(source):  # with an end token that is not the tokenizer's
+        def step(last, count, constants):
+            return tf.one_hot(tf.gather(ids, count), tokenizer.vocabulary_size), count + 1
+
+        return ka.greedy_search(step, 0 * source[:, 0], source[:, 0], int(ids[-1]), 20)
+
+    text.export_generator(tmp_path, [], tokenizer, recite)
+    assert len({*ids}) == len(ids) > 1
+    assert tf.saved_model.load(str(tmp_path)).serve(["a"])["text"][0] == tokenizer.detokenize(
+        ids[:-1]
+    )
+
+
+def test_ids_that_are_not_whole_are_refused(tokenizer):
+    assert tokenizer.tokens([40.0]) == tokenizer.tokens([40])
+    for use in (tokenizer.tokens, tokenizer.detokenize):
+        for wrong in (40.5, 2**32 + 40):
+            with pytest.raises(ValueError, match="whole numbers"):
+                use([wrong])
 
 
 def test_an_empty_string_does_not_fail_the_others_in_its_call(tmp_path):

@@ -18,6 +18,7 @@ from keras_attention._backend.tensors import Nest, Tensor, is_floating
 from keras_attention._generation.step import sites
 from keras_attention._generation.step.inputs import Inputs, built_shapes
 from keras_attention._hooks.patching import intercepting
+from keras_attention._search.ids import Condition, as_integers
 
 # How far two ways to compute one thing may differ, relative to its size.
 FLOAT32_ROUNDING = 2e-4
@@ -80,6 +81,16 @@ class Model:
                 given[i] = ops.copy(given[i])
                 set_keras_mask(given[i], mask)
         return [given[i] for i in range(len(given))]
+
+    def checked(self, i: int, x: Any) -> tuple[Tensor, list[Condition]]:
+        """A caller's input in the model's dtype, and what must hold if it is of ids."""
+        spec, count, conditions = self.specs[i], (self.id_counts or {}).get(i), list[Condition]()
+        if count or "int" in spec.dtype:
+            x, conditions = as_integers(spec.name, x, "int32" if count else spec.dtype)
+        if count:  # Keras counts a negative id from the table's end
+            message = f"{spec.name!r} has an id outside its vocabulary, 0 to {count - 1:,}."
+            conditions.append(Condition.by_row(ops.logical_and(x >= -count, x < count), message))
+        return self.inputs.converted(i, x), conditions
 
     def chosen(self, result: Nest) -> list[Tensor]:
         """The outputs that must follow the targets position by position."""

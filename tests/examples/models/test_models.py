@@ -34,7 +34,7 @@ def test_decoding_step_by_step_equals_the_model_and_padding_changes_nothing(name
     model = MODELS[name]()
     expected = model((SOURCE, TARGET))
     assert_close(expected[1:2], model((SOURCE[1:2, :2], TARGET[1:2])), 1e-4)
-    generator = ka.Generator(model, None)
+    generator = ka.Generator(model, None, pad_id=0)
     inputs = [SOURCE.numpy(), TARGET.numpy()]
     assert_same(generator(inputs, 3), by_definition(model, inputs, 1, 3))
     generator.summary(print_fn=(summaries := []).append)
