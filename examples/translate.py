@@ -33,7 +33,7 @@ from ka_examples.training.loop import train
 
 
 def train_translator(args: argparse.Namespace) -> None:
-    process.require("tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu")
+    process.require("tensorflow_text", "sentencepiece", "matplotlib", "sacrebleu", "babel")
     if args.train and args.model == "transformer":
         process.halve_threads()
 

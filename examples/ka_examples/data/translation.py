@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ka_examples import hushed
 from ka_examples.data import grammar
-from ka_examples.data.corpus import Pair, read_corpus
+from ka_examples.data.corpus import Corpus, Pair, read_corpus
 from ka_examples.data.lines import CorpusError
 from keras_attention import text
 
@@ -43,11 +43,12 @@ def from_files(
     **form: Any,
 ) -> Splits:
     """A set that has no files is held out of the training pairs. `form` is `read_corpus`'s."""
-    pairs, held_out = read_corpus(train, **form), []
+    corpus = read_corpus(train, **form)
+    pairs, held_out = list(corpus), list[list[Pair]]()
     size = min(1000, max(1, len(pairs) // 20))
     for name, paths in (("valid", valid), ("test", test)):
         if paths:
-            held_out.append(read_corpus(paths, **form))
+            held_out.append(read_alike(paths, corpus, **form))
             continue
         # By source sentence, since a corpus may translate one several times.
         sources = list(dict.fromkeys(source for source, _ in pairs))
@@ -61,6 +62,18 @@ def from_files(
         pairs = [pair for pair in pairs if pair[0] not in chosen]
         print(f"No --{name} was given: held out {len(held_out[-1])} training pairs for it.")
     return Splits(pairs, *held_out)
+
+
+def read_alike(paths: Sequence[Path], training: Corpus, **form: Any) -> Corpus:
+    """A corpus in the direction of `training`, where the headers or the suffixes tell it."""
+    corpus = read_corpus(paths, sides=training.sides, **form)
+    crossed = any(a and a == b for a, b in zip(corpus.sides, training.sides[::-1], strict=False))
+    if crossed and corpus.sides != training.sides:
+        raise CorpusError(
+            f"{paths[0]} has the source and target {corpus.sides}, but the training corpus has "
+            f"{training.sides}. Name the columns alike in both, or choose others with --columns."
+        )
+    return corpus
 
 
 @hushed()

@@ -4,10 +4,10 @@ import csv
 import gzip
 import io
 import random
-import re
 
 import pytest
 
+from ka_examples.data import translation
 from ka_examples.data.corpus import read_corpus
 from ka_examples.data.lines import CorpusError
 
@@ -78,12 +78,19 @@ FORMS = {
     ],
     "header of codes": [sheet([("en", "fr"), *PAIRS], ";").encode("utf-8-sig")],
     "header of locales": ["en-US\tfr_CA\n" + CLEAN],
+    "header of scripts": ["eng_Latn\tswh_Latn\n" + CLEAN],
+    "header of rarer languages": ["Haitian Creole (Haiti)\tYoruba text\n" + CLEAN],
+    "header of own names": ["Kiswahili\t日本語\n" + CLEAN],
+    "header of flash cards": ["Front\tBack\n" + CLEAN],
+    "joined files with headers": ["en\tfr\n" + table([*PAIRS[:2], ("en", "fr"), *PAIRS[2:]])],
     "header that swaps": [sheet([("target_text", "SourceText"), *(x[::-1] for x in PAIRS)])],
     "row numbers": [sheet([("", "en", "fr"), *((i, *pair) for i, pair in enumerate(PAIRS))])],
     "sentence ids": [table(("1", source, "2", target) for source, target in PAIRS)],
     "text ids": [sheet([("ID", "English", "French"), *((f"S{i}", *x) for i, x in NUMBERED)])],
     "ids, no header": [table((f"doc-{i}.2", *x) for i, x in NUMBERED)],
-    "numbers, unknown names": [sheet([("Row", "Tok", "Pisin"), *((i, *x) for i, x in NUMBERED)])],
+    "numbers, unknown names": [
+        sheet([("Row", "Before", "After"), *((i, *x) for i, x in NUMBERED)])
+    ],
     "notes between": [sheet([("en", "Notes", "fr"), *((a, f"see {a}", b) for a, b in PAIRS)])],
     "notes after": [table((a, b, "ask again" * (i == 2)) for i, (a, b) in NUMBERED)],
     "credits that differ": [table((*x, f"CC-BY 2.0, by #{i}") for i, x in NUMBERED)],
@@ -110,6 +117,7 @@ def test_forms_of_one_corpus(form, tmp_path):
         [("He is", "El es")],
         [("No", "Non"), ("English", "Anglais")],
         [("English.", "Anglais."), ("Go.", "Va.")],
+        [("cat", "kat"), ("it", "es"), ("word", "mot")],
     ],
 )
 def test_what_only_looks_like_quoting_or_a_header_stays(pairs, tmp_path):
@@ -134,7 +142,9 @@ def test_what_python_s_csv_writes_is_read_back_or_refused_and_never_misread(tmp_
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (["a\nb\n", "x\n"], "0.txt has 2 lines but .*1.txt has 1, so line 2"),
+        (["a\nb\n", "x\n"], "0.txt has 2 lines, but .*1.txt has 1"),
+        ([table(PAIRS[:2]), table(PAIRS[3:])], "0.txt has columns.* Join tables"),
+        (["a\nb\n", "1\tx\n2\ty\n"], "1.txt has columns"),
         (["a\tx\nb y\n"], "0.txt, line 2: there is no tab"),
         (["one\ntwo\n"], "0.txt, line 1: .* one column"),
         (["Well, yes.\nNo.\n"], "0.txt, line 2: .* one column"),
@@ -142,23 +152,21 @@ def test_what_python_s_csv_writes_is_read_back_or_refused_and_never_misread(tmp_
         (["a\tx\nb\tc\ty\n"], "line 2: there are 3 columns"),
         (["Well, no;Non\n"], "line 1: both commas and semicolons .*--delimiter"),
         (['a,x\n"b,y\nc,z\n'], "line 2: a cell's quotation marks do not pair up"),
-        (
-            ["a\tx\nb\té\n".encode("cp1252")],
-            "line 2: this is not UTF-8.* Fix or delete this line.$",
-        ),
-        (["é\tx\n".encode() + b"b\t\xff\n"], "line 2: (?!.*--encoding).* Fix or delete this line"),
         (["a\tx\nb\té\nç\tz\n".encode("cp1252")], "line 2: .* --encoding windows-1252"),
         (["a\tx\nb\ty\n".encode("utf-16")[:-1]], "line 2: this is not UTF-8"),
         (["日本\tx\n".encode("utf-16-le")], "line 1: this is not UTF-8.* --encoding"),
         (['{"en": "a", "fr": "x"}\n{"en": "b", "fr": "y"}\n'], "JSON Lines.* CSV"),
         (['[\n  ["a", "x"],\n  ["b", "y"]\n]'], "JSON"),
         (['{"en": "a"}\n', '{"fr": "x"}\n'], "JSON"),
-        (['<?xml version="1.0"?>\n<tmx>\n\t<tu/>\n</tmx>\n'], "XML .*TMX"),
-        ([gzip.compress(CLEAN.encode(), 0)[:-12]], "0.txt, line 5: the gzip data is cut off"),
+        (['<?xml version="1.0"?>\n<tmx>\n\t<tu/>\n</tmx>\n'], "XML"),
+        ([gzip.compress(CLEAN.encode(), 0)[:-12]], "0.txt: the gzip data is cut off"),
         ([b"PK\x03\x04 and so on"], "workbook"),
-        ([""], "0.txt, line 1: there is nothing"),
-        (["a\n", " \n"], "1.txt, line 1: there is nothing"),
+        ([""], "0.txt: there is no pair"),
+        (["a\n", " \n"], "no pair"),
         (["source,target\n"], "no pair"),
+        (["ID,English,French\n"], "no pair"),
+        (["ID,English,French\nS1,,Va.\nS2,,Non.\n"], "--columns"),
+        (["ID,French\nS1,Va.\nS2,Non.\n"], "--columns"),
         ([",\n,\n"], "no pair"),
     ],
 )
@@ -168,39 +176,81 @@ def test_broken_corpora(contents, message, tmp_path):
 
 
 def test_what_is_left_out_is_reported(tmp_path, capsys):
-    corpus = files(tmp_path, "en\na\n\nc\nd\n", "fr\nx\ny\nz\n\n")
+    corpus = files(tmp_path, "Notes\nen\na\n\nc\nd\n", "\nfr\nx\ny\nz\n\n")
     assert read_corpus(corpus) == [("a", "x"), ("c", "z")]
     said = capsys.readouterr().out
     assert "left out 2 pairs" in said
-    assert "line 1: left out a header row" in said
+    assert "line 1: left out a title, 'Notes'" in said
+    assert "line 2: left out a header row" in said
+    assert "read 2 pairs. The first is ['a', 'x']" in said
 
 
 @pytest.mark.parametrize(
-    ("top", "kept", "told"),
+    ("top", "asked", "answer", "kept"),
     [
-        ("Some phrases\t\n", [], "line 1: left out a title, 'Some phrases'"),
-        ("Tok\tPisin\n", [("Tok", "Pisin")], "'Tok', 'Pisin'. If that is a title or a header"),
-        (
-            "Edition\t2\nEnglish\tFrench\n",
-            [("Edition", "2"), ("English", "French")],
-            "line 2: ['English', 'French'] may be a header",
-        ),
+        ([("English", "Elvish")], "line 1: .* give --header", True, 0),
+        ([("Polish", "Polir")], "line 1: .* If it is a pair, give --no-header", False, 1),
+        ([("Edition", "2"), ("English", "French")], "line 2: .* delete .* --no-header", False, 2),
+        ([("en", "fr"), ("German", "Polish")], "line 2: .* pair, give --header", True, 1),
     ],
 )
-def test_first_rows_in_doubt_are_reported(top, kept, told, tmp_path, capsys):
-    assert read_corpus(files(tmp_path, top + CLEAN)) == kept + PAIRS
-    assert told in capsys.readouterr().out
-    read_corpus(files(tmp_path, "en\tfr\n" + CLEAN))
-    assert not re.search("title|may be", capsys.readouterr().out)
+def test_a_row_that_may_be_a_header_is_asked_about(top, asked, answer, kept, tmp_path):
+    corpus = files(tmp_path, table(top) + CLEAN)
+    with pytest.raises(CorpusError, match=asked):
+        read_corpus(corpus)
+    assert read_corpus(corpus, header=answer) == top[len(top) - kept :] + PAIRS
 
 
 @pytest.mark.parametrize("saved", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_an_encoding_must_agree_with_the_byte_order_mark(saved, tmp_path):
-    corpus, family = files(tmp_path, ("\ufeff" + CLEAN).encode(saved)), saved[:6]
-    for wrong in {"windows-1252", "utf-8", "utf-16"} - {family}:
-        with pytest.raises(CorpusError, match=f"mark of {family.upper()}.* Leave out --encoding"):
-            read_corpus(corpus, encoding=wrong)
-    assert read_corpus(corpus, encoding=saved) == read_corpus(corpus, encoding=family) == PAIRS
+def test_a_byte_order_mark_overrules_the_flag(saved, tmp_path):
+    corpus = files(tmp_path, ("\ufeff" + CLEAN).encode(saved))
+    assert read_corpus(corpus, encoding="windows-1252") == PAIRS
+
+
+WORDS = [("bread", "pain"), ("moon", "lune"), ("egg", "oeuf"), ("road", "route")]
+
+
+@pytest.mark.parametrize("before", ["Unit {} a", "food", "a thing to know {}", "{0}x {0}y"])
+def test_a_word_list_s_last_column_is_not_taken_for_notes(before, tmp_path):
+    corpus = files(tmp_path, table((before.format(i), *x) for i, x in enumerate(WORDS)))
+    with pytest.raises(CorpusError, match="--columns"):
+        read_corpus(corpus)
+    assert read_corpus(corpus, ["2", "3"]) == WORDS
+
+
+def test_the_first_rows_of_manythings_org_s_export(tmp_path):
+    pairs = [("Go.", "Va !"), ("Go.", "Marche."), ("Go.", "Bouge !")]
+    rows = ((*x, f"CC-BY 2.0 (France) Attribution: #{i}") for i, x in enumerate(pairs))
+    assert read_corpus(files(tmp_path, table(rows))) == pairs
+
+
+def test_two_csv_files_of_pairs_are_not_taken_for_two_sides(tmp_path):
+    parts = [x.rename(x.with_suffix(".csv")) for x in files(tmp_path, *[sheet(WORDS, ";")] * 2)]
+    with pytest.raises(CorpusError, match="has columns"):
+        read_corpus(parts)
+
+
+@pytest.mark.parametrize(
+    ("names", "others", "form"),
+    [
+        (("English", "French"), ("fr", "Anglais"), {}),
+        (("English", "French"), ("French", "English"), {"columns": ["1", "2"]}),
+        (("Before", "After"), ("after", "before"), {"header": True}),
+    ],
+)
+def test_held_out_files_follow_the_training_header(names, others, form, tmp_path):
+    backwards = [x[::-1] for x in PAIRS]
+    train, other = files(tmp_path, table([names, *PAIRS]), table([others, *backwards]))
+    assert translation.from_files([train], [other], [other], 0, **form) == (PAIRS,) * 3
+
+
+def test_held_out_files_follow_the_training_suffixes_or_are_refused(tmp_path):
+    paths = [tmp_path / name for name in ("a.en.gz", "a.fr.gz")]
+    for path, side in zip(paths, SIDES, strict=True):
+        path.write_bytes(gzip.compress("\n".join(side).encode()))
+    assert translation.from_files(paths, paths, paths[::-1], 0).test == PAIRS
+    with pytest.raises(CorpusError, match=r"\['de', 'en'\], but the training .* \['en', 'fr'\]"):
+        translation.from_files(paths, paths, files(tmp_path, "German\tEnglish\n" + CLEAN), 0)
 
 
 UNCLEAR = {
@@ -209,7 +259,11 @@ UNCLEAR = {
     "notes before": ([(f"{a[::-1]} is to check", a, b) for a, b in PAIRS], ["2", "3"]),
     "keys": ([(f"menu.{'abcde'[i]}", *x) for i, x in NUMBERED], ["2", "3"]),
     "three languages": ([("de", "fr", "en"), *((a * 2, b, a) for a, b in PAIRS)], ["EN", "fr"]),
-    "unknown names": ([("Tok", "Memo", "Pisin"), *((a, "ok", b) for a, b in PAIRS)], ["Tok", "3"]),
+    "unknown names": ([("Old", "Memo", "New"), *((a, "ok", b) for a, b in PAIRS)], ["Old", "3"]),
+    "a source that is a book": (
+        [("Source", "English", "Translation"), *((f"Book {a}", a, b) for a, b in PAIRS)],
+        ["English", "Translation"],
+    ),
 }
 
 
@@ -231,9 +285,9 @@ def test_the_other_flags(tmp_path):
     assert read("été;x\n".encode("cp1252"), encoding="windows-1252") == [("été", "x")]
     assert read("Well, no;Non\n", delimiter=";") == [("Well, no", "Non")]
     assert read(table(PAIRS, "|"), delimiter="|") == read(sheet(PAIRS, "|"), delimiter="|") == PAIRS
-    assert read("Tok\tPisin\n" + CLEAN, header=True) == PAIRS
-    assert read("A title\nTok\tPisin\n" + CLEAN, header=True) == PAIRS
-    assert read("A title\nTok\tPisin\n" + CLEAN, columns=["Tok", "Pisin"]) == PAIRS
+    assert read("Old\tNew\n" + CLEAN, header=True) == PAIRS
+    assert read("A title\nOld\tNew\n" + CLEAN, header=True) == PAIRS
+    assert read("A title\nOld\tNew\n" + CLEAN, columns=["Old", "New"]) == PAIRS
     assert read("English\tAnglais\n" + CLEAN, header=False) == [("English", "Anglais"), *PAIRS]
 
 
