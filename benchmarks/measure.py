@@ -46,6 +46,20 @@ def resident_mb(field: str) -> float:
     return int(kibibytes) * 1024 / 1e6
 
 
+def reset_peak() -> float:
+    """Gives the megabytes that are in use now."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or an earlier call's freed memory would hide the peak
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    return resident_mb("VmRSS")
+
+
+def megabytes_of(function: Any) -> float:
+    before = reset_peak()
+    function()
+    return resident_mb("VmHWM") - before
+
+
 def start(side: str, backend: str) -> None:
     os.environ.update(KERAS_BACKEND=backend, TF_CPP_MIN_LOG_LEVEL="3")
     if side == WEIGHING:  # oneDNN's pool of freed memory would hide any peak
@@ -83,10 +97,7 @@ def load(side: str, case: Case) -> dict[str, Measurement]:
         flat = (np.asarray(x).astype("float32").ravel() for x in tensors)
         sample = [x[:: max(1, x.size // 4001)].copy() for x in flat]
         del tensors
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or the first call's freed memory would hide the peak
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = resident_mb("VmRSS")
+        before = reset_peak()
         seconds = seconds_of(work)
         memory = resident_mb("VmHWM") - before
         results[mode] = Measurement(1e3 * seconds, memory, max(0.0, first - seconds), sample)

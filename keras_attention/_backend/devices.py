@@ -19,12 +19,28 @@ def device_of(x: Tensor) -> str:
     """The kind of device that is to compute with x, as the backend names it: "cpu", "gpu"…."""
     if on_tensorflow():
         kinds = [device.device_type.lower() for device in tf.config.list_logical_devices()]
-        return next((kind for kind in kinds if kind != "cpu"), "cpu")
+        accelerator = next((kind for kind in kinds if kind != "cpu"), None)
+        return "cpu" if accelerator is None else requested_device() or accelerator
     if on_jax():
         import jax
 
-        return str(jax.default_backend())
+        chosen = jax.config.jax_default_device  # a device, a platform's name, or None
+        return str(getattr(chosen, "platform", chosen) or jax.default_backend())
     return str(x.device.type) if on_torch() else "cpu"
+
+
+def requested_device() -> str | None:
+    """That of the nearest `tf.device`. Without one, a SavedModel must suit a server's CPU."""
+    from tensorflow.python.eager import context
+    from tensorflow.python.saved_model import save_context
+
+    names, graph = [], tf.compat.v1.get_default_graph()
+    while hasattr(graph, "outer_graph"):  # a function's or a loop's graph has only its own scopes
+        names.append(graph.create_op("NoOp", [], []).device)
+        graph = graph.outer_graph
+    names += [context.context().device_name, "/CPU:0" if save_context.in_save_context() else ""]
+    kinds = (tf.DeviceSpec.from_string(name).device_type for name in names)
+    return next((kind.lower() for kind in kinds if kind), None)
 
 
 def on_accelerator(x: Tensor) -> bool:
@@ -50,7 +66,7 @@ def device_rounding() -> float:
 
 
 def comparable(x: Tensor) -> Tensor:
-    """A row or a column of integers, which is about to be compared with all the others."""
+    """A row or a column of integers, which is about to meet all the others in a matrix."""
     return ops.cast(x, "int64") if on_tensorflow() and on_accelerator(x) else x
 
 

@@ -79,14 +79,13 @@ def with_matrix_on_the_left(multiply: Callable[..., Tensor], rows: Tensor, table
 
 
 def in_slices(multiply: Callable[..., Tensor], rows: Tensor, matrix: Tensor) -> Tensor:
-    """rows @ matrix, as a sum over slices whose copies stay in the processor's cache."""
+    """rows @ matrix. A single row's is a sum over slices, whose copies stay in the CPU's cache."""
     count, depth = rows.shape
-    most = depth // max(LEAST_SLICE, 16 * count)  # or the sum would be as large as the matrix
-    parts = next((n for n in range(most, 1, -1) if depth % n == 0), 1)
-    if parts == 1 or rows.dtype != tf.float32:
+    parts = next((n for n in range(depth // LEAST_SLICE, 1, -1) if depth % n == 0), 1)
+    if count > 1 or parts == 1 or rows.dtype != tf.float32:
         return multiply(rows, matrix)
-    rows = tf.transpose(tf.reshape(rows, (count, parts, -1)), (1, 0, 2))
-    return tf.reduce_sum(rows @ tf.reshape(matrix, (parts, depth // parts, -1)), axis=0)
+    products = tf.reshape(rows, (parts, 1, -1)) @ tf.reshape(matrix, (parts, depth // parts, -1))
+    return tf.reduce_sum(products, axis=0)
 
 
 def has_few_rows(x: Tensor, matrix: Tensor) -> bool:

@@ -50,11 +50,19 @@ def check_can_export() -> None:
         raise ValueError("`export` needs the TensorFlow backend. Load the `.keras` file there.")
 
 
+def as_in_saving() -> Any:
+    """A graph that is traced inside is the one that saving would trace, and suits any server."""
+    from tensorflow.python.saved_model import save_context
+
+    return save_context.save_context(tf.saved_model.SaveOptions())
+
+
 def traced(function: Callable[..., Any], signature: list[Any]) -> Any:
-    """A `tf.function` for inputs that are like these `KerasTensor`s, and have their names."""
+    """A `tf.function` to save, for inputs with the names and shapes of these `KerasTensor`s."""
     specs = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in signature]
     graph = tf.function(function, input_signature=specs, autograph=False)
-    graph.get_concrete_function()
+    with as_in_saving():
+        graph.get_concrete_function()
     return graph
 
 

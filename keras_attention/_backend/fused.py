@@ -24,9 +24,10 @@ def is_available(query: Tensor, key: Tensor, value: Tensor, has_mask: bool, caus
 
     try:
         jax.eval_shape(functools.partial(by_cudnn, causal=causal), query, key, value)
-    except RuntimeError:  # this GPU, or this width of a head, has no kernel
+    except RuntimeError:  # there is no cuDNN, or it has no kernel for this width of a head
         return False
-    return True
+    # Before Ampere the shapes are accepted too, and the kernel then fails to compile.
+    return float(jax.local_devices()[0].compute_capability) >= 8
 
 
 def mix(query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, causal: bool) -> Tensor:

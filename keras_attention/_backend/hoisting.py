@@ -1,30 +1,25 @@
-"""Moves work that depends on weights alone out of a loop, while the loop is traced.
+"""Moves work that depends on weights alone out of a TensorFlow loop, while the loop is traced.
 
 Such work is a cast for mixed precision, the unpacking of int4, or the merging of LoRA. It stands in
-the layers' own code, and neither XLA on a CPU nor TensorFlow's optimizer moves it.
+the layers' own code, and a graph would repeat it at every turn.
 """
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import tree
 
 from keras_attention._backend.keras_private import handles_of
-from keras_attention._backend.modes import is_abstract, is_traced, on_jax, tf
+from keras_attention._backend.modes import is_traced, tf
 from keras_attention._backend.operations import Intercepting
-from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._backend.tensors import Tensor
 
 DEEPEST_CONSTANT = 4  # operations, such as those that take one size from a shape
 
 
 def hoisting(weights: list[Any], intercepting: Intercepting) -> Any:
     """A context for loops that do not change `weights`."""
-    if on_jax():
-        import jax
-
-        return intercepting(jax.lax, "while_loop", hoisting_loop_of_jax)
     if not is_traced():
         return contextlib.nullcontext()
     from tensorflow.python.framework import op_def_library
@@ -76,30 +71,3 @@ def is_constant(x: Tensor, depth: int = DEEPEST_CONSTANT) -> bool:
     if x.op.type == "Placeholder" or x.op.op_def.is_stateful or not depth:
         return False
     return all(is_constant(y, depth - 1) for y in x.op.inputs)
-
-
-def hoisting_loop_of_jax(loop: Any, go_on: Any, body: Callable[[Nest], Nest], start: Nest) -> Nest:
-    if not is_abstract(start):
-        return loop(go_on, body, start)
-    import jax
-    from jax.extend.core import Literal
-
-    closed, result = jax.make_jaxpr(body, return_shape=True)(start)
-    whole, before, inside = closed.jaxpr, [], []
-    known = dict.fromkeys(whole.constvars)
-    for step in whole.eqns:
-        if not step.effects and all(isinstance(x, Literal) or x in known for x in step.invars):
-            before.append(step)
-            known |= dict.fromkeys(step.outvars)
-        else:
-            inside.append(step)
-    used = [x for step in inside for x in step.invars] + whole.outvars
-    used = [*dict.fromkeys(x for x in used if not isinstance(x, Literal) and x in known)]
-    values = jax.core.eval_jaxpr(whole.replace(invars=[], eqns=before, outvars=used), closed.consts)
-    rest = whole.replace(constvars=used, eqns=inside)
-
-    def lighter_body(state: Nest) -> Nest:
-        flat = jax.core.eval_jaxpr(rest, values, *jax.tree.leaves(state))
-        return jax.tree.unflatten(jax.tree.structure(result), flat)
-
-    return loop(go_on, lighter_body, start)

@@ -1,6 +1,7 @@
-"""A loop along axis 1 that is traced once, on each backend that traces."""
+"""The loop over a sequence. It is traced once, and its backward pass takes linear time."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -8,45 +9,50 @@ from keras import ops, tree
 
 from keras_attention._backend.keras_private import weights_read_once
 from keras_attention._backend.modes import is_abstract, is_for_xla, on_jax, tf
+from keras_attention._backend.nests import tensors_of, with_tensors
 from keras_attention._backend.portable import AppendedRows, Rows, with_shape
 from keras_attention._backend.tensors import Nest, Tensor
 
-Step = Callable[[Tensor, Nest, list[Tensor]], tuple[Nest, list[Tensor]]]
+Body = Callable[[Tensor, Nest, Nest], tuple[Nest, list[Tensor]]]
 Spec = tuple[tuple[Tensor, ...], str]  # a shape and a dtype
 
 
 def scan(
-    step: Step, state: Nest, sequences: list[Tensor], outputs: list[Spec], layer: Any
+    step: Body, state: Nest, sequences: Nest, outputs: Sequence[Spec], layer: Any, axis: int = 1
 ) -> tuple[Nest, list[Tensor]]:
-    """Runs `step(t, state, inputs) -> (state, outputs)`, which is code of `layer`.
+    """Runs `step(t, state, slices) -> (state, outputs)` along an axis of the `sequences`.
 
-    Returns the last state and the stacked outputs. `outputs` describes those of one step.
+    Returns the last state and the stacked outputs. `outputs` describes those of one step, which
+    only TensorFlow needs. `step` is code of `layer`, or assigns no variable if that is None.
     """
-    if not is_abstract([state, sequences]):
-        return in_python(step, state, sequences)
-    by_time = [ops.swapaxes(x, 0, 1) for x in sequences]
-    if on_jax():
-        state, stacks = in_jax(step, state, by_time, layer)
-    else:
-        with weights_read_once(layer):
-            state, stacks = in_tensorflow(step, state, by_time, outputs)
-    return state, [ops.swapaxes(x, 0, 1) for x in stacks]
+    tensors = tensors_of(sequences)
 
+    def body(t: Tensor, state: Nest, slices: Sequence[Tensor]) -> tuple[Nest, list[Tensor]]:
+        return step(t, state, with_tensors(sequences, slices))
 
-def in_python(step: Step, state: Nest, sequences: list[Tensor]) -> tuple[Nest, list[Tensor]]:
-    def slices(x: Tensor) -> Any:
+    def swapped(x: Tensor) -> Tensor:
+        return ops.swapaxes(x, 0, axis) if axis else x
+
+    # Outside a trace, a layer's code must see values. JAX can compile any other code right away.
+    compiles = is_abstract([state, tensors]) or (on_jax() and layer is None)
+    if tensors[0].shape[axis] == 1 or not compiles:
         # JAX would compile each slice of `unstack`, but its own iteration takes many at once.
-        return ops.swapaxes(x, 0, 1) if on_jax() else ops.unstack(x, axis=1)
-
-    steps = []
-    for t, inputs in enumerate(zip(*map(slices, sequences), strict=True)):
-        state, outputs = step(t, state, list(inputs))
-        steps.append(outputs)
-    return state, [ops.stack(column, axis=1) for column in zip(*steps, strict=True)]
+        columns = [swapped(x) if on_jax() else ops.unstack(x, axis=axis) for x in tensors]
+        steps = []
+        for t, slices in enumerate(zip(*columns, strict=True)):
+            state, made = body(t, state, slices)
+            steps.append(made)
+        return state, [ops.stack(column, axis=axis) for column in zip(*steps, strict=True)]
+    if on_jax():
+        state, stacks = in_jax(body, state, [*map(swapped, tensors)], layer)
+    else:
+        with contextlib.nullcontext() if layer is None else weights_read_once(layer):
+            state, stacks = in_tensorflow(body, state, [*map(swapped, tensors)], outputs)
+    return state, [*map(swapped, stacks)]
 
 
 def in_tensorflow(
-    step: Step, state: Nest, by_time: list[Tensor], specs: list[Spec]
+    step: Body, state: Nest, by_time: list[Tensor], specs: Sequence[Spec]
 ) -> tuple[Nest, list[Tensor]]:
     length = ops.shape(by_time[0])[0]
     # Reading from arrays, not slicing: a slice's gradient is as large as the whole sequence.
@@ -68,10 +74,13 @@ def in_tensorflow(
     return state, [store.stack(handle) for store, handle in zip(stores, handles, strict=True)]
 
 
-def in_jax(step: Step, state: Nest, by_time: list[Tensor], layer: Any) -> tuple[Nest, list[Tensor]]:
+def in_jax(step: Body, state: Nest, by_time: list[Tensor], layer: Any) -> Any:
     """What a step assigns, such as a cell's seed, can leave the loop only as part of its state."""
     import jax
 
+    stacks = [ops.arange(by_time[0].shape[0]), *by_time]
+    if layer is None:
+        return jax.lax.scan(lambda old, x: step(x[0], old, x[1:]), state, stacks)
     fixed = [(variable, variable.value) for variable in layer.trainable_variables]
     others, assigned = layer.non_trainable_variables, set[int]()
 
@@ -85,7 +94,7 @@ def in_jax(step: Step, state: Nest, by_time: list[Tensor], layer: Any) -> tuple[
         return (state, new), outputs
 
     start = state, [variable.value for variable in others]
-    (state, values), stacks = jax.lax.scan(body, start, [ops.arange(by_time[0].shape[0]), *by_time])
+    (state, values), stacks = jax.lax.scan(body, start, stacks)
     for i in assigned:
         others[i].assign(values[i])
     return state, stacks

@@ -7,26 +7,29 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol, Self
 
+from keras import ops
+
 from keras_attention._backend.tensors import Tensor, is_floating
 from keras_attention._core.masks import all_of
 
-BATCH, QUERIES, KEYS = range(3)
+BATCH, QUERIES, KEYS, HEADS = range(4)
 
-# For each axis of a rank-4 tensor, which of those three it runs along, if any.
-Layout = tuple[int | None, ...]
-BY_QUERY: Layout = (BATCH, None, QUERIES, None)
-BY_KEY: Layout = (BATCH, None, KEYS, None)
-BY_PAIR: Layout = (BATCH, None, QUERIES, KEYS)  # any axis may be 1
-WHOLE: Layout = ()  # of any rank, and the same in every tile
+# For each axis of a rank-4 tensor, which of the first three it runs along, if any.
+TileAxes = tuple[int | None, ...]
+Layout = TileAxes
+BY_QUERY: TileAxes = (BATCH, None, QUERIES, None)
+BY_KEY: TileAxes = (BATCH, None, KEYS, None)
+BY_PAIR: TileAxes = (BATCH, None, QUERIES, KEYS)  # any axis may be 1
+WHOLE: TileAxes = ()  # of any rank, and the same in every tile
 
 # A band: how many keys before a query's own index it allows, or None for all, and how many after.
 Diagonals = tuple[int | None, int] | None
 TRIANGLE: Diagonals = (None, 0)
 
 
-def tensor(layout: Layout) -> Any:
+def tensor(axes: TileAxes) -> Any:
     """Declares a field that holds a tensor, a tuple of them, or None."""
-    return dataclasses.field(metadata={"layout": layout})
+    return dataclasses.field(metadata={"axes": axes})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,20 +38,20 @@ class Part:
 
     calls_a_layer: ClassVar[bool] = False  # whose code may do something else next time
 
-    def map(self, function: Callable[[Tensor, Layout], Any]) -> Self:
-        def visit(x: Any, layout: Layout | None) -> Any:
+    def map(self, function: Callable[[Tensor, TileAxes], Any]) -> Self:
+        def visit(x: Any, axes: TileAxes | None) -> Any:
             if isinstance(x, tuple):
-                return tuple(visit(member, layout) for member in x)
+                return tuple(visit(member, axes) for member in x)
             if isinstance(x, Part):
                 return x.map(function)
-            return x if x is None or layout is None else function(x, layout)
+            return x if x is None or axes is None else function(x, axes)
 
         fields = dataclasses.fields(self)
-        return type(self)(*(visit(getattr(self, x.name), x.metadata.get("layout")) for x in fields))
+        return type(self)(*(visit(getattr(self, x.name), x.metadata.get("axes")) for x in fields))
 
-    def tensors(self) -> list[tuple[Tensor, Layout]]:
-        found: list[tuple[Tensor, Layout]] = []
-        self.map(lambda x, layout: found.append((x, layout)))
+    def tensors(self) -> list[tuple[Tensor, TileAxes]]:
+        found: list[tuple[Tensor, TileAxes]] = []
+        self.map(lambda x, axes: found.append((x, axes)))
         return found
 
     def sources(self) -> list[Tensor]:
@@ -148,6 +151,26 @@ class Problem(Part):
     dropout: Any = None  # a part that is called on weights
     needs_weights: bool = False
     needs_log_sum_exp: bool = False
+
+    def along(self, axis: int) -> list[tuple[Tensor, int | None]]:
+        """Each tensor, and which of its axes runs along `axis`. None if it broadcasts there."""
+
+        def own(x: Tensor, axes: TileAxes) -> int | None:
+            i = axes.index(axis) if axis in axes else 1 if axes and axis == HEADS else None
+            return None if i is None or x.shape[i] == 1 else i
+
+        return [(x, own(x, axes)) for x, axes in self.tensors()]
+
+    def sliced(self, axis: int, start: Tensor, size: int) -> Self:
+        """The problem of `size` examples, queries or keys. Its shapes must be known."""
+
+        def cut(x: Tensor, own: int) -> Tensor:
+            if isinstance(start, int):
+                return x[(*[slice(None)] * own, slice(start, start + size))]
+            corner = [start if i == own else 0 for i in range(len(x.shape))]
+            return ops.slice(x, corner, [size if i == own else n for i, n in enumerate(x.shape)])
+
+        return self.with_tensors(x if own is None else cut(x, own) for x, own in self.along(axis))
 
     @property
     def is_masked_dot_product(self) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from keras import ops, tree
 
+from keras_attention._backend.nests import map_tensors
 from keras_attention._backend.tensors import Tensor
 from keras_attention._generation.step.derived import Cache, DerivedStep
-from keras_attention._search.common import map_tensors
 
 
 class CacheLayout(NamedTuple):

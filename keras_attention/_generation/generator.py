@@ -29,11 +29,11 @@ from keras_attention._generation.prompt_cache import PromptCache
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.runner import Runner
 from keras_attention._generation.searching import CallInputs
+from keras_attention._generation.step.ids import as_integers
 from keras_attention._generation.step.inputs import Inputs, as_arrays, is_declared
 from keras_attention._generation.streaming import Stream
 from keras_attention._search.common import Texts
-from keras_attention._search.exporting import announce
-from keras_attention._search.ids import as_integers
+from keras_attention._search.exporting import tell_export
 from keras_attention._search.sampling import fresh_seed
 
 
@@ -292,11 +292,11 @@ class Generator:
                 "padding mask, so 0 may be a token. Give `pad_id=0` if 0 pads the prompts, "
                 "another id if that does, or `pad_id=None` if they have no padding."
             )
-        tokens, of_tokens = as_integers(model.specs[model.target].name, tokens)
+        tokens, conditions = as_integers(model.specs[model.target].name, tokens)
         prompts = Prompts.read(tokens, mask, options.pad_id, vocabulary.inputs, vocabulary.filler)
         checked = [model.checked(i, x) for i, x in zip(model.others, others, strict=True)]
         others = [x for x, _ in checked]
-        for condition in of_tokens + [condition for _, own in checked for condition in own]:
+        for condition in conditions + [condition for _, own in checked for condition in own]:
             prompts = prompts.requiring(*condition)
         seed = self._seed_of_call(options, has_own_seed)
         return runner, CallInputs(others, prompts, limit, limit, seed, {})
@@ -304,7 +304,7 @@ class Generator:
     def _seed_of_call(self, options: Options, is_own: bool) -> Tensor:
         """A call's own seed gives what a new generator's first call would give."""
         seeds = None if is_own else self._seeds(options)
-        announce(options.ends, options.beam_size, seeds)
+        tell_export(options.ends, options.beam_size, seeds)
         if not options.may_sample:
             return ops.zeros((), "int32")
         if is_own:

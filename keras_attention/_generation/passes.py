@@ -20,7 +20,7 @@ from keras_attention._generation.step.proof import Cuts, Proof
 from keras_attention._generation.step.sites import tapping_every_call
 from keras_attention._generation.step.trial import Findings
 from keras_attention._hooks.patching import holding, intercepting
-from keras_attention._search.common import Texts, loop, of_tokens, repeat_rows
+from keras_attention._search.common import Texts, of_tokens, repeat_rows, while_loop
 
 # XLA must know how many positions it computes logits for, so the check takes this many at a turn.
 CHECKED_AT_ONCE = 32
@@ -157,7 +157,7 @@ class Passes(NamedTuple):
 
             batch = ops.shape(ids)[0]
             start = ops.zeros((), "int32"), ops.zeros((batch, self.vocabulary.outputs), "float32")
-            return loop(lambda carry: carry[0] < batch, one_row, start)[1], state
+            return while_loop(lambda carry: carry[0] < batch, one_row, start)[1], state
 
         search = self.search(given, sizes, row_by_row if alone and not length else filled)
         return search.run(None, given.others)[0]
@@ -224,5 +224,5 @@ class Passes(NamedTuple):
         some = sizes.new_tokens if sizes.is_static else longest
         if isinstance(some, int) and some > CHECKED_AT_ONCE:
             some = CHECKED_AT_ONCE
-            return loop(lambda carry: carry[0] < longest, add_some, start)[1]
+            return while_loop(lambda carry: carry[0] < longest, add_some, start)[1]
         return add_some(start)[1]

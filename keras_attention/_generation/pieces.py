@@ -15,7 +15,7 @@ from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.searching import CallInputs, Search, Sizes
 from keras_attention._generation.step.derived import Cache
 from keras_attention._search.common import Texts
-from keras_attention._search.greedy import Progress, begin
+from keras_attention._search.greedy import GreedyState, begin
 
 CHUNK = 32  # tokens that are read at once. One size serves all turns, so none compiles again.
 LEAST_WIDTH = 32
@@ -87,16 +87,20 @@ class Pieces(NamedTuple):
             cache, done = cache._replace(states=states), np.minimum(start + steps, goal)
         return cache._replace(position=as_int32(goal))
 
-    def begin(self, given: CallInputs, cache: Cache) -> Progress:
+    def begin(self, given: CallInputs, cache: Cache) -> GreedyState:
         search = self._search(given, cache)
         return begin(*search.start(None), search.stop)
 
-    def extend(self, given: CallInputs, cache: Cache, now: Progress) -> tuple[Cache, Progress]:
+    def extend(
+        self, given: CallInputs, cache: Cache, now: GreedyState
+    ) -> tuple[Cache, GreedyState]:
         """One more token."""
 
-        def run(states: Nest, rest: tuple[CallInputs, Cache, Progress]) -> tuple[Nest, Progress]:
+        def run(
+            states: Nest, rest: tuple[CallInputs, Cache, GreedyState]
+        ) -> tuple[Nest, GreedyState]:
             given, cache, now = rest
-            search = self._search(given, cache).one_by_one(cache.rows)
+            search = self._search(given, cache).greedy(cache.rows)
             now = search.extend(now._replace(state=now.state._replace(inner=states)))
             return now.state.inner, now._replace(state=now.state._replace(inner=None))
 

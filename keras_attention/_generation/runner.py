@@ -22,7 +22,7 @@ from keras_attention._generation.searching import CallInputs, Sizes
 from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.limits import FARTHEST_TRIAL, Limits
 from keras_attention._generation.step.trial import derive
-from keras_attention._search.common import Texts, check_ids, loop
+from keras_attention._search.common import Texts, check_ids, while_loop
 
 # Most texts end long before a generous `max_new_tokens`. So the first attempt has room for this
 # many tokens, and a search that fills its room starts again with some times as much.
@@ -179,7 +179,7 @@ class Runner:
         none_yet = Attempt(
             Texts.empty(rows, given.limit, 0), ops.ones(rows, "bool"), ops.zeros((), "bool")
         )
-        _, last = loop(
+        _, last = while_loop(
             needs_more, attempt, (ops.convert_to_tensor(FIRST_BUDGET, "int32"), none_yet)
         )
         return last

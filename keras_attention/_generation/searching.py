@@ -13,7 +13,7 @@ from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.step.roles import put
 from keras_attention._search.beam import follow_beams
 from keras_attention._search.common import Rules, Stopping, Texts, blank_failures, repeat_rows
-from keras_attention._search.greedy import OneByOne
+from keras_attention._search.greedy import GreedySearch
 
 # `next_logits(ids, tokens, position, state, constants) -> (logits, state)`, where `ids` are the
 # last tokens, and stand at `position` in `tokens`.
@@ -77,8 +77,8 @@ class Search(NamedTuple):
         logits, inner = self.next_logits(ids, tokens, position, now.inner, constants)
         return logits, Reading(tokens, position + 1, inner)
 
-    def one_by_one(self, constants: Nest) -> OneByOne:
-        return OneByOne(self.step, self.stop, constants, self.rules)
+    def greedy(self, constants: Nest) -> GreedySearch:
+        return GreedySearch(self.step, self.stop, constants, self.rules)
 
     def start(self, inner: Nest) -> tuple[Reading, Tensor]:
         """The state before the last token of each prompt, and that token."""
@@ -90,7 +90,7 @@ class Search(NamedTuple):
         """`num_results` texts for each row, one after the other, and whether the search is done."""
         options, count, start = self.options, self.options.num_results, self.start(inner)
         if options.beam_size == 1:
-            texts, is_done = self.one_by_one(repeat_rows(constants, count)).run(
+            texts, is_done = self.greedy(repeat_rows(constants, count)).run(
                 *repeat_rows(start, count)
             )
         else:

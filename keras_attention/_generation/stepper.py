@@ -22,11 +22,11 @@ from keras_attention._generation.for_devices import exporting_for_devices
 from keras_attention._generation.language_model import check_has_call
 from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.derived import DerivedStep
+from keras_attention._generation.step.ids import requiring
 from keras_attention._generation.step.inputs import Inputs, is_declared
 from keras_attention._generation.step.limits import FARTHEST_TRIAL, PROOF_LENGTHS, Limits
 from keras_attention._generation.step.model import Model
 from keras_attention._generation.step.trial import derive
-from keras_attention._search.ids import requiring
 
 ROOM = "cache_room"  # how many positions each row can take in all
 LONG_ENOUGH_TO_POOL = 1000  # lets a layer with a wide stride run, so that an error can name it

@@ -20,7 +20,7 @@ from keras_attention._generation.searching import CallInputs
 from keras_attention._generation.step.causes import name_of
 from keras_attention._generation.step.derived import Cache
 from keras_attention._search.common import Texts, blank_failures
-from keras_attention._search.greedy import Progress
+from keras_attention._search.greedy import GreedyState
 
 
 class Stream:
@@ -59,7 +59,7 @@ class Stream:
                 "the prompt and `max_new_tokens` within that, or call the generator itself."
             )
 
-    def steps(self) -> Iterator[Progress]:
+    def steps(self) -> Iterator[GreedyState]:
         """The search after each token."""
         cache = self._read(self.given.prompts)
         now = self.pieces.begin(self.given, cache)
@@ -98,7 +98,7 @@ class Stream:
         self.pieces = Pieces(runner.compiler, runner.passes(self.options), size)
         self.given = runner.padded(self.given, size)
 
-    def _in_a_larger_cache(self, now: Progress, made: int) -> tuple[Cache, Progress]:
+    def _in_a_larger_cache(self, now: GreedyState, made: int) -> tuple[Cache, GreedyState]:
         self._make_room(min(self.limit, GROWTH * made))
         self.check_steady()
         old, size, vocabulary = self.given.prompts, self.pieces.size, self.runner.vocabulary
@@ -156,7 +156,7 @@ class Stream:
         if self.prompt_cache is not None:
             self.prompt_cache._contents = Contents(self.source, cache, tokens)
 
-    def _warn_of_padding(self, now: Progress, running: np.ndarray) -> None:
+    def _warn_of_padding(self, now: GreedyState, running: np.ndarray) -> None:
         limits = self.runner.limits
         if limits.inexact_layer and (to_numpy(now.last_ids)[running] == limits.padding).any():
             warnings.warn(

@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks
+from keras_attention._backend.devices import comparable
 from keras_attention._backend.tensors import Tensor, wide_dtype
 from keras_attention._base.layer import register
 from keras_attention._base.position_bias import PositionBias, hides_nothing
@@ -48,12 +49,9 @@ class ALiBi(PositionBias):
 
     @hides_nothing
     def bias(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        distance = ops.cast(
-            ops.abs(key_positions - query_positions), wide_dtype(self.compute_dtype)
-        )
-        return distance * ops.convert_to_tensor(
-            -self.slopes[:, None, None], wide_dtype(self.compute_dtype)
-        )
+        dtype = wide_dtype(self.compute_dtype)
+        distance = ops.abs(comparable(key_positions) - comparable(query_positions))
+        return ops.cast(distance, dtype) * ops.convert_to_tensor(-self.slopes[:, None, None], dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "num_heads": self.num_heads}

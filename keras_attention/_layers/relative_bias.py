@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks
+from keras_attention._backend.devices import comparable
 from keras_attention._backend.tensors import Tensor, wide_dtype
 from keras_attention._base.layer import register
 from keras_attention._base.position_bias import PositionBias, hides_nothing
@@ -73,7 +74,8 @@ class RelativeBias(PositionBias):
     @hides_nothing
     def bias(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         most = self.max_distance
-        offsets = ops.clip(ops.squeeze(key_positions - query_positions, 1), -most, most)
+        offsets = comparable(key_positions) - comparable(query_positions)
+        offsets = ops.clip(ops.squeeze(offsets, 1), -most, most)
         by_offset = ops.take(
             ops.cast(self.table, wide_dtype(self.compute_dtype)), self._buckets(), axis=0
         )

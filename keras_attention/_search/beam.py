@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend.portable import is_possible, pick
+from keras_attention._backend.nests import map_tensors
+from keras_attention._backend.portable import is_possible, pick, places
 from keras_attention._backend.tensors import Nest, Tensor, smaller
 from keras_attention._search.common import (
     Rules,
@@ -14,19 +15,18 @@ from keras_attention._search.common import (
     Step,
     Stopping,
     Texts,
-    advance,
     blank_failures,
+    checked_step,
     log_probabilities,
-    loop,
-    map_tensors,
     read_start,
     repeat_rows,
-    write,
+    while_loop,
+    with_token,
 )
-from keras_attention._search.exporting import announce
+from keras_attention._search.exporting import tell_export
 
 
-class Beams(NamedTuple):
+class BeamState(NamedTuple):
     position: Tensor
     last_ids: Tensor  # (batch · beams,)
     state: Nest  # (batch · beams, ...)
@@ -110,9 +110,9 @@ def follow_beams(
     """The texts, and whether the search came to its end within the budget."""
     state, start_ids = read_start(state, start_ids)
     batch, beams = ops.shape(start_ids)[0], options.size
-    announce(stop.ends, beams)
+    tell_export(stop.ends, beams)
 
-    def choices_after(now: Beams, logits: Tensor, own: Tensor, state: Nest) -> Tensor:
+    def choices_after(now: BeamState, logits: Tensor, own: Tensor, state: Nest) -> Tensor:
         if rules.logits_fn is not None:
             ids = ops.reshape(now.ids, (batch * beams, -1))
             new = rules.changed(logits, ids, ops.zeros_like(now.last_ids) + now.position)
@@ -122,17 +122,17 @@ def follow_beams(
             own = ops.where(ops.logical_and(is_possible(own), is_possible(new)), new, -math.inf)
         return rules.rank(own, state, now.position)
 
-    def extend(now: Beams) -> Beams:
-        logits, state = advance(step, now.last_ids, now.state, beam_constants, stop)
+    def extend(now: BeamState) -> BeamState:
+        logits, state = checked_step(step, now.last_ids, now.state, beam_constants, stop)
         own, broken = log_probabilities(logits)
         # An empty beam's state means nothing, and may give NaN.
         broken = ops.logical_and(ops.reshape(broken, (batch, beams)), ops.isfinite(now.log_probs))
         choices = choices_after(now, logits, own, state)
         log_probs, parents, tokens = best_continuations(now.log_probs, choices)
-        rows = flat_rows(parents, beams)
+        rows = parents + beams * ops.transpose(places(batch))  # among all of the batch's beams
         gains = ops.take(ops.reshape(own, (-1,)), rows * ops.shape(own)[1] + tokens, axis=0)
-        ids = write(select(now.ids, parents), now.position, tokens)
-        token_scores = write(select(now.token_scores, parents), now.position, gains)
+        ids = with_token(pick(now.ids, parents, axis=1), now.position, tokens)
+        token_scores = with_token(pick(now.token_scores, parents, axis=1), now.position, gains)
 
         length = now.position + 1
         ends = ops.logical_or(stop.has_ended(ids, now.position, tokens), length >= stop.limit)
@@ -143,7 +143,7 @@ def follow_beams(
         kindest = ops.maximum(options.divisor(stop.limit), options.divisor(length + 1))
         hope = ops.max(log_probs, axis=1, keepdims=True) / kindest
         to_beat = ops.expand_dims(finished.scores[:, options.wanted - 1], 1)
-        return Beams(
+        return BeamState(
             position=length,
             last_ids=ops.reshape(tokens, (-1,)),
             state=map_tensors(lambda x: ops.take(x, ops.reshape(rows, (-1,)), axis=0), state),
@@ -155,15 +155,15 @@ def follow_beams(
             broken=ops.logical_or(now.broken, ops.any(broken, axis=1)),
         )
 
-    def is_open(now: Beams) -> Tensor:
+    def is_open(now: BeamState) -> Tensor:
         return ops.any(is_possible(now.log_probs))
 
-    def goes_on(now: Beams) -> Tensor:
+    def goes_on(now: BeamState) -> Tensor:
         return ops.logical_and(now.position < stop.budget, is_open(now))
 
     beam_constants = repeat_rows(constants, beams)
     empty = Texts.empty((batch, beams), stop.width, stop.filler)
-    start = Beams(
+    start = BeamState(
         position=ops.zeros((), "int32"),
         last_ids=repeat_rows(start_ids, beams),
         state=repeat_rows(state, beams),
@@ -173,7 +173,7 @@ def follow_beams(
         finished=empty._replace(scores=empty.scores - math.inf),
         broken=ops.zeros((batch,), "bool"),
     )
-    last = loop(goes_on, extend, start)
+    last = while_loop(goes_on, extend, start)
     scores = ops.where(ops.expand_dims(last.broken, 1), math.nan, last.finished.scores)
     texts = blank_failures(last.finished._replace(scores=scores), stop)
     return texts, ops.logical_not(is_open(last))
@@ -198,16 +198,4 @@ def best_of(a: Texts, b: Texts) -> Texts:
     """The better half of two sets of hypotheses, best first."""
     both = Texts(*(ops.concatenate(pair, axis=1) for pair in zip(a, b, strict=True)))
     _, best = ops.top_k(both.scores, a.scores.shape[1])
-    return Texts(*(select(x, best) for x in both))
-
-
-def flat_rows(indices: Tensor, beams: int) -> Tensor:
-    """Beam numbers (batch, n) as row numbers of a (batch · beams, ...) tensor."""
-    starts = ops.arange(ops.shape(indices)[0], dtype="int32") * beams
-    return ops.cast(indices, "int32") + ops.expand_dims(starts, 1)
-
-
-def select(x: Tensor, indices: Tensor) -> Tensor:
-    """Picks beams `indices` (batch, n) from each row of x (batch, beams, ...)."""
-    batch, beams, *rest = ops.shape(x)
-    return ops.take(ops.reshape(x, (batch * beams, *rest)), flat_rows(indices, beams), axis=0)
+    return Texts(*(pick(x, ops.cast(best, "int32"), axis=1) for x in both))

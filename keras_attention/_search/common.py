@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from keras import ops, tree
 
 from keras_attention._arguments import checks
+from keras_attention._backend.modes import require
+from keras_attention._backend.nests import map_tensors, tensors_of, with_tensors
 from keras_attention._backend.portable import is_minus_infinity
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of, same_shape, widen
-from keras_attention._search.ids import as_integers, requiring
 
 Step: TypeAlias = Callable[[Tensor, Nest, Nest], tuple[Tensor, Nest]]
-Carry = TypeVar("Carry")
 
 
 class SearchResult(NamedTuple):
@@ -86,10 +86,6 @@ class Rules(NamedTuple):
         return ops.cast(new, dtype_of(logits))
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
-    return tree.map_structure(lambda x: None if x is None else function(x), nest)
-
-
 def repeat_rows(nest: Nest, times: int) -> Nest:
     """Each row of each tensor, `times` in a row."""
 
@@ -155,17 +151,18 @@ def among(tokens: Tensor, ids: Iterable[Tensor]) -> Tensor:
     return found
 
 
-def read_start(state: Nest, given: Any) -> tuple[Nest, Tensor]:
-    start_ids = ops.convert_to_tensor(given)
-    if len(start_ids.shape) != 1:
-        checks.refuse_shape("start_ids", "have shape (batch,)", start_ids.shape)
-    if "int" not in dtype_of(start_ids):
-        checks.refuse("start_ids", "hold integers", start_ids)
-    start_ids, conditions = as_integers("start_ids", given)
-    return map_tensors(ops.convert_to_tensor, state), requiring(conditions, start_ids)
+def read_start(state: Nest, start_ids: Any) -> tuple[Nest, Tensor]:
+    given = ops.convert_to_tensor(start_ids)
+    if len(given.shape) != 1:
+        checks.refuse_shape("start_ids", "have shape (batch,)", given.shape)
+    if "int" not in dtype_of(given):
+        checks.refuse("start_ids", "hold integers", given)
+    ids = ops.cast(given, "int32")
+    ids = require(ops.all(ops.equal(ids, given)), "`start_ids` must fit int32.", then=ids)
+    return map_tensors(ops.convert_to_tensor, state), ids
 
 
-def advance(
+def checked_step(
     step: Step, ids: Tensor, state: Nest, constants: Nest, stop: Stopping
 ) -> tuple[Tensor, Nest]:
     """Calls `step`, and checks what it returns."""
@@ -211,31 +208,24 @@ def blank_failures(texts: Texts, stop: Stopping) -> Texts:
     )
 
 
-def loop(go_on: Callable[[Carry], Tensor], body: Callable[[Carry], Carry], start: Carry) -> Carry:
+def while_loop(go_on: Callable[[Nest], Tensor], body: Callable[[Nest], Nest], start: Nest) -> Nest:
     """`ops.while_loop` over any nest, None included, that keeps each tensor's static shape."""
-
-    def flatten(carry: Carry) -> tuple[Tensor, ...]:
-        return tuple(x for x in tree.flatten(carry) if x is not None)
-
-    def unflatten(tensors: tuple[Tensor, ...]) -> Any:
-        remaining = iter(tensors)
-        flat = [None if x is None else next(remaining) for x in tree.flatten(start)]
-        return tree.pack_sequence_as(start, flat)
 
     def shaped(x: Tensor, like: Tensor) -> Tensor:
         sizes = [ops.shape(x)[i] if n is None else n for i, n in enumerate(like.shape)]
         return ops.reshape(x, tuple(sizes))
 
     def flat_body(*old: Tensor) -> tuple[Tensor, ...]:
-        new = flatten(body(unflatten(old)))
+        new = tensors_of(body(with_tensors(start, old)))
         return tuple(shaped(x, like) for x, like in zip(new, old, strict=True))
 
-    last = ops.while_loop(lambda *old: go_on(unflatten(old)), flat_body, flatten(start))
-    result: Carry = unflatten(last)
-    return result
+    def flat_go_on(*old: Tensor) -> Tensor:
+        return go_on(with_tensors(start, old))
+
+    return with_tensors(start, ops.while_loop(flat_go_on, flat_body, tensors_of(start)))
 
 
-def write(ids: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
+def with_token(ids: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
     """`ids` with `tokens` at `position` of its last axis."""
     here = ops.equal(ops.arange(ops.shape(ids)[-1], dtype="int32"), position)
     return ops.where(here, ops.expand_dims(tokens, -1), ids)

@@ -27,7 +27,7 @@ def exporting(takes_strings: bool) -> Iterator[Export]:
         yield export
 
 
-def announce(ends: tuple[Tensor, ...], beams: int = 1, seeds: Any = None) -> None:
+def tell_export(ends: tuple[Tensor, ...], beams: int = 1, seeds: Any = None) -> None:
     """Tells an export that is tracing this search what its result does not show."""
     if export := EXPORT.get():
         export.ends += ends

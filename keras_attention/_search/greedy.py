@@ -15,19 +15,19 @@ from keras_attention._search.common import (
     Step,
     Stopping,
     Texts,
-    advance,
     blank_failures,
+    checked_step,
     log_probabilities,
-    loop,
     of_tokens,
     read_start,
-    write,
+    while_loop,
+    with_token,
 )
-from keras_attention._search.exporting import announce
+from keras_attention._search.exporting import tell_export
 from keras_attention._search.sampling import Sampling, fresh_seed
 
 
-class Progress(NamedTuple):
+class GreedyState(NamedTuple):
     position: Tensor
     last_ids: Tensor  # the filler, in a row that had ended before
     running: Tensor
@@ -65,7 +65,7 @@ def greedy_search(
         >>> ka.greedy_search(count_down, None, [3], end_id=0, max_new_tokens=4).ids.numpy().tolist()
         [[2, 1, 0, 0]]
     """
-    search = OneByOne(step, Stopping.read(end_id, max_new_tokens), constants)
+    search = GreedySearch(step, Stopping.read(end_id, max_new_tokens), constants)
     return search.run(state, start_ids)[0].result
 
 
@@ -109,14 +109,14 @@ def sample_search(
         [0, 1]
     """
     stop = Stopping.read(end_id, max_new_tokens)
-    announce(stop.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
+    tell_export(stop.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
     sampling = Sampling.read(temperature, top_k, top_p)
     seed = fresh_seed() if seed is None else read_seed(seed)
     rules = Rules(rank=lambda scores, _, made: sampling(scores, seed, made))
-    return OneByOne(step, stop, constants, rules).run(state, start_ids)[0].result
+    return GreedySearch(step, stop, constants, rules).run(state, start_ids)[0].result
 
 
-class OneByOne(NamedTuple):
+class GreedySearch(NamedTuple):
     """Follows one text for each row. A stream calls `extend` itself, and `run` loops over it."""
 
     step: Step
@@ -126,19 +126,19 @@ class OneByOne(NamedTuple):
 
     def run(self, state: Nest, start_ids: Tensor) -> tuple[Texts, Tensor]:
         """The texts, and whether the search came to its end within the budget."""
-        announce(self.stop.ends)
+        tell_export(self.stop.ends)
 
-        def goes_on(now: Progress) -> Tensor:
+        def goes_on(now: GreedyState) -> Tensor:
             return ops.logical_and(now.position < self.stop.budget, ops.any(now.running))
 
-        last = loop(goes_on, self.extend, begin(*read_start(state, start_ids), self.stop))
+        last = while_loop(goes_on, self.extend, begin(*read_start(state, start_ids), self.stop))
         all_ended = ops.logical_not(ops.any(last.running))
         is_done = ops.logical_or(last.position >= self.stop.limit, all_ended)
         return blank_failures(last.texts, self.stop), is_done
 
-    def extend(self, now: Progress) -> Progress:
+    def extend(self, now: GreedyState) -> GreedyState:
         stop, rules, old = self.stop, self.rules, now.texts
-        logits, state = advance(self.step, now.last_ids, now.state, self.constants, stop)
+        logits, state = checked_step(self.step, now.last_ids, now.state, self.constants, stop)
         log_probs, broken = log_probabilities(logits)
         ranking = rules.rank(rules.changed(logits, old.ids, old.lengths), state, now.position)
         tokens = argmax(ranking)
@@ -148,16 +148,18 @@ class OneByOne(NamedTuple):
         choosing = ops.logical_and(now.running, ops.isfinite(gain))
         tokens = ops.where(choosing, tokens, stop.filler)
         texts = Texts(
-            ids=write(old.ids, now.position, tokens),
+            ids=with_token(old.ids, now.position, tokens),
             lengths=old.lengths + ops.cast(now.running, "int32"),
             scores=old.scores + gain,
-            token_scores=write(old.token_scores, now.position, gain),
+            token_scores=with_token(old.token_scores, now.position, gain),
         )
         goes_on = ops.logical_not(stop.has_ended(texts.ids, now.position, tokens))
-        return Progress(now.position + 1, tokens, ops.logical_and(choosing, goes_on), state, texts)
+        return GreedyState(
+            now.position + 1, tokens, ops.logical_and(choosing, goes_on), state, texts
+        )
 
 
-def begin(state: Nest, start_ids: Tensor, stop: Stopping) -> Progress:
+def begin(state: Nest, start_ids: Tensor, stop: Stopping) -> GreedyState:
     rows = ops.shape(start_ids)[:1]
     texts = Texts.empty(rows, stop.width, stop.filler)
-    return Progress(ops.zeros((), "int32"), start_ids, ops.ones(rows, "bool"), state, texts)
+    return GreedyState(ops.zeros((), "int32"), start_ids, ops.ones(rows, "bool"), state, texts)

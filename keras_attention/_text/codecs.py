@@ -8,7 +8,7 @@ from keras_attention._arguments import checks
 from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor
 from keras_attention._search.common import among
-from keras_attention._text.tokenizer import Tokenizer
+from keras_attention._text.tokenizer import Tokenizer, with_a_column
 
 
 class Codec:
@@ -50,10 +50,7 @@ class Words(Codec):
     def read(self, strings: Tensor) -> Tensor:
         ids = self.layer(strings)
         ids = tf.cast(ids.to_tensor() if isinstance(ids, tf.RaggedTensor) else ids, tf.int32)
-        # Recurrent layers fail on a batch with no column.
-        return (
-            ids if self.width else tf.pad(ids, [[0, 0], [0, tf.maximum(0, 1 - tf.shape(ids)[1])]])
-        )
+        return ids if self.width else with_a_column(ids)
 
     def count(self, strings: Tensor) -> Tensor:
         return tf.math.count_nonzero(self.read(strings), axis=1)
@@ -75,7 +72,6 @@ def codec_of(name: str, layer: Any) -> Codec:
         checks.refuse(name, rule, layer)
     config = layer.get_config()
     if config["output_mode"] != "int" or config["ngrams"]:
-        checks.refuse(
-            name, 'give one id for each token: `output_mode="int"`, and no `ngrams`', layer
-        )
+        rule = 'give one id for each token: `output_mode="int"`, and no `ngrams`'
+        checks.refuse(name, rule, layer)
     return Words(layer, config)

@@ -66,7 +66,7 @@ def export_generator(
     writer = reader if target_tokenizer is None else codec_of("target_tokenizer", target_tokenizer)
 
     traced = tf.function(lambda ids: tuple(generate(ids)), autograph=False)
-    with exporting(takes_strings=True) as export:
+    with exporting(takes_strings=True) as export, files.as_in_saving():
         search = traced.get_concrete_function(tf.TensorSpec((None, reader.width), tf.int32))
     beams = search.output_shapes[0][1:-1]  # empty if there is no beam axis
     widest = max([USUAL_BEAMS, *filter(None, beams), export.beams])
@@ -104,9 +104,8 @@ def export_generator(
 
     layers = [*tf.nest.flatten(model), reader.layer, writer.layer]
     signature = [tf.TensorSpec((None,), tf.string, name="text")]
-    files.save_served(
-        path, {"serving_default": files.traced(serve, signature)}, layers, export.seed_generators
-    )
+    signatures = {"serving_default": files.traced(serve, signature)}
+    files.save_served(path, signatures, layers, export.seed_generators)
 
 
 def measure(text: Tensor, reader: Codec, max_length: int) -> Tensor:

@@ -19,7 +19,7 @@ def is_whole(model: bytes) -> bool:
     return any(field.field_number == 3 for field in fields)  # the normalizer, which comes last
 
 
-class Vocabulary(tf.saved_model.experimental.TrackableResource):
+class SentencePieceResource(tf.saved_model.experimental.TrackableResource):
     """The model as a TensorFlow resource, named by a hash of its bytes.
 
     tensorflow-text's own resource has no name. A SavedModel's loader would confuse two unnamed
@@ -48,12 +48,11 @@ def load(model: bytes) -> Any:
         raise ValueError(f"{damaged}.")
     try:
         tokenizer = tensorflow_text.SentencepieceTokenizer(model)
-        tokenizer._model_resource = Vocabulary(model)
+        tokenizer._model_resource = SentencePieceResource(model)
         special = tokenizer.id_to_string(tf.range(4)).numpy().tolist()
     except tf.errors.OpError as error:
         raise ValueError(f"{damaged} ({error.message}).") from None
     if special != [b"<pad>", b"<unk>", b"<s>", b"</s>"]:
-        checks.refuse(
-            "model", "begin with <pad>, <unk>, <s> and </s>. Use `Tokenizer.learn`", special
-        )
+        rule = "begin with <pad>, <unk>, <s> and </s>. Use `Tokenizer.learn`"
+        checks.refuse("model", rule, special)
     return tokenizer

@@ -123,14 +123,11 @@ class Tokenizer(keras.layers.Layer):
         """
         shape = self.compute_output_shape(tuple(strings.shape))
         rows = tf.squeeze(strings, 1) if strings.shape.rank == 2 else tf.reshape(strings, [-1])
-        ids = self.tokenize(rows).to_tensor(PAD_ID)
-        # A batch of empty strings gets one column of padding: recurrent layers fail on none.
-        ids = tf.pad(ids, [[0, 0], [0, tf.maximum(0, 1 - tf.shape(ids)[1])]])
+        ids = with_a_column(self.tokenize(rows).to_tensor(PAD_ID))
         ids = tf.ensure_shape(ids if len(shape) == 2 else ids[0], shape)
         # Under another backend, `tf.data` still wants TensorFlow's tensors.
-        return (
-            ids if on_tensorflow() or not tf.executing_eagerly() else keras.ops.array(ids.numpy())
-        )
+        stays = on_tensorflow() or not tf.executing_eagerly()
+        return ids if stays else keras.ops.array(ids.numpy())
 
     def tokenize(self, strings: Any) -> Tensor:
         """Turns strings into ids without padding. It adds no start or end token.
@@ -155,14 +152,12 @@ class Tokenizer(keras.layers.Layer):
         Returns:
             A tensor of strings, with the shape of `ids` without the last axis.
         """
-        ids = ids.to_tensor(PAD_ID) if isinstance(ids, tf.RaggedTensor) else ids
         ids = as_ids(ids)
         shape = tf.shape(ids)
         rows = tf.reshape(ids, (tf.reduce_prod(shape[:-1]), shape[-1]))
         ended = tf.cumsum(tf.cast(rows == END_ID, tf.int32), axis=1) > 0
-        strings = self._sentencepiece.detokenize(
-            tf.ragged.boolean_mask(rows, ~ended & (rows > END_ID))
-        )
+        kept = tf.ragged.boolean_mask(rows, ~ended & (rows > END_ID))
+        strings = self._sentencepiece.detokenize(kept)
         for plain, escaped in reversed(ESCAPES):
             strings = tf.strings.regex_replace(strings, escaped, plain.lstrip("^"))
         return tf.reshape(strings, shape[:-1])
@@ -196,11 +191,14 @@ class Tokenizer(keras.layers.Layer):
         return cls(**{**config, "model": base64.b64decode(config["model"])})
 
 
+def with_a_column(ids: Tensor) -> Tensor:
+    """A batch of empty strings gets one column of padding, as recurrent layers fail on none."""
+    return tf.pad(ids, [[0, 0], [0, tf.maximum(0, 1 - tf.shape(ids)[1])]])
+
+
 def as_ids(ids: Any) -> Tensor:
-    ids = tf.convert_to_tensor(ids)
+    ids = ids.to_tensor(PAD_ID) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
     whole = tf.cast(ids, tf.int32)
-    if ids.dtype == tf.int32:
-        return whole
     is_same = tf.reduce_all(tf.cast(whole, ids.dtype) == ids)
     return require(is_same, "`ids` must hold whole numbers that fit int32.", then=whole)
 

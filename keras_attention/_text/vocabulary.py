@@ -77,9 +77,8 @@ def learn(sentences: Any, vocabulary_size: int) -> bytes:
 def learnable(line: str) -> str:
     for plain, escaped in ESCAPES:
         line = re.sub(plain, escaped, line)
-    return LONG_RUN.sub(
-        lambda run: re.sub("(?s)(.{10000})", r"\1 ", run[0]), UNLEARNABLE.sub(" ", line)
-    )
+    line = UNLEARNABLE.sub(" ", line)
+    return LONG_RUN.sub(lambda run: re.sub("(?s)(.{10000})", r"\1 ", run[0]), line)
 
 
 def without_rare_characters(lines: list[str], room: int) -> list[str]:

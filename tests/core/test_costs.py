@@ -1,16 +1,20 @@
 """What `auto` chooses, and what it would choose on a GPU."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 import keras_attention as ka
+from keras_attention._backend.devices import device_of
 from keras_attention._core import kernels as our_kernels
 from keras_attention._core.attention import Attended
 from keras_attention._core.kernels import costs
 from keras_attention._core.kernels.tiled.tiles import choose_grid
-from tests.helpers import WIDTH, assert_close, built, normal, with_gradients
+from keras_attention._core.problem import Problem
+from keras_attention._core.scores import DotProduct
+from tests.helpers import WIDTH, assert_close, built, normal, positions, with_gradients
 
 needs_gpu_kernels = pytest.mark.skipif(
     not tf.test.is_built_with_cuda(), reason="It has no GPU kernels to look up."
@@ -64,6 +68,57 @@ def test_on_a_gpu_it_stays_plain_until_memory_demands_large_tiles(choice, gpu):
     assert [choice(1, n, taped=False) for n in (8192, 16384)] == ["plain", 2048]
 
 
+def test_a_device_scope_is_obeyed_also_by_a_loop_inside_it(choice, gpu):
+    with tf.device("/CPU:0"):
+        assert choice(128, 256) == 256
+
+    def note():
+        found.append(device_of(None))
+        return 0
+
+    @tf.function(autograph=False)
+    def nested(x):
+        with tf.device("/CPU:0"):
+            tf.while_loop(lambda _: x, lambda _: [note()], [0])
+        return note()
+
+    found = []
+    nested.get_concrete_function(tf.TensorSpec((), tf.bool))
+    assert found == ["cpu", "gpu"]
+
+
+@pytest.mark.parametrize("way", ["Keras's", "TensorFlow's", "ours"])
+def test_an_export_beside_a_gpu_suits_a_cpu(way, gpu, small_budget, tmp_path):
+    def attend(x):
+        x = tf.cast(x, tf.float32)[..., None, None]
+        return tf.reduce_sum(ka.ops.dot_product_attention(x, x, x), axis=(1, 2, 3))
+
+    ids = keras.Input((100,), dtype="int32")
+    model = keras.Model(ids, keras.layers.Lambda(attend, output_shape=())(ids))
+    module, spec = tf.Module(), tf.TensorSpec(ids.shape, tf.int32)
+    module.serve = serve = tf.function(lambda x: model(x), [spec], autograph=False)
+    softmax = b"\x12\x07Softmax"  # a node of that type, which only the plain path has
+    assert softmax in serve.get_concrete_function().graph.as_graph_def().SerializeToString()
+    if way == "Keras's":
+        model.export(tmp_path, verbose=False)
+    elif way == "TensorFlow's":
+        tf.saved_model.save(module, tmp_path)
+    else:
+        words = keras.layers.TextVectorization(vocabulary=["a"], output_sequence_length=100)
+        ka.text.export_generator(tmp_path, model, words, lambda x: (x, x[:, 0], serve(x)))
+    saved = (tmp_path / "saved_model.pb").read_bytes()
+    assert b"\x12\x03Exp" in saved
+    assert softmax not in saved
+
+
+def test_a_backend_without_a_tiled_path_refuses_it(monkeypatch):
+    x = tf.ones((1, 1, 5, 2))
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
+    assert our_kernels.kernel_for(Problem(x, x, x, DotProduct()), "auto").name == "plain"
+    with pytest.raises(ValueError, match="openvino backend has no tiled path"):
+        our_kernels.kernel_for(Problem(x, x, x, DotProduct()), "tiled")
+
+
 def all_operations(graph):
     for op in graph.get_operations():
         yield op
@@ -86,7 +141,9 @@ def stays_on_a_gpu(op):
 @needs_gpu_kernels
 @pytest.mark.parametrize("implementation", ["plain", "tiled"])
 def test_whatever_is_large_has_a_gpu_kernel(implementation, gpu):
-    layer = built("multi_head_options", dropout=0.1, implementation=implementation)
+    biases = positions(4)["position_bias"]
+    options = {"dropout": 0.1, "position_bias": biases, "implementation": implementation}
+    layer = built("multi_head_options", **options)
     x, ids = normal(1, 64, WIDTH), np.arange(64, dtype="int32")[None] // 9
 
     def work(x):
@@ -122,8 +179,9 @@ def test_a_half_precision_cache_stays_on_a_gpu(half, gpu, monkeypatch):
     assert_close(found, steps(), 0)
 
 
-def test_masks_for_a_gpu_are_the_same_masks(gpu, monkeypatch):
-    layer, x = built("multi_head_options"), normal(2, 9, WIDTH)
+def test_masks_and_biases_for_a_gpu_are_the_same(gpu, monkeypatch):
+    layer = built("multi_head_options", position_bias=positions(4)["position_bias"])
+    x = normal(2, 9, WIDTH)
     options = {"use_causal_mask": True, "segment_ids": np.arange(9)[None] // 4}
     found = layer(x, x, **options)
     monkeypatch.undo()

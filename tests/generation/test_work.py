@@ -98,7 +98,8 @@ def test_products_of_few_rows_equal_the_plain_ones(count, dtype, monkeypatch):
     assert_close(products(x, matrix, matrix.T.copy()), [expected, expected[:, 0]], 1e-3)
     graph = products.get_concrete_function(x, matrix, matrix.T.copy()).graph
     kinds = {op.type for op in graph.get_operations()}
-    assert kinds >= ({"Pad"} if dtype == "int8" else {"XlaOptimizationBarrier", "Sum"})
+    assert ("Pad" if dtype == "int8" else "XlaOptimizationBarrier") in kinds
+    assert ("Sum" in kinds) == ((count, dtype) == (1, "float32"))
 
 
 @pytest.mark.parametrize(

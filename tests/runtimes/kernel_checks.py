@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 import keras_attention as ka
-from keras_attention._backend import fused
+from keras_attention._backend import devices, fused
 from keras_attention._core import kernels, scores
 from keras_attention._core.heads import transposed
 from keras_attention._core.kernels import costs, online
@@ -154,6 +154,16 @@ assert by_hand.called
 for a, b in pairs:
     np.testing.assert_allclose(a, b, atol=1e-4)
 
+# An export leaves the batch size open.
+layer = make(implementation="tiled")
+attend = jax.jit(lambda *x: layer(*x, **causal))
+layer.build(inputs[0].shape, inputs[1].shape)
+expected = attend(*inputs)
+used.clear()
+exported = jax.export.export(attend)(*jax.export.symbolic_args_specs(tuple(inputs), "batch, ..."))
+np.testing.assert_allclose(exported.call(*inputs), expected, atol=1e-5)
+assert set(used) == {"blocked"}
+
 keras.config.set_dtype_policy("mixed_bfloat16")
 scores.DotProduct.TILE = (1, 1, 1)  # an accelerator's tiles are wider
 coarse, real_kernel = {"tolerance": 8e-2}, jax.nn.dot_product_attention
@@ -165,8 +175,14 @@ with mock.patch.object(jax, "default_backend", return_value="gpu"):
         return real_kernel(*args, **kwargs)
 
     jax.nn.dot_product_attention = as_if_cudnn
+    gpu = mock.Mock(compute_capability="7.5")  # a T4
+    mock.patch.object(jax, "local_devices", return_value=[gpu]).start()
+    check(make, inputs, causal, "blocked", **coarse)
+    gpu.compute_capability = "12.0"
     for arguments in (causal, {"query_mask": padded["query_mask"]}):
         check(make, inputs, arguments, "fused", **coarse)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert devices.device_of(None) == "cpu"
     check(make, inputs, padded, "blocked", **coarse)
     with mock.patch.object(jax, "default_backend", return_value="tpu"):
         check(make, inputs, {}, "blocked", **coarse)

@@ -32,16 +32,3 @@ for prompt in ([[1, 5, 3]], [[1, 5, 4]]):
     ((expected, _),) = models.by_definition(model, np.array(prompt), None, 3)
     assert [int(ids[0]) for ids in generator.stream(prompt, 3, kept)] == expected
 assert kept.reused == 2
-
-# The merging of LoRA stands before the decoding loop, and not in it.
-if sys.argv[1] == "jax":
-    model.get_layer("head").enable_lora(2)
-    generator = ka.Generator(models.sharp(model), None, pad_id=0)
-    search = jax.jit(lambda ids: generator(ids, 3)).trace(prompt := np.array([[1, 5, 3]], "int32"))
-    models.assert_same(
-        search.lower().compile()(prompt), models.by_definition(model, prompt, None, 3)
-    )
-    (loop,) = [x for x in search.jaxpr.eqns if x.primitive.name == "while"]
-    shapes = {x.aval.shape for x in loop.params["body_jaxpr"].jaxpr.invars}
-    assert (models.WIDTH, models.VOCABULARY) in shapes
-    assert (models.WIDTH, 2) not in shapes

@@ -134,7 +134,7 @@ class TestBothSearches:
             ((START, END, 3), "preallocate"),
             ((START, VOCABULARY, 3), "`end_id` must be below"),
             ((START[:, None], END, 3), "`start_ids` must"),
-            (([2**32 + 1], END, 3), "`start_ids` must hold whole numbers that fit int32"),
+            (([2**32 + 1], END, 3), "`start_ids` must fit int32"),
             ((START, END, 0), "`max_new_tokens` must"),
         ]:
             with pytest.raises(ValueError, match=message):

@@ -40,5 +40,10 @@ KERNELS = [
 def kernel_for(problem: Problem, implementation: str) -> Kernel:
     if implementation == "plain" or 0 in (*problem.query.shape, *problem.key.shape):
         return PLAIN
-    here = (x for x in KERNELS if x.backends is None or keras.backend.backend() in x.backends)
+    backend = keras.backend.backend()
+    here = [x for x in KERNELS if x.backends is None or backend in x.backends]
+    if implementation == "tiled" and all(x.backends is None for x in here):
+        raise ValueError(
+            f'Keras\'s {backend} backend has no tiled path. Use `implementation="auto"`.'
+        )
     return next(kernel for kernel in here if kernel.supports(problem, implementation))

@@ -10,17 +10,16 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_attention._backend.modes import on_jax
-from keras_attention._backend.tensors import Tensor, dtype_of
+from keras_attention._backend.scan import scan
+from keras_attention._backend.tensors import Nest, Tensor, dtype_of
 from keras_attention._core.attention import Attended, attention
 from keras_attention._core.kernels import online
 from keras_attention._core.kernels.costs import can_be_cut, in_parts, is_known, tile_of
 from keras_attention._core.kernels.results import joined, separated
-from keras_attention._core.problem import BATCH, KEYS, QUERIES, TRIANGLE, Diagonals, Layout, Problem
+from keras_attention._core.problem import BATCH, HEADS, KEYS, QUERIES, TRIANGLE, Diagonals, Problem
 from keras_attention._core.recomputation import recomputed
 
 Mix = Callable[[Problem, Tensor], Tensor]  # of a part, and of the index at which that part begins
-HEADS = -1  # one more axis to cut along, which no layout names
 BANDS = 8  # of a causal triangle, each of which leaves out the keys after its last query
 TILES_IN_A_BLOCK = 8
 
@@ -42,7 +41,7 @@ def in_blocks(problem: Problem) -> Tensor:
     def block(problem: Problem, first: Tensor) -> Tensor:
         size = keys if behind is None else problem.query.shape[2] + behind + ahead
         if size < keys:
-            problem = part(problem, KEYS, clipped(first - behind, keys - size), size)
+            problem = problem.sliced(KEYS, clipped(first - behind, keys - size), size)
         if online.supports(problem):
             return online.mix(problem)
         return recomputed(lambda x: [joined(attention(x))], problem)[0]
@@ -52,7 +51,7 @@ def in_blocks(problem: Problem) -> Tensor:
             return along(QUERIES, rows, block, problem)
         edges = [*range(0, queries, rows * math.ceil(queries / rows / BANDS)), queries]
         bands = (
-            part(part(problem, QUERIES, start, stop - start), KEYS, 0, min(stop, keys))
+            problem.sliced(QUERIES, start, stop - start).sliced(KEYS, 0, min(stop, keys))
             for start, stop in itertools.pairwise(edges)
         )
         return ops.concatenate([along(QUERIES, rows, block, band) for band in bands], axis=2)
@@ -81,53 +80,29 @@ def clipped(index: Tensor, most: int) -> Tensor:
     return min(max(index, 0), most) if isinstance(index, int) else ops.clip(index, 0, most)
 
 
-def place(x: Tensor, layout: Layout, axis: int) -> int | None:
-    """Which of x's axes runs along `axis`. One of size 1 broadcasts."""
-    own = layout.index(axis) if axis in layout else 1 if layout and axis == HEADS else None
-    return own if own is not None and x.shape[own] > 1 else None
-
-
-def part(problem: Problem, axis: int, start: Tensor, size: int) -> Problem:
-    def cut(x: Tensor, layout: Layout) -> Tensor:
-        own = place(x, layout, axis)
-        if own is None:
-            return x
-        if isinstance(start, int):
-            return x[(*[slice(None)] * own, slice(start, start + size))]
-        corner = [start if i == own else 0 for i in range(len(x.shape))]
-        return ops.slice(x, corner, [size if i == own else n for i, n in enumerate(x.shape)])
-
-    return problem.map(cut)
-
-
 def along(axis: int, size: int, mix: Mix, problem: Problem) -> Tensor:
     """`mix` of each `size` examples, heads or queries, joined."""
     mix_axis = {BATCH: 0, HEADS: 1, QUERIES: 2}[axis]
     length = problem.query.shape[mix_axis]
-    if length <= size:
+    if not isinstance(length, int) or length <= size:  # JAX's exports leave the batch open
         return mix(problem, 0)
     count, spare = divmod(length, size)
     if spare:
-        first, last = (
-            part(problem, axis, 0, length - spare),
-            part(problem, axis, length - spare, spare),
-        )
-        return ops.concatenate([along(axis, size, mix, first), mix(last, length - spare)], mix_axis)
+        even = length - spare
+        first = along(axis, size, mix, problem.sliced(axis, 0, even))
+        return ops.concatenate([first, mix(problem.sliced(axis, even, spare), even)], mix_axis)
 
-    def stacked(x: Tensor, own: int) -> Tensor:
-        return ops.moveaxis(
-            ops.reshape(x, (*x.shape[:own], count, -1, *x.shape[own + 1 :])), own, 0
-        )
+    def stacked(x: Tensor, own: int | None) -> Tensor | None:
+        if own is None:
+            return None
+        x = ops.reshape(x, (*x.shape[:own], count, -1, *x.shape[own + 1 :]))
+        return ops.moveaxis(x, own, 0)
 
-    def one(blocks: list[Tensor]) -> Tensor:
-        start, rest = blocks[0], iter(blocks[1:])
-        own = problem.map(lambda x, layout: x if place(x, layout, axis) is None else next(rest))
-        return mix(own, start)
+    def one(i: Tensor, _: Nest, blocks: list[Tensor | None]) -> tuple[Nest, list[Tensor]]:
+        pairs = zip(blocks, problem.tensors(), strict=True)
+        block = problem.with_tensors(whole if x is None else x for x, (whole, _) in pairs)
+        return (), [mix(block, i * size)]
 
-    places = [(x, place(x, layout, axis)) for x, layout in problem.tensors()]
-    stacks = [stacked(x, own) for x, own in places if own is not None]
-    if not on_jax():
-        blocks = zip(range(0, length, size), *map(ops.unstack, stacks), strict=True)
-        return ops.concatenate([one([*x]) for x in blocks], mix_axis)
-    mixes = ops.moveaxis(ops.map(one, [ops.arange(0, length, size), *stacks]), 0, mix_axis)
-    return ops.reshape(mixes, (*problem.query.shape[:3], -1))
+    stacks = [stacked(x, own) for x, own in problem.along(axis)]
+    _, (mixes,) = scan(one, (), stacks, (), None, axis=0)
+    return ops.reshape(ops.moveaxis(mixes, 0, mix_axis), (*problem.query.shape[:3], -1))

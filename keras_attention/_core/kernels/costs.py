@@ -24,8 +24,8 @@ def can_be_cut(problem: Problem) -> bool:
 
 
 def is_known(problem: Problem) -> bool:
-    """Whether no size is a symbol, as those are while Keras infers shapes."""
-    return all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape)
+    """Whether no size but the batch's is a symbol, as in an export or when Keras infers shapes."""
+    return all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape[1:])
 
 
 def is_masked_inference_in_xla(problem: Problem) -> bool:
@@ -41,24 +41,21 @@ def is_masked_inference_in_xla(problem: Problem) -> bool:
 
 def in_parts(problem: Problem, implementation: str) -> Tensor:
     """A Python boolean, or a tensor if it depends on lengths that are not known yet."""
-    return implementation == "tiled" or is_too_large(
-        problem, may_be_differentiated(problem.sources)
-    )
+    if implementation == "tiled":
+        return True
+    return is_too_large(problem, may_be_differentiated(problem.sources))
 
 
 def is_too_large(problem: Problem, with_gradients: bool) -> Tensor:
-    (batch, heads, queries, width), keys = (
-        dynamic_shape(problem.query),
-        dynamic_shape(problem.key)[2],
-    )
+    batch, heads, queries, width = dynamic_shape(problem.query)
+    keys = dynamic_shape(problem.key)[2]
     most = PLAIN_BYTES["accelerator" if on_accelerator(problem.query) else "cpu"]
     most *= 1 if with_gradients else MORE_WITHOUT_GRADIENTS
     size = 8 if dtype_of(problem.query) == "float64" else 4
     most_pairs = most / (size * problem.score.numbers_per_pair(width))
     if all(isinstance(n, int) for n in (heads, queries, keys)):
-        return (
-            batch if isinstance(batch, int) else USUAL_BATCH
-        ) * heads * queries * keys > most_pairs
+        batch = batch if isinstance(batch, int) else USUAL_BATCH
+        return batch * heads * queries * keys > most_pairs
     # In int32 the product could overflow.
     return math.prod(ops.cast(n, "float32") for n in (batch, heads, queries, keys)) > most_pairs
 

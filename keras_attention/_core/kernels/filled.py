@@ -11,7 +11,7 @@ from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor, dtype_of, wide_dtype, widen
 from keras_attention._core.attention import Attended, attention
 from keras_attention._core.kernels.costs import is_masked_inference_in_xla
-from keras_attention._core.problem import KEYS, Layout, Problem, modify
+from keras_attention._core.problem import KEYS, Problem, modify
 
 BLOCK, LEAST_BLOCKS, MOST_QUERIES = 128, 4, 32
 MOST_FILLED = 5 / 8  # a block must be copied to be read, so a fuller cache is read whole
@@ -41,7 +41,7 @@ def up_to(end: Tensor, problem: Problem) -> Tensor:
     problem = dataclasses.replace(problem, needs_log_sum_exp=True)
 
     def add_block(start: Tensor, mix: Tensor, peak: Tensor, total: Tensor) -> tuple[Tensor, ...]:
-        block = attention(problem.map(lambda x, layout: cut(x, layout, start)))
+        block = attention(problem.sliced(KEYS, start, BLOCK))
         new_peak = ops.maximum(peak, block.log_sum_exp)
         old, new = ops.exp(peak - new_peak), ops.exp(block.log_sum_exp - new_peak)
         return start + BLOCK, old * mix + new * widen(block.mix), new_peak, old * total + new
@@ -56,11 +56,3 @@ def up_to(end: Tensor, problem: Problem) -> Tensor:
         maximum_iterations=problem.key.shape[2] // BLOCK,  # without it, XLA has no gradient
     )
     return mix / ops.maximum(total, 1)  # the total is at least 1, or 0 for an empty row
-
-
-def cut(x: Tensor, layout: Layout, start: Tensor) -> Tensor:
-    if KEYS not in layout or x.shape[layout.index(KEYS)] == 1:
-        return x
-    axis = layout.index(KEYS)
-    corner = [start if i == axis else 0 for i in range(len(layout))]
-    return tf.slice(x, corner, [BLOCK if i == axis else n for i, n in enumerate(x.shape)])

@@ -16,7 +16,7 @@ from keras_attention._backend.modes import computed_once, on_jax
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of
 from keras_attention._core.heads import grouped_matmul, regroup, transposed
 from keras_attention._core.modifiers import Mask
-from keras_attention._core.problem import KEYS, Layout, Problem, modify
+from keras_attention._core.problem import KEYS, Problem, TileAxes, modify
 
 
 def supports(problem: Problem) -> bool:
@@ -54,10 +54,10 @@ def in_tiles(problem: Problem) -> Problem:
         edge = Mask(ops.ones((1, 1, 1, keys), "bool"))
         problem = dataclasses.replace(problem, modifiers=(*problem.modifiers, edge))
 
-    def stacked(x: Tensor, layout: Layout) -> Tensor:
-        if KEYS not in layout or x.shape[layout.index(KEYS)] != keys:
+    def stacked(x: Tensor, axes: TileAxes) -> Tensor:
+        if KEYS not in axes or x.shape[axes.index(KEYS)] != keys:
             return x
-        axis = layout.index(KEYS)
+        axis = axes.index(KEYS)
         x = ops.pad(x, [(0, spare * (i == axis)) for i in range(4)])
         x = ops.reshape(x, (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
         return ops.moveaxis(x, axis, 0)

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_attention._backend.tensors import Tensor, dynamic_shape
+from keras_attention._backend.nests import map_tensors
+from keras_attention._backend.scan import scan
+from keras_attention._backend.tensors import Tensor, dtype_of, dynamic_shape
 from keras_attention._core.heads import transposed
 from keras_attention._core.linear import triangles
-from keras_attention._core.linear.loop import in_order, map_given
 from keras_attention._core.linear.recurrence import Terms, naive
 
 # Work within a chunk grows with its length, and work on the state with the keys' width. So a chunk
@@ -61,8 +62,9 @@ def chunked(terms: Terms, state: Tensor, delta_rule: bool) -> tuple[Tensor, Tens
     def by_chunk(x: Tensor) -> Tensor:
         return ops.reshape(x, (count, batch, *dynamic_shape(x)[1:]))
 
-    chunks = prepare(map_given(cut, terms), delta_rule)
-    output, state = in_order(one_chunk, state, map_given(by_chunk, chunks))
+    chunks = within_chunks(map_tensors(cut, terms), delta_rule)
+    spec = (batch, heads, size, width), dtype_of(state)
+    state, (output,) = scan(one_chunk, state, map_tensors(by_chunk, chunks), [spec], None, axis=0)
     output = ops.transpose(output, (1, 0, 3, 2, 4))
     output = ops.reshape(output, (batch, count * size, heads, width))
     if not is_exact:
@@ -74,7 +76,7 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def prepare(terms: Terms, delta_rule: bool) -> Chunk:
+def within_chunks(terms: Terms, delta_rule: bool) -> Chunk:
     query, key, value, log_decay, beta = terms
     readers = [query, key] if delta_rule else [query]
     reads, *overlaps = triangles.decayed_products(readers, key, log_decay)
@@ -89,10 +91,10 @@ def prepare(terms: Terms, delta_rule: bool) -> Chunk:
     return Chunk(readers[0], readers[1], value, to_writes, reads, transposed(key), decay)
 
 
-def one_chunk(state: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
+def one_chunk(_: Tensor, state: Tensor, chunk: Chunk) -> tuple[Tensor, list[Tensor]]:
     writes = chunk.value
     if chunk.to_writes is not None:
         writes = chunk.to_writes @ (writes - chunk.key @ state)
     output = chunk.query @ state + chunk.reads @ writes
     kept = state if chunk.decay is None else chunk.decay * state
-    return output, kept + chunk.last_key @ writes
+    return kept + chunk.last_key @ writes, [output]

@@ -7,14 +7,14 @@
 The delta rule replaces what S held under the key k, where the plain rule only adds to it.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 from keras import ops
 
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.nests import map_tensors
+from keras_attention._backend.scan import scan
+from keras_attention._backend.tensors import Tensor, dtype_of, dynamic_shape
 from keras_attention._core.heads import transposed
-from keras_attention._core.linear.loop import in_order, map_given
 
 
 class Terms(NamedTuple):
@@ -27,19 +27,20 @@ class Terms(NamedTuple):
     beta: Tensor  # of width 1
 
 
-def one_position(state: Tensor, terms: Terms, delta_rule: bool) -> tuple[Tensor, Tensor]:
-    """`state` is (batch, heads, key width, value width), and each term (batch, heads, 1, width)."""
-    query, key, value, log_decay, beta = terms
-    if log_decay is not None:
-        state = transposed(ops.exp(log_decay)) * state
-    if delta_rule:
-        value = value - key @ state
-    state = state + transposed(key) * (beta * value)
-    return query @ state, state
-
-
 def naive(terms: Terms, state: Tensor, delta_rule: bool) -> tuple[Tensor, Tensor]:
     """The output, shaped as the values are, and the last state."""
-    by_position = map_given(lambda x: ops.expand_dims(ops.swapaxes(x, 0, 1), 3), terms)
-    output, state = in_order(partial(one_position, delta_rule=delta_rule), state, by_position)
-    return ops.swapaxes(ops.squeeze(output, 3), 0, 1), state
+
+    def one_position(_: Tensor, state: Tensor, own: Terms) -> tuple[Tensor, list[Tensor]]:
+        query, key, value, log_decay, beta = own  # each is (batch, heads, 1, width)
+        if log_decay is not None:
+            state = transposed(ops.exp(log_decay)) * state
+        if delta_rule:
+            value = value - key @ state
+        state = state + transposed(key) * (beta * value)
+        return state, [query @ state]
+
+    batch, _, heads, width = dynamic_shape(terms.value)
+    rows = map_tensors(lambda x: ops.expand_dims(x, 3), terms)
+    spec = (batch, heads, 1, width), dtype_of(state)
+    state, (output,) = scan(one_position, state, rows, [spec], None)
+    return ops.squeeze(output, 3), state

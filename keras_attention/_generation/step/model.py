@@ -16,9 +16,9 @@ from keras_attention._backend.devices import device_rounding
 from keras_attention._backend.keras_private import all_layers, set_keras_mask
 from keras_attention._backend.tensors import Nest, Tensor, is_floating
 from keras_attention._generation.step import sites
+from keras_attention._generation.step.ids import Condition, as_integers
 from keras_attention._generation.step.inputs import Inputs, built_shapes
 from keras_attention._hooks.patching import intercepting
-from keras_attention._search.ids import Condition, as_integers
 
 # How far two ways to compute one thing may differ, relative to its size.
 FLOAT32_ROUNDING = 2e-4

@@ -9,6 +9,7 @@ from keras_attention._arguments.inputs import read_mask
 from keras_attention._arguments.request import split_arguments
 from keras_attention._arguments.segments import is_pair, sides
 from keras_attention._backend.keras_private import view, window_of
+from keras_attention._backend.nests import map_tensors
 from keras_attention._backend.portable import per_key, pick
 from keras_attention._backend.tensors import (
     Nest,
@@ -38,7 +39,6 @@ from keras_attention._generation.step.roles import put
 from keras_attention._generation.step.sites import Site
 from keras_attention._generation.strategies.general import SiteCache, Strategy, prolong
 from keras_attention._hooks.tap import Call
-from keras_attention._search.common import map_tensors
 from keras_attention._search.exporting import EXPORT
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from keras import layers, ops, tree
 
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.nests import map_tensors
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.attention_base import AttentionBase
@@ -12,7 +13,7 @@ from keras_attention._core.masks import keep_rows
 from keras_attention._generation.step.sites import Site
 from keras_attention._generation.strategies.general import SiteCache, WithState, input_of
 from keras_attention._hooks.tap import Call
-from keras_attention._search.common import loop, map_tensors
+from keras_attention._search.common import while_loop
 
 # Prompts differ in length, and `step` takes as many positions for every row. So each row takes
 # chunks of the first size for as long as its prompt has one left, and then of the next size.
@@ -53,7 +54,7 @@ class DeclaredStep(WithState):
                 return done + steps * ops.cast(takes, "int32"), by_row(takes, new, cache)
 
             if x.shape[1] is None or steps < x.shape[1]:
-                progress = loop(lambda now: ops.any(takes_more(now)), take_chunk, progress)
+                progress = while_loop(lambda now: ops.any(takes_more(now)), take_chunk, progress)
         return call.run(), SiteCache(progress[1])
 
     def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:

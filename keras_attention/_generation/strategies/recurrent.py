@@ -6,7 +6,7 @@ from typing import Any
 from keras import ops, tree
 
 from keras_attention._backend.keras_private import set_keras_mask, view
-from keras_attention._backend.scan import in_python, scan
+from keras_attention._backend.scan import scan
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of
 from keras_attention._core.masks import all_of, keep_rows
 from keras_attention._generation.step.sites import Site
@@ -21,13 +21,6 @@ def up_to(read: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
     """A mask that stops each row's states where its first step will begin."""
     early = ops.arange(ops.shape(x)[1], dtype="int32") < ops.expand_dims(read, 1)
     return all_of(early, None if mask is None else ops.cast(mask, "bool"))
-
-
-def in_order(step: Any, state: Nest, sequences: list[Tensor], layer: Any, specs: list[Any]) -> Any:
-    """`scan`, but a single position needs no loop."""
-    if sequences[0].shape[1] == 1:
-        return in_python(step, state, sequences)
-    return scan(step, state, sequences, specs, layer)
 
 
 class Recurrence(WithState):
@@ -58,7 +51,7 @@ class Recurrence(WithState):
 
         sequences = [x] if mask is None else [x, ops.cast(mask, "float32")]
         spec = (ops.shape(x)[0], *site.example[0].shape[1:]), dtype_of(site.example[0])
-        states, (outputs,) = in_order(one, cache.state, sequences, layer, [spec])
+        states, (outputs,) = scan(one, cache.state, sequences, [spec], layer)
         return (outputs[:, -1], outputs, states), states
 
 
@@ -130,8 +123,6 @@ class Decoder(WithState):
         specs = [((batch, example[0].shape[-1]), dtype_of(example[0]))]
         if asked:
             specs.append(((batch, *example[-1].shape[1:-2], keys), dtype_of(example[-1])))
-        states, (output, *weights) = in_order(
-            one, cache.state, [*named.values()], call.layer, specs
-        )
+        states, (output, *weights) = scan(one, cache.state, [*named.values()], specs, call.layer)
         weights = [ops.moveaxis(x, 1, -2) for x in weights]
         return self.as_asked(call, output, states, weights), states

@@ -13,11 +13,11 @@ from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor, is_floating, widen
 from keras_attention._core.heads import grouped_matmul, regroup, transposed
 from keras_attention._core.kernels.tiled.grid import Index, zero_totals
-from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
+from keras_attention._core.kernels.tiled.tiles import TiledProblem, masked_logits
 from keras_attention._core.problem import BY_KEY, BY_QUERY, ByHand, Problem, modify
 
 
-class Row(NamedTuple):
+class RowTerms(NamedTuple):
     """What all the tiles of one row share."""
 
     query: Tensor
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     by_hand: ByHand | None
 
     @classmethod
-    def of(cls, problem: Problem, query: Tensor, upstream: Tensor, mean: Tensor) -> "Row":
+    def of(cls, problem: Problem, query: Tensor, upstream: Tensor, mean: Tensor) -> "RowTerms":
         heads, upstream = problem.key.shape[1], tf.cast(upstream, query.dtype)
         flipped = transposed(regroup(upstream, heads))
         return cls(query, upstream, mean, flipped, problem.score.by_hand(query, heads))
@@ -36,12 +36,10 @@ class Row(NamedTuple):
 def whole_backward(problem: Problem, mix: Tensor, weights: Tensor, upstream: Tensor) -> Any:
     """The whole matrix as one tile, whose weights are known."""
     mean = tf.reduce_sum(upstream * mix, axis=-1, keepdims=True)
-    row = Row.of(problem, problem.query, upstream, mean)
-    of_query, *others = tile_gradients(problem, row, lambda *_: weights)
-    found = zip(
-        [of_query, *map(transposed, others[:2]), *others[2:]], problem.sources(), strict=True
-    )
-    return [tf.cast(gradient, x.dtype) for gradient, x in found]
+    row = RowTerms.of(problem, problem.query, upstream, mean)
+    of_query, of_key, of_value, *others = tile_gradients(problem, row, lambda *_: weights)
+    found = of_query, transposed(of_key), transposed(of_value), *others
+    return [tf.cast(new, x.dtype) for new, x in zip(found, problem.sources(), strict=True)]
 
 
 def backward(
@@ -59,34 +57,34 @@ def backward(
 
     def add_row(first: Index, totals: list[Tensor]) -> list[Tensor]:
         query, upstream, peak, mean = (x.at(first) for x in by_row)
-        row = Row.of(problem, query, upstream, mean)
+        row = RowTerms.of(problem, query, upstream, mean)
 
         def add_tile(index: Index, totals: list[Tensor]) -> list[Tensor]:
-            of_query, *others = tile_gradients(
-                tiled.at(index), row, lambda x, allowed: tf.exp(hide(x, allowed, index) - peak)
-            )
+            def weigh(logits: Tensor, allowed: Tensor | None) -> Tensor:
+                return tf.exp(masked_logits(logits, allowed, index) - peak)
+
+            of_query, *others = tile_gradients(tiled.at(index), row, weigh)
             parts = zip(stacks[1:], totals[1:], others, strict=True)
             return [totals[0] + of_query, *(x.add_to(total, index, new) for x, total, new in parts)]
 
-        of_query, *others = tiled.along_row(
-            first, add_tile, [widen(tf.zeros_like(query)), *totals[1:]]
-        )
+        start = [widen(tf.zeros_like(query)), *totals[1:]]
+        of_query, *others = tiled.along_row(first, add_tile, start)
         return [tiled.query.add_to(totals[0], first, of_query), *others]
 
-    layouts = [layout for x, layout in problem.tensors() if is_floating(x)]
+    all_axes = [axes for x, axes in problem.tensors() if is_floating(x)]
 
     def oriented(stack: Tensor, i: int) -> Tensor:
-        return tf.linalg.matrix_transpose(stack) if layouts[i] == BY_KEY else stack
+        return tf.linalg.matrix_transpose(stack) if all_axes[i] == BY_KEY else stack
 
     start = [zero_totals(oriented(tiles.stack, i)) for i, tiles in enumerate(stacks)]
     totals = tiled.for_each_row(add_row, start)
     return [
-        tiled.grid.join(oriented(tf.cast(totals[i].stack(), x.dtype), i), ops.shape(x), layouts[i])
+        tiled.grid.join(oriented(tf.cast(totals[i].stack(), x.dtype), i), ops.shape(x), all_axes[i])
         for i, x in enumerate(problem.sources())
     ]
 
 
-def tile_gradients(tile: Problem, row: Row, weigh: Callable[..., Tensor]) -> list[Tensor]:
+def tile_gradients(tile: Problem, row: RowTerms, weigh: Callable[..., Tensor]) -> list[Tensor]:
     """One tile's part of the gradient of each source. `weigh` takes what `modify` gives."""
     scored = [row.query, tile.key, *tile.score.sources()]
     others = tile.sources()[len(scored) + 1 :]  # after those and the value

@@ -11,7 +11,7 @@ from keras_attention._core.attention import Attended
 from keras_attention._core.heads import grouped_matmul
 from keras_attention._core.kernels.results import joined
 from keras_attention._core.kernels.tiled.grid import Index
-from keras_attention._core.kernels.tiled.tiles import TiledProblem, hide
+from keras_attention._core.kernels.tiled.tiles import TiledProblem, masked_logits
 from keras_attention._core.problem import BY_QUERY, Problem, modify
 
 
@@ -32,7 +32,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         def add_tile(index: Index, running: Nest) -> Nest:
             mix, peak, total = running
             tile = tiled.at(index)
-            logits = hide(*modify(tile.score.of_tile(query, tile.key), tile.modifiers), index)
+            scores = tile.score.of_tile(query, tile.key)
+            logits = masked_logits(*modify(scores, tile.modifiers), index)
             new_peak = tf.maximum(peak, tf.reduce_max(logits, axis=-1, keepdims=True))
             shares, shrink = tf.exp(logits - new_peak), tf.exp(peak - new_peak)
             total = total * shrink + tf.reduce_sum(shares, axis=-1, keepdims=True)

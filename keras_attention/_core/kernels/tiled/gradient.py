@@ -13,7 +13,7 @@ from keras_attention._core.kernels.costs import can_be_cut, in_parts, is_too_lar
 from keras_attention._core.kernels.results import joined, separated
 from keras_attention._core.kernels.tiled.backward import backward, whole_backward
 from keras_attention._core.kernels.tiled.forward import forward
-from keras_attention._core.problem import BY_QUERY, Layout, Problem
+from keras_attention._core.problem import BY_QUERY, Problem, TileAxes
 
 NO_SECOND_DERIVATIVE = (
     "Tiled attention has no second derivative in a SavedModel. Export the layer with "
@@ -41,8 +41,8 @@ def run(problem: Problem, implementation: str) -> Attended:
 
     def either(tiled: Any, whole: Any, problem: Problem, *results: Tensor) -> Any:
         if choice is True:
-            return shared(tiled, problem, *results)
-        paths = [lambda: whole(problem, *results), lambda: shared(tiled, problem, *results)]
+            return run_pass(tiled, problem, *results)
+        paths = [lambda: whole(problem, *results), lambda: run_pass(tiled, problem, *results)]
         # Decided again here, as a saved gradient cannot reach a tensor of the forward pass.
         in_tiles = decide(problem)
         if keeps_weights:  # their shapes differ, which XLA takes only from a switch
@@ -98,7 +98,7 @@ def detached(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tf.stop_gradient(x) for x in tensors]
 
 
-def shared(function: Any, problem: Problem, *by_query: Tensor) -> Any:
+def run_pass(function: Any, problem: Problem, *by_query: Tensor) -> Any:
     """Runs a pass as a graph that is traced once for all layers, batch sizes and lengths.
 
     Eager loops are slow, and so is tracing. Only a graph that knows its lengths gets its own.
@@ -107,18 +107,17 @@ def shared(function: Any, problem: Problem, *by_query: Tensor) -> Any:
     if has_own or any(part.calls_a_layer for part in (problem.score, *problem.modifiers)):
         return function(problem, *by_query)
 
-    def spec(x: Tensor, layout: Layout) -> Any:
-        shape = [n if axis is None else None for n, axis in zip(x.shape, layout, strict=False)]
-        return tf.TensorSpec(shape if layout else x.shape, x.dtype)
+    def spec(x: Tensor, axes: TileAxes) -> Any:
+        shape = [n if axis is None else None for n, axis in zip(x.shape, axes, strict=False)]
+        return tf.TensorSpec(shape if axes else x.shape, x.dtype)
 
-    graph = traced(
-        function, problem.map(spec), tile_of(problem), *(spec(x, BY_QUERY) for x in by_query)
-    )
+    specs = [spec(x, BY_QUERY) for x in by_query]
+    graph = graph_of(function, problem.map(spec), tile_of(problem), *specs)
     return graph([x for x, _ in problem.tensors()], *by_query)
 
 
 @functools.lru_cache(maxsize=128)
-def traced(function: Any, outline: Problem, tile: Any, *by_query: Any) -> Any:
+def graph_of(function: Any, outline: Problem, tile: Any, *by_query: Any) -> Any:
     """`tile` is here to tell one graph from another."""
 
     def run(tensors: list[Tensor], *rest: Tensor) -> Any:

@@ -10,7 +10,7 @@ from keras_attention._backend.modes import tf
 from keras_attention._backend.portable import known, with_shape
 from keras_attention._backend.tensors import Tensor, smaller, wide_dtype
 from keras_attention._core.masks import all_of
-from keras_attention._core.problem import BY_PAIR, KEYS, Layout
+from keras_attention._core.problem import BY_PAIR, KEYS, TileAxes
 
 Index = tuple[Tensor, Tensor, Tensor]
 
@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
     """A tensor as a stack of its tiles, so that reading one is a slice of the first axis."""
 
     stack: Tensor
-    counts: dict[int, Tensor]  # how many tiles there are along each grid axis that was cut
+    counts: dict[Any, Tensor]  # how many tiles there are along each grid axis that was cut
 
     def position(self, index: Index) -> Tensor:
         position = 0
@@ -92,30 +92,27 @@ class Grid(NamedTuple):
         stack, counts = self.cut(x, BY_PAIR, fill)
         return tf.reshape(reduce(stack, (1, 2, 3, 4)), [counts.get(axis, 1) for axis in range(3)])
 
-    def cut(self, x: Tensor, layout: Layout, fill: int = 0) -> Tiles:
+    def cut(self, x: Tensor, axes: TileAxes, fill: int = 0) -> Tiles:
         """Pads x to whole tiles. An axis of size 1 broadcasts, and is not cut."""
-        if not layout:
+        if not axes:
             return Tiles(x[None], {})
         shape = ops.shape(x)
         # Padding would hide a size that is wrong at run time. This reshape fails on one.
-        x = tf.reshape(x, [self._expected(*pair) for pair in zip(shape, layout, strict=True)])
-        counts, tile = self._plan(shape, layout)
+        x = tf.reshape(x, [self._expected(*pair) for pair in zip(shape, axes, strict=True)])
+        counts, tile = self._plan(shape, axes)
         padding = [(0, counts[a] * tile[a] - n if a in counts else 0) for a, n in enumerate(shape)]
         if not all(isinstance(after, int) and after == 0 for _, after in padding):
             x = tf.pad(x, padding, constant_values=fill or 0)
         split, order = self._split(counts, tile)
         x = tf.transpose(tf.reshape(x, split), order)
         stack = tf.reshape(x, (math.prod(counts.values()), *tile))
-        return Tiles(
-            stack,
-            {axis: counts[a] for a, axis in enumerate(layout) if a in counts and axis is not None},
-        )
+        return Tiles(stack, {axis: counts[a] for a, axis in enumerate(axes) if a in counts})
 
-    def join(self, stack: Tensor, shape: tuple[Tensor, ...], layout: Layout) -> Tensor:
+    def join(self, stack: Tensor, shape: tuple[Tensor, ...], axes: TileAxes) -> Tensor:
         """The inverse of `cut`, for a tensor of `shape`."""
-        if not layout:
+        if not axes:
             return stack[0]
-        counts, tile = self._plan(shape, layout)
+        counts, tile = self._plan(shape, axes)
         split, order = self._split(counts, tile)
         x = tf.reshape(stack, [split[axis] for axis in order])
         x = tf.transpose(x, sorted(range(len(order)), key=order.__getitem__))
@@ -130,11 +127,11 @@ class Grid(NamedTuple):
         return length if isinstance(size, int) else tf.where(tf.equal(size, 1), 1, length)
 
     def _plan(
-        self, shape: tuple[Tensor, ...], layout: Layout
+        self, shape: tuple[Tensor, ...], axes: TileAxes
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The number of tiles along each of the tensor's axes that is cut, and a tile's shape."""
         counts, tile = {}, list(shape)
-        for a, (n, axis) in enumerate(zip(shape, layout, strict=True)):
+        for a, (n, axis) in enumerate(zip(shape, axes, strict=True)):
             if axis is not None and not (isinstance(n, int) and n == 1):
                 tile[a] = at_least_one(smaller(n, self.sizes[axis]))
                 counts[a] = at_least_one(divide_up(n, tile[a]))

@@ -14,7 +14,7 @@ from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Mask
 from keras_attention._core.problem import KEYS, QUERIES, Problem, modify
 
-Body = Callable[[Index, Nest], Nest]
+TileStep = Callable[[Index, Nest], Nest]
 
 
 def choose_grid(problem: Problem) -> Grid:
@@ -36,22 +36,22 @@ class TiledProblem:
         edges = [grid.edge(axis) for axis in ((KEYS, QUERIES) if self.look_first else (KEYS,))]
         masks = (Mask(edge) for edge in edges if edge is not None)
         self.whole = dataclasses.replace(problem, modifiers=(*masks, *problem.modifiers))
-        self.stacks = [grid.cut(x, layout) for x, layout in self.whole.tensors()]
+        self.stacks = [grid.cut(x, axes) for x, axes in self.whole.tensors()]
         self.query = self.stacks[0]
 
     def at(self, index: Index) -> Problem:
         return self.whole.with_tensors(tiles.at(index) for tiles in self.stacks)
 
-    def for_each_row(self, body: Body, start: Nest) -> Nest:
+    def for_each_row(self, body: TileStep, start: Nest) -> Nest:
         """Folds `body` over the first tile of each row: each (batch tile, query tile)."""
         batches, rows, _ = self.grid.counts
         return fold(batches * rows, lambda i, x: body((i // rows, i % rows, 0), x), start)
 
-    def along_row(self, row: Index, body: Body, start: Nest) -> Nest:
+    def along_row(self, row: Index, body: TileStep, start: Nest) -> Nest:
         """Folds `body` over the tiles of a row that are not hidden whole."""
         end = self.grid.counts[KEYS]
 
-        def over(columns: Tensor | None, body: Body, start: Nest) -> Nest:
+        def over(columns: Tensor | None, body: TileStep, start: Nest) -> Nest:
             return fold(end, lambda j, x: body((*row[:KEYS], j), x), start, only=columns)
 
         def strike_if_empty(index: Index, columns: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def fold(
     return result
 
 
-def hide(logits: Tensor, allowed: Tensor | None, index: Index) -> Tensor:
+def masked_logits(logits: Tensor, allowed: Tensor | None, index: Index) -> Tensor:
     if allowed is None:
         return logits
     return tf.where(allowed, logits, minus_infinity(logits, index[KEYS]))
