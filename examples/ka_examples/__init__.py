@@ -33,5 +33,5 @@ with hushed():
 # A console that cannot show a sample must not end the run.
 if isinstance(sys.stdout, io.TextIOWrapper):
     sys.stdout.reconfigure(errors="backslashreplace")
-# A GRU obeys its mask, but warns that it does not hand it on. The models pass masks by name.
+# A GRU obeys its mask, but warns that it does not hand it on.
 warnings.filterwarnings("ignore", r"Layer .* \(of type (GRU|Bidirectional)\) was passed an input")

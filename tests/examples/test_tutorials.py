@@ -2,13 +2,18 @@
 
 import base64
 import io
+import os
 import re
 
 import jupytext
 import nbclient
+import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from matplotlib.image import imread
 
+from tests.examples.tiny import TESTS_ON_PATH
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.processes
@@ -28,13 +33,24 @@ PRINTS = {
 }
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all, so that TensorFlow starts once."""
+    manager = AsyncKernelManager(kernel_name="python3")
+    run_sync(manager.start_kernel)(env={**os.environ, **TESTS_ON_PATH})
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/tutorials/*.py")), ids=lambda x: x.stem)
-def test_it_learns_shows_its_picture_and_reloads_its_saved_model(path, tmp_path):
+def test_it_learns_shows_its_picture_and_reloads_its_saved_model(path, tmp_path, kernel):
     source, changes = re.subn(r"EPOCHS = \d+", "EPOCHS = 1", path.read_text(encoding="utf-8"))
     assert changes == 1
     notebook = jupytext.reads(source, "py:percent")
-    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3", timeout=600)
+    setup = f"%reset -f\n%cd -q {tmp_path}\n__import__('tests.conftest');"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(setup))
+    nbclient.execute(notebook, km=kernel, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     (shown,) = [x.data for x in outputs if x.output_type == "execute_result" and len(x.data) > 1]
     if "image/png" in shown:

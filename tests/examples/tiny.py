@@ -1,12 +1,16 @@
 """A model, a batch and a corpus that train in moments."""
 
+import dataclasses
 import gzip
+import os
 
 import keras
 import numpy as np
 
 import keras_attention as ka
 from ka_examples.data import grammar
+from ka_examples.training.settings import for_corpus
+from tests.helpers import ROOT
 
 # Five rows of unlike lengths: two replicas get neither as many rows nor as many tokens.
 LABELS = np.array(
@@ -14,6 +18,13 @@ LABELS = np.array(
 )
 BATCH = ((LABELS[::-1].copy(), np.roll(LABELS, 1, axis=1)), LABELS)
 PAIRS = [pair for pair in grammar.make_pairs(500, seed=0) if len(pair[0]) < 22][:20]
+# With this, another process can import `tests.conftest`, which makes tracing much faster.
+TESTS_ON_PATH = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples")))}
+
+
+def narrow_settings(width):
+    """Stands in for `planning.for_corpus`."""
+    return lambda *given: dataclasses.replace(for_corpus(*given), width=width, depth=1)
 
 
 def tiny_model(dropout=0.0):

@@ -26,7 +26,7 @@ def add_form_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_argument_group("format of the corpus files")
     form.add_argument(
         "--columns",
-        nargs="+",
+        nargs=2,
         metavar=("SOURCE", "TARGET"),
         help="the source and target columns in a file of pairs, by name or by number from 1 "
         "(default: detected)",
@@ -39,7 +39,7 @@ def add_form_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument(
         "--encoding",
         type=encoding,
-        help="the encoding of the files, or with --load of standard input "
+        help="the encoding of files without a byte order mark, or with --load of standard input "
         "(default: detects UTF-8, UTF-16 or UTF-32)",
     )
     form.add_argument(
@@ -114,8 +114,6 @@ def parse_arguments(description: str) -> argparse.Namespace:
         help="with --load, the sentences to translate (default: each line of standard input)",
     )
     args = parser.parse_args()
-    if args.columns and len(args.columns) == 1:
-        args.columns = args.columns[0].split(",")
     refuse_conflicts(parser, args)
     return args
 
@@ -128,8 +126,6 @@ def refuse_conflicts(parser: argparse.ArgumentParser, args: argparse.Namespace) 
         )
     if (args.valid or args.test) and not args.train:
         parser.error("--valid and --test go with --train. Give a training corpus too")
-    if args.columns and len(args.columns) != 2:
-        parser.error("--columns takes two names or numbers: the source column, then the target")
     tables = [paths for paths in (args.train, args.valid, args.test) if len(paths or []) == 1]
     if (args.columns or args.delimiter) and not tables:
         parser.error("--columns and --delimiter apply only to a corpus that is one file of pairs")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.helpers import ROOT, normal, run_python, script
+from tests.helpers import normal, script
 
 SYMBOLS = [*string.ascii_lowercase, "Ġ", "<|endoftext|>"]  # Ġ is GPT-2's space
 END, WIDTH, POSITIONS = len(SYMBOLS) - 1, 32, 16
@@ -59,11 +59,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.processes
-def test_the_script_continues_each_prompt(folder):
-    flags = ["--model", folder, "--max-new-tokens=4"]
-    result = run_python(ROOT / "examples/generate.py", *flags, "a black", "x", "")
-    assert result.stdout.splitlines() == ["a blacklmno", "xyz ", "abcd"]
+def test_the_script_continues_each_prompt(folder, monkeypatch, capsys):
+    flags = [f"--model={folder}", "--max-new-tokens=4"]
+    monkeypatch.setattr("sys.argv", ["generate.py", *flags, "a black", "x", ""])
+    script("generate").main()
+    assert capsys.readouterr().out.splitlines() == ["a blacklmno", "xyz ", "abcd"]
 
 
 def test_refusals(folder, monkeypatch):

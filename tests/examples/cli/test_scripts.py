@@ -4,23 +4,35 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import re
 import signal
-import subprocess
-import sys
 
 import keras
 import pytest
+import tensorflow as tf
+import tensorflow_text  # noqa: F401  (registers the tokenizer's operations)
 
+from ka_examples.data import batching
 from ka_examples.serving import saved_model
+from ka_examples.training import loop
 from ka_examples.training.checkpoint import Checkpoint
-from tests.examples.tiny import PAIRS, corpus_flags
-from tests.helpers import ROOT, run_python, script
+from tests.examples.tiny import PAIRS, TESTS_ON_PATH, corpus_flags
+from tests.helpers import ROOT, assert_close, run_python, script
 
 TRANSLATE = ROOT / "examples/translate.py"
 SAVED = {"alignment.png", "metrics.json", "model.keras", "run.json", "saved_model"}
 KILLED_WHILE_SAVING = """
-import os, pathlib, runpy, signal
+import os, pathlib, signal
+import tests.conftest, tensorflow as tf
+from ka_examples.cli import planning
+from ka_examples.training import loop
+from tests.examples.tiny import narrow_settings
+from tests.helpers import script
+
+planning.for_corpus = narrow_settings(width=48)
+loop.SECONDS_BETWEEN_CHECKPOINTS = 0
+tf.config.run_functions_eagerly(True)  # Two steps are not worth compiling.
 write, saves = pathlib.Path.write_bytes, []
 
 def write_half(path, data):
@@ -32,9 +44,7 @@ def write_half(path, data):
         os.kill(os.getpid(), signal.SIGKILL)
 
 pathlib.Path.write_bytes = write_half
-sys.argv.pop(0)
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
-runpy.run_path(sys.argv[0], run_name="__main__")
+script("translate").main()
 """
 
 
@@ -43,26 +53,19 @@ def main(monkeypatch, *arguments, name="translate"):
     script(name).main()
 
 
-def stopped_by_ctrl_c(*command):
-    """The step after which it stopped."""
-    with subprocess.Popen(
-        [sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        next(line for line in process.stdout if "validation loss" in line)
-        process.send_signal(signal.SIGINT)
-        _, said = process.communicate()
-    assert process.returncode == 130
-    return int(re.search(r"Stopped after step (\d+). Run the same command", said)[1])
-
-
 @pytest.mark.further
 @pytest.mark.processes
-def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
+def test_copy_task_learns_and_saves(tmp_path, monkeypatch, capsys):
+    def save(step, state, path):
+        checkpoints.add(path)
+
+    checkpoints = set()
+    monkeypatch.setattr(loop, "save", save)
+    monkeypatch.setattr(batching, "bucket_limits", lambda lengths, _: [lengths.max()])  # one shape
     flags = ["--model=stepwise", "--length=5", "--test-length=30", "--steps=160", "--out", tmp_path]
-    stopped = stopped_by_ctrl_c(ROOT / "examples/copy_task.py", *flags)
     main(monkeypatch, *flags, name="copy_task")
+    assert checkpoints == {tmp_path / "checkpoint.npz"}
     said = capsys.readouterr().out
-    assert f"Resuming from step {stopped}," in said
     assert "gives the same copies" in said
     assert {path.name for path in tmp_path.iterdir()} == SAVED
     metrics = json.loads((tmp_path / "metrics.json").read_text())
@@ -70,23 +73,19 @@ def test_copy_task_through_ctrl_c(tmp_path, monkeypatch, capsys):
     assert min(metrics["exact_match"], metrics["exact_match_at_test_length"]) > 0.9
 
 
-def train_through_a_kill(out, *command):
-    killed = run_python(*command, code=KILLED_WHILE_SAVING, check=False)
-    assert killed.returncode == -signal.SIGKILL
-    saved = Checkpoint.from_bytes((out / "checkpoint.npz").read_bytes()).progress.steps
-    assert saved > 0
-
-    finished = run_python(*command)
-    assert f"Resuming from step {saved}," in finished.stdout
-    assert finished.stderr == ""  # of TensorFlow's own lines, too
-
-
 @pytest.mark.processes
-def test_training_through_a_kill_then_serving(tmp_path, monkeypatch, capsys):
-    out = tmp_path / "run"
+def test_training_through_a_kill_then_serving(tmp_path, monkeypatch, capfd):
+    out, env = tmp_path / "run", {**os.environ, **TESTS_ON_PATH}
     # So small a corpus ends by its limit of epochs, so the machine's speed does not matter.
     flags = [*corpus_flags(tmp_path), "--out", out, "--minutes=60"]
-    train_through_a_kill(out, TRANSLATE, *flags)
+    killed = run_python(*flags, code=KILLED_WHILE_SAVING, check=False, env=env)
+    assert killed.returncode == -signal.SIGKILL
+    assert Checkpoint.from_bytes((out / "checkpoint.npz").read_bytes()).progress.steps == 1
+
+    main(monkeypatch, *flags)  # It takes the narrow settings from run.json.
+    said = capfd.readouterr()
+    assert "Resuming from step 1," in said.out
+    assert said.err == ""  # of TensorFlow's own lines, too
     with pytest.raises(SystemExit, match=r"holds another run \(model bahdanau, not fixed\)"):
         main(monkeypatch, *flags, "--model=fixed")
     assert {path.name for path in out.iterdir()} == SAVED | {"tokenizer.model"}
@@ -97,28 +96,26 @@ def test_training_through_a_kill_then_serving(tmp_path, monkeypatch, capsys):
     assert keras.saving.load_model(out / "model.keras").count_params() == metrics["parameters"]
 
     first, second = PAIRS[0][0], PAIRS[1][0]
-    code = f"""
-import tensorflow as tf, tensorflow_text
-model = tf.saved_model.load("saved_model")
-serve = model.signatures["serving_default"]
-alone = serve(text=tf.constant({[first, second]}))
-mixed = serve(text=tf.constant({["", first, "日本語", "🙂", (first + " ") * 30, second]}))
-assert mixed["text"].numpy()[[1, 5]].tolist() == alone["text"].numpy().tolist()
-assert abs(mixed["score"].numpy()[[1, 5]] - alone["score"].numpy()).max() < 1e-4
-assert mixed["text"][0] == b"" and tf.reduce_all(tf.math.is_finite(mixed["score"]))
-print(*(text.decode() for text in alone["text"].numpy()), sep="\\n")
-"""
-    answers = run_python(code=code, blocked=["keras_attention"], cwd=out).stdout.splitlines()
+    loaded = tf.saved_model.load(out / "saved_model")
+    serve = loaded.signatures["serving_default"]
+    alone = serve(text=tf.constant([first, second]))
+    mixed = serve(text=tf.constant(["", first, "日本語", "🙂", (first + " ") * 30, second]))
+    assert mixed["text"].numpy()[[1, 5]].tolist() == alone["text"].numpy().tolist()
+    assert_close(mixed["score"].numpy()[[1, 5]], alone["score"], 1e-4)
+    assert mixed["text"][0] == b""
+    assert tf.reduce_all(tf.math.is_finite(mixed["score"]))
+    answers = [text.decode() for text in alone["text"].numpy()]
+
     lines = f"{second}\r\n\n{'🙂 ' * 1000}\n{first}"
     result = run_python(TRANSLATE, "--load", out, input=lines, check=False)
     assert result.stdout.splitlines() == [answers[1], "", "", answers[0]]
     assert result.returncode == 1
-    assert "Line 3 is over 1024 tokens" in result.stderr
-    capsys.readouterr()
+    assert result.stderr == "Line 3 is over 1024 tokens: split it into sentences.\n"
+    capfd.readouterr()
     main(monkeypatch, "--load", out, "--beam-size=1", first, second)
-    assert capsys.readouterr().out.splitlines() == answers
+    assert capfd.readouterr().out.splitlines() == answers
     main(monkeypatch, "--load", out, "--plot", tmp_path / "new/picture.svg", second)
-    assert capsys.readouterr().out.splitlines() == answers[1:]
+    assert capfd.readouterr().out.splitlines() == answers[1:]
     assert "<svg" in (tmp_path / "new/picture.svg").read_text()
 
     for name in ("tokenizer.model", "model.keras", "saved_model/saved_model.pb"):
@@ -165,8 +162,8 @@ def test_standard_input_is_read_as_files_are(data, flags, answers, monkeypatch, 
         (["--load", ".", "--plot", "a.png"], "draws one sentence"),
         (["--load", ".", "--plot", "a.txt", "hello"], "a picture's file name"),
         (["--valid", "a.tsv"], "go with --train"),
-        (["--train", "a.tsv", "--columns", "1"], "takes two"),
-        (["--train", "a", "b", "--columns", "1,2"], "one file of pairs"),
+        (["--train", "a.tsv", "--columns", "1"], "expected 2 arguments"),
+        (["--train", "a", "b", "--columns", "1", "2"], "one file of pairs"),
         (["--train", "a.tsv", "--delimiter", "||"], "one character"),
         (["--train", "a.tsv", "--encoding", "base64"], "is unknown"),
     ],

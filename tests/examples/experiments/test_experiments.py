@@ -13,6 +13,7 @@ from ka_examples.data.batching import pad
 from ka_examples.data.copying import END_ID
 from ka_examples.experiments import length, words
 from ka_examples.models import recurrent
+from ka_examples.serving import saved_model
 from tests.helpers import assert_close, script
 
 bottleneck, combine, scaling, weights = map(script, ["bottleneck", "combine", "scaling", "weights"])
@@ -156,6 +157,17 @@ SMALL = {
 }
 
 
+def made_once(make):
+    made = []
+
+    def first(*arguments):
+        if not made:
+            made.append(make(*arguments))
+        return made[0]
+
+    return first
+
+
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("script", SMALL, ids=lambda script: script.__name__)
 @pytest.mark.filterwarnings("ignore:Even though the `tf.config.experimental_run_functions")
@@ -167,8 +179,10 @@ def test_a_script_leaves_metrics_and_figures_that_combine(script, tmp_path, monk
     # Training and validation get sentences without "the man", so those with it are new.
     men, others = ([x for x in short if ("man" in x.english) == has] for has in (True, False))
     splits = weights.translation.Splits(*[[x.pair for x in others[:50]]] * 3)
-    monkeypatch.setattr(weights.translation, "from_grammar", lambda seed: (splits, others[:5]))
-    monkeypatch.setattr(grammar, "make_sentences", lambda *_: men)
+    monkeypatch.setattr(weights.translation, "from_grammar", lambda seed: (splits, others[:3]))
+    monkeypatch.setattr(grammar, "make_sentences", lambda *_: men[:3])
+    # A model of one step writes nothing of use, so the first one's decoder serves for all four.
+    monkeypatch.setattr(saved_model, "Decoder", made_once(saved_model.Decoder))
 
     run, both = tmp_path / "run", tmp_path / "both"
     monkeypatch.setattr("sys.argv", ["script", "--steps=1", "--seed=7", f"--out={run}"])

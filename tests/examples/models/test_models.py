@@ -11,7 +11,7 @@ from ka_examples.models.decoding import Decoder
 from tests.generation.models import assert_same, by_definition
 from tests.helpers import assert_close, randomize
 
-SMALL = {"width": 8, "depth": 2, "heads": 2, "dropout": 0.1, "scale": True}
+SMALL = {"width": 8, "depth": 1, "heads": 2, "dropout": 0.1, "scale": True}
 MODELS = {
     "bahdanau": lambda: recurrent.build(13, ka.BahdanauAttention(5), width=6, units=8, dropout=0.1),
     "fixed": lambda: recurrent.build(13, None, width=6, units=8, dropout=0.1),

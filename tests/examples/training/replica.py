@@ -1,11 +1,9 @@
 """What each process of test_distribute.py runs: checks under its strategy, then translate.py.
 
-The first argument names the models to train, with commas. The others are translate.py's.
+The arguments are translate.py's.
 """
 
-import dataclasses
 import os
-import sys
 
 from ka_examples.training import devices  # isort: skip  (first: it readies the process for Keras)
 
@@ -21,9 +19,8 @@ if "TF_CONFIG" not in os.environ:
 import keras_attention as ka
 import tests.conftest  # noqa: F401  (makes tracing faster)
 from ka_examples.cli import planning
-from ka_examples.training.settings import for_corpus
 from ka_examples.training.train_step import TrainStepRunner
-from tests.examples.tiny import BATCH, tiny_model
+from tests.examples.tiny import BATCH, narrow_settings, tiny_model
 from tests.helpers import assert_close, script
 
 strategy = devices.make_strategy()
@@ -68,14 +65,6 @@ for function in (draw, lambda: compiled()):
 for data in (None, b"", b"\xff" * 13):
     assert devices.from_chief(strategy, data if devices.is_chief() else b"mine") == data
 
-
-def small_settings(*arguments):
-    return dataclasses.replace(for_corpus(*arguments), width=8, depth=1)
-
-
-planning.for_corpus = small_settings
+planning.for_corpus = narrow_settings(width=8)
 devices.make_strategy = lambda: strategy  # a process joins a cluster once
-_, models, *flags = sys.argv
-for name in models.split(","):
-    sys.argv = ["translate.py", *flags, f"--model={name}", f"--out={name}"]
-    script("translate").main()
+script("translate").main()

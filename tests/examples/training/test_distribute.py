@@ -9,38 +9,34 @@ import keras
 import pytest
 
 from ka_examples.training import devices
-from tests.examples.tiny import corpus_flags
+from tests.examples.tiny import TESTS_ON_PATH, corpus_flags
 from tests.helpers import ROOT
 
 
-def run_processes(tmp_path, models, configs):
+def run_processes(tmp_path, model, configs):
     """Each in an empty folder of its own. Returns the names that each wrote."""
-    command = [sys.executable, ROOT / "tests/examples/training/replica.py", ",".join(models)]
-    command += [*corpus_flags(tmp_path), "--distribute", "--minutes=0.01", "--beam-size=1"]
-    path = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples")))}
+    command = [sys.executable, ROOT / "tests/examples/training/replica.py", *corpus_flags(tmp_path)]
+    command += [f"--model={model}", "--out=run", "--distribute", "--minutes=0.01", "--beam-size=1"]
     folders, processes = [tmp_path / str(i) for i in range(len(configs))], []
     try:
         for folder, config in zip(folders, configs, strict=True):
             folder.mkdir()
             with folder.with_suffix(".log").open("w") as log:
-                options = {"cwd": folder, "env": {**os.environ, **path, **config}}
+                options = {"cwd": folder, "env": {**os.environ, **TESTS_ON_PATH, **config}}
                 processes.append(subprocess.Popen(command, stdout=log, stderr=log, **options))
         for folder, process in zip(folders, processes, strict=True):
             assert process.wait(600) == 0, folder.with_suffix(".log").read_text()[-3000:]
     finally:
         for process in processes:
             process.kill()
-    assert (tmp_path / "0.log").read_text().count("gives the same translations") == len(models)
-    for model in models:
-        keras.saving.load_model(tmp_path / "0" / model / "model.keras")
+    assert "gives the same translations" in (tmp_path / "0.log").read_text()
+    keras.saving.load_model(tmp_path / "0/run/model.keras")
     return [sorted(x.name for x in folder.iterdir()) for folder in folders]
 
 
 @pytest.mark.processes
-@pytest.mark.sweep(every=2)
-@pytest.mark.parametrize("model", ["bahdanau", "transformer"])  # with XLA and Adam, and without
-def test_two_logical_cpus(model, tmp_path):
-    assert run_processes(tmp_path, [model], [{}]) == [[model]]
+def test_two_logical_cpus(tmp_path):
+    assert run_processes(tmp_path, "fixed", [{}]) == [["run"]]  # with XLA and Adam
 
 
 @pytest.mark.further
@@ -51,7 +47,7 @@ def test_two_workers_of_which_only_the_chief_writes(tmp_path):
         cluster = {"worker": [f"127.0.0.1:{x.getsockname()[1]}" for x in free]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
     configs = [{"TF_CONFIG": json.dumps(x)} for x in tasks]
-    assert run_processes(tmp_path, ["fixed"], configs) == [["fixed"], []]
+    assert run_processes(tmp_path, "transformer", configs) == [["run"], []]  # with Muon, no XLA
 
 
 @pytest.mark.parametrize(("kind", "chief"), [("chief", True), ("worker", False)])

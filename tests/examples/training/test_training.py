@@ -45,7 +45,9 @@ def interrupt_step(monkeypatch, number):
 
 @pytest.mark.parametrize("recipe", [{}, {"optimizer": "muon", "xla": False}], ids=["Adam", "Muon"])
 @pytest.mark.sweep
-def test_an_interrupted_training_ends_with_the_very_same_weights(recipe, tmp_path, monkeypatch):
+def test_an_interrupted_training_ends_with_the_very_same_weights(
+    recipe, tmp_path, monkeypatch, capsys
+):
     budget, path = Budget(20, np.inf, 0.01, warmup_steps=3, **recipe), tmp_path / "checkpoint.npz"
     whole, resumed = tiny_model(dropout=0.3), tiny_model(dropout=0.3)
     train(whole, BATCHES, VALIDATION, budget)
@@ -53,6 +55,7 @@ def test_an_interrupted_training_ends_with_the_very_same_weights(recipe, tmp_pat
     with pytest.raises(SystemExit, match="130"):
         train(tiny_model(dropout=0.3), BATCHES, VALIDATION, budget, path)
     assert Checkpoint.from_bytes(path.read_bytes()).progress.steps == 7
+    assert "Stopped after step 7. Run the same command" in capsys.readouterr().err
     assert train(resumed, BATCHES, VALIDATION, budget, path)["steps"] == 20
     assert_close(resumed.get_weights(), whole.get_weights(), 0)
 
