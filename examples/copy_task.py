@@ -22,7 +22,7 @@ from ka_examples.cli import flags
 from ka_examples.cli.runs import Run
 from ka_examples.data.batching import MATRIX, Batcher, pad
 from ka_examples.data.copying import END_ID, START_ID, SYMBOLS, copied_right, draw, labels
-from ka_examples.data.files import replacing, save_figure
+from ka_examples.data.files import atomic_write, save_figure
 from ka_examples.models import recurrent
 from ka_examples.models.decoding import Decoder, draw_alignment
 from ka_examples.models.mechanisms import MECHANISMS
@@ -109,12 +109,12 @@ def main() -> None:
         figure, _ = draw_alignment(decode, max(test, key=len), labels)
         save_figure(out / "alignment.png", figure)
 
-    with replacing(out / "model.keras") as path:
+    with atomic_write(out / "model.keras") as path:
         model.save(path)
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", copy, input_signature=[MATRIX])
-    with replacing(out / "saved_model") as path:
+    with atomic_write(out / "saved_model") as path:
         archive.write_out(str(path), verbose=False)
 
     reloaded = tf.saved_model.load(str(out / "saved_model"))

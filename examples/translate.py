@@ -24,7 +24,7 @@ import tensorflow as tf
 from ka_examples.cli import planning
 from ka_examples.cli.translate_flags import parse_arguments
 from ka_examples.data import translation
-from ka_examples.data.files import replacing
+from ka_examples.data.files import atomic_write
 from ka_examples.data.lines import CorpusError, stream_lines
 from ka_examples.serving import alignment, answering, saved_model
 from ka_examples.serving.bleu import score_bleu
@@ -65,16 +65,16 @@ def train_translator(args: argparse.Namespace) -> None:
 
     # Saving
     beam_size = args.beam_size or saved_model.BEAM_SIZE
-    with replacing(run.out / "model.keras") as path:
+    with atomic_write(run.out / "model.keras") as path:
         model.save(path)
-    with replacing(run.out / "saved_model") as path:
+    with atomic_write(run.out / "saved_model") as path:
         saved_model.export(path, model, tokenizer, beam_size)
     if args.model != "fixed":
         readable = min(test_ids, key=lambda ids: abs(len(ids) - 13))
         alignment.draw(run.out / "alignment.png", model, tokenizer, readable, beam_size)
 
     # Scores, through the reloaded SavedModel
-    served = saved_model.Translator(run.out)
+    served = saved_model.SavedTranslator(run.out)
     questions, references = (list(side) for side in zip(*test, strict=True))
     began = time.monotonic()
     answers = served(questions)

@@ -31,12 +31,12 @@ from ka_examples.training import translator
 from ka_examples.training.loop import train
 from ka_examples.training.settings import for_grammar
 
-Read = list[tuple[Aligned, words.Reading]]
+Scored = list[tuple[Aligned, words.WordScores]]
 SHOWN = "the man does not like the red car"
 SHARP = 1e9  # a scale at which the softmax gives everything to the top score
 
 
-def against_the_grammar(read: Read) -> dict[str, float]:
+def against_the_grammar(scored: Scored) -> dict[str, float]:
     """How often a French word's top weight is on the English word that it translates."""
     rows = [
         {
@@ -45,13 +45,13 @@ def against_the_grammar(read: Read) -> dict[str, float]:
             "chance": 1 / len(weights),
             "weight_on_known": weights[source],
         }
-        for sentence, reading in read
-        for i, (source, weights) in enumerate(zip(sentence.sources, reading.weights, strict=True))
+        for sentence, scores in scored
+        for i, (source, weights) in enumerate(zip(sentence.sources, scores.weights, strict=True))
     ]
     return means(rows)
 
 
-def elided_article(read: Read) -> dict[str, float]:
+def elided_article(scored: Scored) -> dict[str, float]:
     """Where the weight for l' goes, when "the man" becomes "l'homme"."""
     rows = [
         {
@@ -59,8 +59,8 @@ def elided_article(read: Read) -> dict[str, float]:
             "noun": weights[the + 1],
             "rest": 1 - weights[the : the + 2].sum(),
         }
-        for sentence, reading in read
-        for i, (the, weights) in enumerate(zip(sentence.sources, reading.weights, strict=True))
+        for sentence, scores in scored
+        for i, (the, weights) in enumerate(zip(sentence.sources, scores.weights, strict=True))
         if is_the_man(sentence, i)
     ]
     return means(rows)
@@ -82,7 +82,7 @@ def more_of_the_man(splits: translation.Splits, seed: int) -> list[Aligned]:
     ]
 
 
-def against_removal(read: Read) -> dict[str, float]:
+def against_removal(scored: Scored) -> dict[str, float]:
     """How well a French word's weights rank the English words by the effect of removing each."""
     rows = [
         {
@@ -91,8 +91,8 @@ def against_removal(read: Read) -> dict[str, float]:
             "top_effect_is_known": effects.argmax() == source,
             "weight_on_top_effect": weights[effects.argmax()],
         }
-        for sentence, reading in read
-        for source, weights, effects in zip(sentence.sources, *reading, strict=True)
+        for sentence, scores in scored
+        for source, weights, effects in zip(sentence.sources, *scores, strict=True)
     ]
     return means(rows)
 
@@ -117,8 +117,8 @@ def main() -> None:
     tokenizer = translation.learn_tokenizer(splits.train, settings.vocabulary_size)
     budget = dataclasses.replace(settings.budget, steps=run.steps)
 
-    def read(model: keras.Model, sentences: list[Aligned]) -> Read:
-        return list(zip(sentences, words.read(model, tokenizer, sentences), strict=True))
+    def score(model: keras.Model, sentences: list[Aligned]) -> Scored:
+        return list(zip(sentences, words.score_words(model, tokenizer, sentences), strict=True))
 
     # The toy translator's encoder reads both ways, so its state at "the" knows of "man" already.
     # With one that reads left to right, only attention can bring the two together.
@@ -132,19 +132,19 @@ def main() -> None:
         )
         trained = train(model, *translator.batches(splits, tokenizer, settings, run.seed), budget)
         top_only.set_weights(model.get_weights())
-        readings = read(model, test)
+        scored = score(model, test)
         # One model at a time, since `decoder_of` keeps only the last decoder that it has traced.
         top, the_man_top = (exact_match(top_only, tokenizer, x) for x in (test, men))
         results = {
-            "alignment": against_the_grammar(readings),
-            "the_man": elided_article(read(model, men)),
+            "alignment": against_the_grammar(scored),
+            "the_man": elided_article(score(model, men)),
             "exact_match": {
                 "average": exact_match(model, tokenizer, test),
                 "top": top,
                 "the_man_average": exact_match(model, tokenizer, men),
                 "the_man_top": the_man_top,
             },
-            "removal": against_removal(readings),
+            "removal": against_removal(scored),
         }
         for measure, values in results.items():
             print(f"{measure}:", ", ".join(f"{key} {round(x, 3)}" for key, x in values.items()))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def hushed() -> Iterator[None]:
+def silenced_stderr() -> Iterator[None]:
     """For importing TensorFlow and for making a tokenizer, which both log at any log level."""
     terminal = os.dup(2)
     with open(os.devnull, "w") as nowhere:
@@ -28,7 +28,7 @@ SCRIPTS = Path(__file__).resolve().parent.parent
 sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != SCRIPTS]
 # TensorFlow reads this once, on import.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-with hushed():
+with silenced_stderr():
     import tensorflow  # noqa: F401
 # A console that cannot show a sample must not end the run.
 if isinstance(sys.stdout, io.TextIOWrapper):

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ka_examples import hushed
+from ka_examples import silenced_stderr
 from ka_examples.cli.runs import Run
 from ka_examples.data import translation
-from ka_examples.data.files import reading, replacing
+from ka_examples.data.files import atomic_write, exit_if_unreadable
 from ka_examples.serving import saved_model
 from ka_examples.training import devices, speed
 from ka_examples.training.settings import GRAMMAR_MINUTES, Settings, for_corpus, for_grammar
@@ -38,9 +38,9 @@ def begin(
             run = Run(out, command, also=("alignment.png", "tokenizer.model"))
             plan = run.remember("settings", dataclasses.asdict(settings))
             if not (run.checkpoint.exists() and (out / "tokenizer.model").exists()):
-                with replacing(out / "tokenizer.model") as path:
+                with atomic_write(out / "tokenizer.model") as path:
                     translation.learn_tokenizer(splits.train, plan["vocabulary_size"]).save(path)
-            with reading(out / "tokenizer.model") as path, hushed():
+            with exit_if_unreadable(out / "tokenizer.model") as path, silenced_stderr():
                 text.Tokenizer.load(path)
                 vocabulary = path.read_bytes()
 
@@ -52,5 +52,5 @@ def begin(
             f"The chief has {chief_command}, but this worker has {command}."
         )
     shared = devices.from_chief(strategy, vocabulary)
-    with hushed():
+    with silenced_stderr():
         return run, Settings.from_dict(plan), text.Tokenizer(shared)

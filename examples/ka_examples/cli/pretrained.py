@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka_examples.cli import flags, process
-from ka_examples.data.files import reading
+from ka_examples.data.files import exit_if_unreadable
 from ka_examples.models import gpt2, llama
 
 FAMILIES: dict[str, Any] = {"gpt2": gpt2, **dict.fromkeys(llama.MODEL_TYPES, llama)}
@@ -98,7 +98,7 @@ def needed(source: str, name: str) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with reading(path):
+    with exit_if_unreadable(path):
         return dict(json.loads(path.read_bytes()))
 
 
@@ -106,7 +106,7 @@ def load_tokenizer(path: Path) -> Any:
     """Reads a `tokenizer.json`, and turns off any cutting or padding of prompts."""
     from tokenizers import Tokenizer
 
-    with reading(path):
+    with exit_if_unreadable(path):
         tokenizer: Any = Tokenizer.from_file(str(path))
         if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
             tokenizer.truncation = tokenizer.padding = None
@@ -122,10 +122,10 @@ def load_tensors(source: str) -> dict[str, np.ndarray]:
 
     names, tensors = ["model.safetensors"], dict[str, np.ndarray]()
     if not find(source, names[0]) and (index := find(source, f"{names[0]}.index.json")):
-        with reading(index):
+        with exit_if_unreadable(index):
             names = sorted({*read_json(index)["weight_map"].values()})
     for path in [needed(source, name) for name in names]:
-        with reading(path):
+        with exit_if_unreadable(path):
             tensors |= load_file(path)
     return tensors
 
@@ -159,6 +159,6 @@ def chat_template(source: str) -> tuple[str, dict[str, str]]:
     if isinstance(text := settings.get("chat_template"), str):
         return text, tokens
     if path := find(source, "chat_template.jinja"):
-        with reading(path):
+        with exit_if_unreadable(path):
             return path.read_text(encoding="utf-8-sig"), tokens
     sys.exit(f"{source} has no chat template. Give a chat model as --model, or use generate.py.")

@@ -24,8 +24,8 @@ def read_corpus(
     titles, rows = split_titles(read_rows(paths, **form))
     for line, title in titles.items():
         print(f"{files}, line {line}: left out a title, {''.join(title).strip()[:60]!r}.")
-    table, lines = [[*map(tidy, row)] for row in rows.values()] or [["", ""]], [*rows] or [1]
-    given = [tidy(x).lower() for x in columns or () if len(paths) == 1]
+    table, lines = [[*map(normalize, row)] for row in rows.values()] or [["", ""]], [*rows] or [1]
+    given = [normalize(x).lower() for x in columns or () if len(paths) == 1]
     if header is None and all(map(str.isdecimal, given)):
         header, doubt = header_rows([*zip(*table, strict=True)])
         if doubt is not None:
@@ -64,6 +64,6 @@ def pick(given: Column, *namings: Column) -> list[int] | None:
     return [*found[0], *found[1]] if [*map(len, found)] == [1, 1] and found[0] != found[1] else None
 
 
-def tidy(sentence: str) -> str:
+def normalize(sentence: str) -> str:
     """Composes accents, so that both ways of typing é are one, and trims the ends."""
     return unicodedata.normalize("NFC", sentence).strip()

@@ -15,7 +15,7 @@ PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives a scratch path for a file or a folder, and moves what is written there to `path`."""
     scratch = path.with_name(f".{path.name}{PARTIAL}")
     partial = scratch / path.name
@@ -37,7 +37,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Path]:
+def exit_if_unreadable(path: Path) -> Iterator[Path]:
     """Ends the script with a message if the block cannot load `path`."""
     try:
         yield path
@@ -47,10 +47,10 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def save_figure(path: Path, figure: Any) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial, dpi=110, bbox_inches="tight")

@@ -10,7 +10,7 @@ from ka_examples.data.grammar import Aligned
 from ka_examples.models.decoding import alignment
 
 
-class Reading(NamedTuple):
+class WordScores(NamedTuple):
     """One sentence, with the reference translation fed to the decoder."""
 
     weights: np.ndarray  # (French words, English words), at each French word's first token
@@ -24,7 +24,7 @@ def word_of_each_token(tokenizer: Any, ids: list[int], words: list[str]) -> np.n
     return np.eye(len(words))[np.searchsorted(ends, starts, side="right")]
 
 
-def read(model: keras.Model, tokenizer: Any, sentences: list[Aligned]) -> list[Reading]:
+def score_words(model: keras.Model, tokenizer: Any, sentences: list[Aligned]) -> list[WordScores]:
     sources, targets = (
         tokenizer.tokenize(list(side)).to_list()
         for side in zip(*(sentence.pair for sentence in sentences), strict=True)
@@ -46,15 +46,15 @@ def read(model: keras.Model, tokenizer: Any, sentences: list[Aligned]) -> list[R
         losses = keras.ops.sparse_categorical_crossentropy(labels[owners[rows]], logits, True)
         log_probabilities[rows] = -losses.numpy()
 
-    readings = []
+    scored = []
     for i, (sentence, source, target) in enumerate(zip(sentences, sources, targets, strict=True)):
         english = word_of_each_token(tokenizer, source, sentence.english)
         french = word_of_each_token(tokenizer, target, sentence.french)
         first_tokens = french.argmax(axis=0)
         by_word = log_probabilities[owners == i, : len(target)] @ french
         effects = (by_word[0] - by_word[1:]).T
-        readings.append(Reading(weights[i, first_tokens, : len(source)] @ english, effects))
-    return readings
+        scored.append(WordScores(weights[i, first_tokens, : len(source)] @ english, effects))
+    return scored
 
 
 def rank_correlation(a: np.ndarray, b: np.ndarray) -> float:

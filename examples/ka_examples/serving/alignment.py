@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from ka_examples.data.corpus import tidy
-from ka_examples.data.files import reading, save_figure
+from ka_examples.data.corpus import normalize
+from ka_examples.data.files import exit_if_unreadable, save_figure
 from ka_examples.data.translation import MAX_SERVING_TOKENS
 from ka_examples.models.decoding import attention_layers, draw_alignment
 from ka_examples.serving.saved_model import BEAM_SIZE, decoder_of, load_parts
@@ -44,10 +44,10 @@ def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None
     model, tokenizer = load_parts(folder, "--plot")
     if not attention_layers(model):
         sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")
-    (ids,) = tokenizer.tokenize([tidy(sentence)]).to_list()
+    (ids,) = tokenizer.tokenize([normalize(sentence)]).to_list()
     if not 0 < len(ids) <= MAX_SERVING_TOKENS:
         sys.exit(f"--plot draws a sentence of 1 to {MAX_SERVING_TOKENS} tokens, not {len(ids)}.")
     if beam_size is None and (folder / "metrics.json").is_file():
-        with reading(folder / "metrics.json") as metrics:
+        with exit_if_unreadable(folder / "metrics.json") as metrics:
             beam_size = json.loads(metrics.read_text())["beam_size"]
     print(draw(path, model, tokenizer, ids, beam_size or BEAM_SIZE))

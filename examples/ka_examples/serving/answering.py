@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from ka_examples.data.corpus import tidy
+from ka_examples.data.corpus import normalize
 from ka_examples.data.lines import UNREADABLE, misencoded
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.serving.saved_model import Translator
+from ka_examples.serving.saved_model import SavedTranslator
 
 
 def translate_lines(
-    translator: Translator, lines: Iterable[str], batch_size: int, encoding: str | None
+    translator: SavedTranslator, lines: Iterable[str], batch_size: int, encoding: str | None
 ) -> None:
     """Prints one line for each line, in order. A refused one is left empty, and reported."""
     refused = False
@@ -28,7 +28,7 @@ def translate_lines(
     def readable(number: int, line: str) -> str:
         if re.search(f"[{UNREADABLE}\ud800-\udfff]", line):  # the latter, in arguments
             return refuse(misencoded("The input", number, encoding))
-        return tidy(line)
+        return normalize(line)
 
     def answers(batch: list[tuple[int, str]]) -> list[str]:
         try:

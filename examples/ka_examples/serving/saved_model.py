@@ -8,8 +8,8 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from ka_examples import hushed
-from ka_examples.data.files import reading, replacing
+from ka_examples import silenced_stderr
+from ka_examples.data.files import atomic_write, exit_if_unreadable
 from ka_examples.data.translation import MAX_SERVING_TOKENS
 from ka_examples.models.decoding import Decoder
 from keras_attention import text
@@ -28,7 +28,7 @@ def export(path: Path, model: keras.Model, tokenizer: text.Tokenizer, beam_size:
     text.export_generator(path, model, tokenizer, search, max_length=MAX_SERVING_TOKENS)
 
 
-class Translator:
+class SavedTranslator:
     def __init__(self, folder: Path) -> None:
         """`folder` is a run's `--out`, or the `saved_model` in it."""
         import tensorflow_text  # noqa: F401  (registers the tokenizer's operations)
@@ -36,7 +36,7 @@ class Translator:
         found = [p for p in (folder / "saved_model", folder) if (p / "saved_model.pb").is_file()]
         if not found:
             sys.exit(f"{folder} holds no SavedModel. Give the --out folder of a finished run.")
-        with reading(found[0]) as path, hushed():
+        with exit_if_unreadable(found[0]) as path, silenced_stderr():
             self._loaded = tf.saved_model.load(str(path))
         if "text" not in getattr(
             self._loaded.signatures.get("serving_default"), "output_dtypes", ()
@@ -51,15 +51,15 @@ class Translator:
         return [x.decode() for call in calls for x in serve(text=tf.constant(call))["text"].numpy()]
 
 
-def load(folder: Path, beam_size: int | None) -> Translator:
+def load(folder: Path, beam_size: int | None) -> SavedTranslator:
     """A run's translator. Its graph holds the search, so another beam size is exported anew."""
     if beam_size is None:
-        return Translator(folder)
+        return SavedTranslator(folder)
     with tempfile.TemporaryDirectory() as scratch:
         parts = load_parts(folder, "--beam-size")
-        with replacing(Path(scratch) / "saved_model") as path:
+        with atomic_write(Path(scratch) / "saved_model") as path:
             export(path, *parts, beam_size)
-        return Translator(Path(scratch))
+        return SavedTranslator(Path(scratch))
 
 
 def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
@@ -68,7 +68,7 @@ def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
             f"{folder} lacks {' and '.join(missing)}, which {flag} needs. "
             "Give the --out folder of a finished run."
         )
-    with reading(folder / "model.keras") as path:
+    with exit_if_unreadable(folder / "model.keras") as path:
         model = keras.saving.load_model(path)
-    with reading(folder / "tokenizer.model") as path, hushed():
+    with exit_if_unreadable(folder / "tokenizer.model") as path, silenced_stderr():
         return model, text.Tokenizer.load(path)

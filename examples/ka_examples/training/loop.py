@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from ka_examples.data.files import reading, replacing
+from ka_examples.data.files import atomic_write, exit_if_unreadable
 from ka_examples.training import devices
 from ka_examples.training.checkpoint import Checkpoint, Progress
 from ka_examples.training.train_step import TrainStepRunner
@@ -72,9 +72,9 @@ def train(
     with deferred_signals() as signals, bar:
         while now.fraction < 1:
             # Workers pool their clocks and signals, so that all take the same steps.
-            votes = (time.monotonic() - began, now.validation_seconds, len(signals))
-            loss, votes = runner.step(next(stream), budget.rate(now), votes)
-            now.seconds, now.validation_seconds, stopping = votes
+            pooled = (time.monotonic() - began, now.validation_seconds, len(signals))
+            loss, pooled = runner.step(next(stream), budget.rate(now), pooled)
+            now.seconds, now.validation_seconds, stopping = pooled
             now.steps += 1
             now.fraction = max(now.fraction, budget.fraction_used(now))
             losses.append(loss)
@@ -130,14 +130,14 @@ def validate(runner: TrainStepRunner, validation: tf.data.Dataset, state: Checkp
 
 def save(runner: TrainStepRunner, state: Checkpoint, path: Path) -> None:
     state.variables = [variable.numpy() for variable in runner.variables]
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(state.to_bytes())
 
 
 def restore(runner: TrainStepRunner, path: Path | None) -> Checkpoint:
     data = None
     if path and path.exists():
-        with reading(path):
+        with exit_if_unreadable(path):
             data = path.read_bytes()
     data = devices.from_chief(runner.strategy, data)
     if data is None:

@@ -36,7 +36,7 @@ def orthogonalized(x: Any) -> Any:
     return x
 
 
-class Muon(keras.optimizers.Optimizer):
+class KernelMuon(keras.optimizers.Optimizer):
     """`keras.optimizers.Muon` would leave attention's kernels, which have three axes, to Adam."""
 
     def build(self, variables: list[Any]) -> None:

@@ -28,7 +28,7 @@ def optimizers_for(weights: list[Any], weight_decay: float, name: str) -> dict[A
     decay = weight_decay or None
     adam = keras.optimizers.Adam(beta_2=0.98, epsilon=1e-9, weight_decay=decay)
     adam.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "scale"])
-    of_matrices = {"adam": adam, "muon": muon.Muon(0.0, weight_decay=decay)}[name]
+    of_matrices = {"adam": adam, "muon": muon.KernelMuon(0.0, weight_decay=decay)}[name]
     shares: dict[Any, list[int]] = {adam: []}
     for i, weight in enumerate(weights):
         shares.setdefault(of_matrices if muon.suits(weight) else adam, []).append(i)
@@ -92,10 +92,10 @@ class TrainStepRunner:
         """All that a step changes: weights, dropout's generators and the optimizers."""
         return [x for owner in (self.model, *self.optimizers) for x in owner.variables]
 
-    def step(self, batch: Any, learning_rate: float, votes: Sequence[float]) -> tuple[float, Any]:
+    def step(self, batch: Any, learning_rate: float, pooled: Sequence[float]) -> tuple[float, Any]:
         """Updates the model from a global batch, which every worker must give alike.
 
-        Returns the mean loss, and the mean of the replicas' `votes`: workers that must act
+        Returns the mean loss, and the replicas' mean of `pooled`: workers that must act
         together decide by that, and never by their own clocks or signals.
         """
         matrices, replicas = tf.nest.flatten(batch), self.strategy.num_replicas_in_sync
@@ -110,8 +110,8 @@ class TrainStepRunner:
             optimizer.learning_rate = learning_rate
         shares = self.strategy.experimental_distribute_values_from_function(share)
         tokens = tf.constant(np.count_nonzero(matrices[-1]), tf.float32)
-        loss, *votes = self._run(shares, tokens, tf.constant(votes, tf.float32)).numpy().tolist()
-        return loss, votes
+        loss, *pooled = self._run(shares, tokens, tf.constant(pooled, tf.float32)).numpy().tolist()
+        return loss, pooled
 
     def mean_loss(self, batches: tf.data.Dataset) -> float:
         total, tokens = 0.0, 0
@@ -145,10 +145,10 @@ class TrainStepRunner:
         for optimizer, indices in self.optimizers.items():
             optimizer.apply([gradients[i] / self.strategy.num_replicas_in_sync for i in indices])
 
-    def _run_replicas(self, shares: Any, tokens: tf.Tensor, votes: tf.Tensor) -> tf.Tensor:
+    def _run_replicas(self, shares: Any, tokens: tf.Tensor, pooled: tf.Tensor) -> tf.Tensor:
         def run(share: Any) -> tf.Tensor:
             loss, *gradients = self._gradients(share, tokens)
-            figures = tf.concat([[loss], votes / self.strategy.num_replicas_in_sync], axis=0)
+            figures = tf.concat([[loss], pooled / self.strategy.num_replicas_in_sync], axis=0)
             context = tf.distribute.get_replica_context()
             figures, *gradients = context.all_reduce("SUM", [figures, *gradients])
             self._update(gradients)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ka_examples.cli.runs import Run
-from ka_examples.data.files import replacing
+from ka_examples.data.files import atomic_write
 
 COMMAND = {"script": "translate", "seed": 0}
 
@@ -68,7 +68,7 @@ def test_a_run_on_a_file_system_without_locks(name, tmp_path, monkeypatch, capsy
 
 def test_a_full_disk_leaves_the_earlier_folder_and_success_replaces_it(tmp_path):
     def save(name, error=None):
-        with replacing(tmp_path / "saved") as partial:
+        with atomic_write(tmp_path / "saved") as partial:
             partial.mkdir()
             (partial / name).write_text(name)
             if error:

@@ -117,8 +117,8 @@ def test_weights_and_effects_word_by_word():
     tokenizer = ka.text.Tokenizer.learn(SENTENCE.pair, 284)
     model = recurrent.build(284, ka.BahdanauAttention(4), width=4, units=4, dropout=0)
     longer = grammar.Aligned(*(2 * x for x in SENTENCE))
-    reading, _ = words.read(model, tokenizer, [SENTENCE, longer])
-    assert_close(reading.weights.sum(axis=1), np.ones(5))
+    scores, _ = words.score_words(model, tokenizer, [SENTENCE, longer])
+    assert_close(scores.weights.sum(axis=1), np.ones(5))
 
     target = tokenizer(SENTENCE.pair[1]).numpy()
     previous, last = np.array([[tokenizer.start_id, *target[:-1]]]), len(tokenizer("rouges"))
@@ -129,17 +129,17 @@ def test_weights_and_effects_word_by_word():
 
     whole, without = map(log_probability_of_rouges, (SENTENCE.pair[0], "the man likes cars"))
     assert last > 1
-    assert reading.effects[4, 3] == pytest.approx(whole - without, abs=1e-4)
+    assert scores.effects[4, 3] == pytest.approx(whole - without, abs=1e-4)
 
 
-def test_the_measures_of_a_reading_that_follows_the_diagonal():
-    reading = words.Reading(0.5 * np.eye(5) + 0.1, effects=np.eye(5)[SENTENCE.sources])
-    read = [(SENTENCE, reading)]
-    found = weights.against_the_grammar(read)
+def test_the_measures_of_weights_that_follow_the_diagonal():
+    scores = words.WordScores(0.5 * np.eye(5) + 0.1, effects=np.eye(5)[SENTENCE.sources])
+    scored = [(SENTENCE, scores)]
+    found = weights.against_the_grammar(scored)
     assert_close([found[x] for x in ("attention", "diagonal", "chance")], [0.6, 0.6, 0.2])
     expected = {"count": 1, "article": 0.6, "noun": 0.1, "rest": 0.3}
-    assert weights.elided_article(read) == pytest.approx(expected)
-    removal = weights.against_removal(read)
+    assert weights.elided_article(scored) == pytest.approx(expected)
+    removal = weights.against_removal(scored)
     assert_close([removal["same_top"], removal["rank_correlation"]], [0.6, (3 - 2 / 4) / 5])
 
 

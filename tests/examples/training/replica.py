@@ -39,9 +39,9 @@ for _ in range(3):
     gradients = list(map(tf.convert_to_tensor, tape.gradient(expected, alone.trainable_weights)))
     assert tf.linalg.global_norm(gradients) > 1  # so that clipping matters
     optimizer.apply(gradients, alone.trainable_weights)
-    loss, votes = runner.step(BATCH, 0.01, [float(devices.is_chief())])
+    loss, pooled = runner.step(BATCH, 0.01, [float(devices.is_chief())])
     assert_close(loss, expected)
-    assert votes == [0.5 if "TF_CONFIG" in os.environ else 1]
+    assert pooled == [0.5 if "TF_CONFIG" in os.environ else 1]
 assert_close(
     *([v.numpy() for v in x] for x in (runner.variables, alone.weights + optimizer.variables))
 )

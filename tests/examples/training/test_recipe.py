@@ -24,7 +24,10 @@ def test_an_orthogonalized_matrix_keeps_its_singular_vectors(shape):
 @pytest.mark.parametrize(("shape", "matrix"), [((12, 3, 4), (12, 12)), ((3, 4, 12), (12, 12))])
 def test_muon_moves_an_attention_kernel_as_keras_s_moves_its_matrix(shape, matrix):
     kernel, flat = (keras.Variable(normal(*shape).reshape(x)) for x in (shape, matrix))
-    ours, theirs = muon.Muon(0.1), keras.optimizers.Muon(0.1, weight_decay=0.0, rms_rate=muon.SIZE)
+    ours, theirs = (
+        muon.KernelMuon(0.1),
+        keras.optimizers.Muon(0.1, weight_decay=0.0, rms_rate=muon.SIZE),
+    )
     for seed in range(3):
         gradient = normal(*shape, seed=seed + 1)
         ours.apply([keras.ops.array(gradient)], [kernel])
@@ -36,7 +39,7 @@ def test_embeddings_and_biases_are_left_to_adam():
     weights = tiny_model().trainable_weights
     shares = optimizers_for(weights, 0.0, "muon").items()
     names = {type(x).__name__: [weights[i].name for i in indices] for x, indices in shares}
-    assert names == {"Adam": ["embeddings", "bias"], "Muon": ["kernel"] * 5}
+    assert names == {"Adam": ["embeddings", "bias"], "KernelMuon": ["kernel"] * 5}
 
 
 def test_a_faster_machine_is_planned_for_as_more_time_would_be():

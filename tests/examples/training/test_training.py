@@ -64,10 +64,10 @@ def test_the_time_is_shared_across_a_stop_and_the_best_weights_are_kept(tmp_path
     model, rates = tiny_model(), []
     good = model.get_weights()
 
-    def step(self, batch, rate, votes):
+    def step(self, batch, rate, pooled):
         rates.append(rate)
         model.set_weights(good if len(rates) == 2 else [w * np.nan for w in good])
-        return 0.0, (votes[0] + 15, 0, len(rates) == 2)
+        return 0.0, (pooled[0] + 15, 0, len(rates) == 2)
 
     monkeypatch.setattr(TrainStepRunner, "step", step)
     monkeypatch.setattr(loop.time, "monotonic", lambda: 15.0 * len(rates))
@@ -114,7 +114,7 @@ def test_no_damaged_byte_loads_as_other_contents(tmp_path):
 
 @pytest.mark.parametrize("on_terminal", [True, False])
 def test_only_a_terminal_gets_a_progress_bar(on_terminal, monkeypatch, capsys):
-    monkeypatch.setattr(TrainStepRunner, "step", lambda self, batch, rate, votes: (0.0, votes))
+    monkeypatch.setattr(TrainStepRunner, "step", lambda self, batch, rate, pooled: (0.0, pooled))
     monkeypatch.setattr("sys.stderr.isatty", lambda: on_terminal)
     train(tiny_model(), BATCHES, VALIDATION, Budget(2, np.inf, 0.01, warmup_steps=1))
     said = capsys.readouterr()
