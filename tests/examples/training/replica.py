@@ -19,7 +19,8 @@ if "TF_CONFIG" not in os.environ:
 import keras_attention as ka
 import tests.conftest  # noqa: F401  (makes tracing faster)
 from ka_examples.cli import planning
-from ka_examples.training.train_step import TrainStepRunner
+from ka_examples.models import recurrent
+from ka_examples.training.train_step import TrainStepRunner, token_loss
 from tests.examples.tiny import BATCH, narrow_settings, tiny_model
 from tests.helpers import assert_close, script
 
@@ -45,6 +46,14 @@ for _ in range(3):
 assert_close(
     *([v.numpy() for v in x] for x in (runner.variables, alone.weights + optimizer.variables))
 )
+
+if "TF_CONFIG" not in os.environ:  # An attending decoder's loop runs on replicas too.
+    with strategy.scope():
+        model = recurrent.build(13, ka.BahdanauAttention(3), width=4, units=4, dropout=0)
+    expected = token_loss(BATCH[1], model(BATCH[0]), 0.0) / np.count_nonzero(BATCH[1])
+    runner = TrainStepRunner(model, weight_decay=0.0, smoothing=0.0)
+    assert_close(runner.step(BATCH, 0.01, [])[0], expected)
+    assert runner.step(BATCH, 0.01, [])[0] < expected
 
 # Dropout differs between replicas, also inside a function that XLA compiles.
 with strategy.scope():
