@@ -9,13 +9,9 @@ from typing import Any
 from keras_attention._backend.keras_private import projections, view
 from keras_attention._backend.tensors import Tensor
 
-ATTENTION_CLASSES = (
-    "CachedMultiHeadAttention",  # of GPT-2, BART and Whisper
-    "LlamaAttention",
-    "CachedMistralAttention",
-    "QwenAttention",
-    "CachedGemmaAttention",
-)
+CACHED = "CachedMultiHeadAttention"  # of GPT-2, BART and Whisper
+QWEN, GEMMA = "QwenAttention", "CachedGemmaAttention"
+ATTENTION_CLASSES = (CACHED, "LlamaAttention", "CachedMistralAttention", QWEN, GEMMA)
 SCORES_AND_MIXES = "_compute_attention"
 COMPUTING_METHODS = ("call", SCORES_AND_MIXES, "_masked_softmax", "_mask_sliding_window")
 
@@ -36,29 +32,35 @@ def overridden_methods(layer: Any) -> list[str]:
     ]
 
 
+def is_of(layer: Any, *classes: str) -> bool:
+    """Families differ by class, and not by `hasattr`, so that a renamed attribute is an error."""
+    return getattr(hub_class_of(layer), "__name__", None) in classes
+
+
 def scale_of(layer: Any) -> float:
-    for name in ("_inverse_sqrt_key_dim", "_inv_norm_factor"):
-        if hasattr(layer, name):
-            return float(getattr(layer, name))
+    if not is_of(layer, GEMMA):
+        return float(
+            layer._inverse_sqrt_key_dim if is_of(layer, CACHED) else layer._inv_norm_factor
+        )
     if layer.query_head_dim_normalize:
         return float(layer.head_dim**-0.5)
     return float((layer.hidden_dim // layer.num_query_heads) ** -0.5)
 
 
 def soft_cap_of(layer: Any) -> float | None:
-    return getattr(layer, "logit_soft_cap", None)
+    return layer.logit_soft_cap if is_of(layer, GEMMA) else None
 
 
 def dropout_of_weights(layer: Any) -> Any:
     """A `Dropout`, or None for Llama, Mistral and Qwen, whose `call` drops from the mix instead."""
-    if hasattr(layer, "_inv_norm_factor"):
-        return None
-    return layer.dropout_layer if hasattr(layer, "dropout_layer") else layer._dropout_layer
+    if is_of(layer, GEMMA):
+        return layer.dropout_layer
+    return layer._dropout_layer if is_of(layer, CACHED) else None
 
 
 def within_window(layer: Any, mask: Tensor, first_position: Tensor) -> Tensor:
     """Qwen and Gemma add their window to the mask here. Mistral's block has done so already."""
-    if not getattr(layer, "use_sliding_window_attention", False):
+    if not (is_of(layer, QWEN, GEMMA) and layer.use_sliding_window_attention):
         return mask
     return layer._mask_sliding_window(mask, cache_update_index=first_position)
 
@@ -71,5 +73,5 @@ def with_window(layer: Any, size: int) -> Any:
 def input_shapes(layer: Any) -> list[tuple[int | None, ...]]:
     """Of the tensors that its `call` takes by position."""
     dense = projections(layer) or {"query": layer.query_dense}
-    roles = ("query", "value", "key") if hasattr(layer, "_inverse_sqrt_key_dim") else ("query",)
+    roles = ("query", "value", "key") if is_of(layer, CACHED) else ("query",)
     return [tuple(dense[role].get_build_config()["input_shape"]) for role in roles]

@@ -1,21 +1,65 @@
 """Each backend's softmax, and a way to watch the operations that one thread runs eagerly."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras import ops, tree
 
 from keras_attention._backend.modes import on_jax, on_tensorflow, on_torch, tf
 from keras_attention._backend.tensors import Tensor
 
-# It is given an operation's name in lower case, the tensors that it read and those that it made.
-Watcher = Callable[[str, list[Tensor], list[Tensor]], None]
 Intercepting = Callable[[Any, str, Callable[..., Any]], contextlib.AbstractContextManager[None]]
 
 MATRIX_PRODUCTS = {"matmul", "batchmatmulv2", "batchmatmulv3", "bmm", "einsum", "dot_general"}
 PRODUCTS = {"mul", "multiply"}
 SUMS = {"sum", "reduce_sum"}
+
+
+class EagerOp(NamedTuple):
+    """One operation of the backend, which has just run."""
+
+    name: str  # in lower case
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    settings: Any  # TensorFlow's attributes, JAX's parameters, or PyTorch's positional arguments
+
+
+def permutation(op: EagerOp) -> list[int]:
+    """The order in which the output has the axes of the first input: 0, 1, ... if they stay."""
+    x, y = op.inputs[0], op.outputs[0]
+    if on_torch():
+        # PyTorch has a dozen ways to transpose, and each only reorders the sizes and the strides.
+        before, after = (sorted(zip(t.shape, t.stride(), itertools.count())) for t in (x, y))
+        if x.data_ptr() == y.data_ptr() and [a[:2] for a in before] == [a[:2] for a in after]:
+            return [a[2] for _, a in sorted(zip((a[2] for a in after), before, strict=True))]
+    elif op.name == "transpose":
+        return [*map(int, op.settings["permutation"] if on_jax() else op.inputs[1])]
+    return [*range(len(x.shape))]
+
+
+def shared_axes(op: EagerOp, operand: int) -> list[int]:
+    """The axes of one operand of a product along which the other operand varies too."""
+    rank, other = len(op.inputs[operand].shape), tuple(op.inputs[not operand].shape)
+    ours, theirs = [*range(-rank, 0)], [*range(-len(other), 0)]  # as broadcasting aligns them
+    if op.name == "dot_general":
+        return list(op.settings["dimension_numbers"][1][operand])
+    if op.name == "einsum":
+        texts = (tf.compat.as_str_any(x) if on_tensorflow() else x for x in op.settings)
+        equation = next(x for x in texts if isinstance(x, str) and "," in x)
+        terms = equation.replace(" ", "").partition("->")[0].split(",")
+        ours, theirs = labels(terms[operand], rank), labels(terms[not operand], len(other))
+    elif op.name in MATRIX_PRODUCTS:
+        theirs = theirs[:-2]
+    varying = [label for label, size in zip(theirs, other, strict=False) if size > 1]
+    return [axis for axis, label in enumerate(ours) if label in varying]
+
+
+def labels(term: str, rank: int) -> list[Any]:
+    """A label for each axis of an `einsum` operand. Those of an ellipsis count from its end."""
+    first, _, last = term.partition("...")
+    return [*first, *range(len(first + last) - rank, 0), *last]
 
 
 def softmax_functions() -> list[tuple[Any, str]]:
@@ -42,12 +86,15 @@ def axis_of_softmax(*args: Any, **kwargs: Any) -> int:
 
 
 @contextlib.contextmanager
-def watching(watcher: Watcher, intercepting: Intercepting) -> Iterator[None]:
-    """`intercepting` is that of `_hooks/patching.py`, for what a backend has no hook for."""
+def watching(watcher: Callable[[EagerOp], None], intercepting: Intercepting) -> Iterator[None]:
+    """`intercepting` is that of `_hooks/patching.py`, for what a backend has no hook for.
 
-    def tell(name: str, inputs: Any, outputs: Any) -> None:
+    These blocks do not nest: on JAX, an inner one would hide the operations from the outer one.
+    """
+
+    def tell(name: str, inputs: Any, outputs: Any, settings: Any = ()) -> None:
         read, made = ([*filter(ops.is_tensor, tree.flatten(x))] for x in (inputs, outputs))
-        watcher(name.strip("_").lower(), read, made)
+        watcher(EagerOp(name.strip("_").lower(), read, made, settings))
 
     with contextlib.ExitStack() as stack:
         if on_tensorflow():
@@ -63,9 +110,9 @@ def watch_tensorflow(tell: Any, intercepting: Intercepting, stack: contextlib.Ex
     from tensorflow.python.framework import op_callbacks
     from tensorflow.python.framework.ops import _EagerTensorBase
 
-    def callback(name: Any, inputs: Any, _: Any, outputs: Any, *__: Any, **where: Any) -> None:
+    def callback(name: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
         if where.get("graph") is None:
-            tell(tf.compat.as_str(name), inputs, outputs)
+            tell(tf.compat.as_str(name), inputs, outputs, attrs)
 
     def copy(method: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         tell("identity", x, result := method(x, *args, **kwargs))
@@ -81,7 +128,7 @@ def watch_jax(tell: Any, intercepting: Intercepting, stack: contextlib.ExitStack
     from jax.extend.core import Primitive
 
     def bind(method: Any, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell(primitive.name, args, result := method(primitive, *args, **kwargs))
+        tell(primitive.name, args, result := method(primitive, *args, **kwargs), kwargs)
         return result
 
     stack.enter_context(jax.disable_jit())  # a compiled function does not show its operations
@@ -91,10 +138,10 @@ def watch_jax(tell: Any, intercepting: Intercepting, stack: contextlib.ExitStack
 def watch_torch(tell: Any, stack: contextlib.ExitStack) -> None:
     from torch.overrides import TorchFunctionMode
 
-    class Watching(TorchFunctionMode):
+    class WatchingMode(TorchFunctionMode):
         def __torch_function__(self, function: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
             result = function(*args, **(kw or {}))
-            tell(getattr(function, "__name__", ""), [args, [*(kw or {}).values()]], result)
+            tell(getattr(function, "__name__", ""), [args, [*(kw or {}).values()]], result, args)
             return result
 
-    stack.enter_context(Watching())
+    stack.enter_context(WatchingMode())

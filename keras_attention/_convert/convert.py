@@ -20,7 +20,8 @@ from keras_attention._base.layer import check_model, register
 from keras_attention._base.projection import own_policy, quantization_config
 from keras_attention._convert.copying import Copier
 from keras_attention._convert.hub import OnOurKernels, put_on_our_kernels
-from keras_attention._convert.messages import messages
+from keras_attention._convert.messages import warnings_for
+from keras_attention._convert.references import check_apart
 from keras_attention._core.kernels import IMPLEMENTATIONS
 from keras_attention._hooks.keras_tap import MULTI_HEAD
 from keras_attention._layers.multi_head.layer import MultiHeadAttention
@@ -37,11 +38,9 @@ def convert(model: Any, implementation: str = "auto") -> Any:
     The copy makes the same predictions as the original, also on padded batches. Layers keep their
     weights and names. Shared layers stay shared, and frozen layers stay frozen.
 
-    `convert` warns in three cases:
-
-    - An attention layer cannot be converted. It stays as it is, and the warning says why.
-    - Nothing in the model was converted.
-    - The copy still refers to a layer or a weight of the original, as through a global variable.
+    An attention layer that cannot be converted stays as it is, and a warning says why. `convert`
+    also warns if it converted nothing. It raises a `ValueError` if the copy would still refer to a
+    layer or a weight of the original, as through a global variable.
 
     Args:
         model: A built Keras model or layer: functional, Sequential or subclassed. It is not
@@ -63,7 +62,8 @@ def convert(model: Any, implementation: str = "auto") -> Any:
     check_model(model)
     left: dict[Any, str] = {}
     converted = converted_copy(model, implementation, left)
-    for message in messages(model, converted, left):
+    check_apart(converted, model)
+    for message in warnings_for(converted, left):
         warnings.warn(message, stacklevel=2)
     return converted
 
@@ -79,7 +79,7 @@ def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any
             of_hub.append(layer)
         elif isinstance(layer, MULTI_HEAD):
             try:
-                pairs[layer] = counterpart(layer, implementation)
+                pairs[layer] = our_layer_for(layer, implementation)
             except (ValueError, TypeError, NotImplementedError) as error:
                 left[layer] = str(error)
         return pairs.get(layer)
@@ -132,7 +132,7 @@ class GroupedQueryAttention(MultiHeadAttention):
         return [x for x in super().__dir__() if x.startswith("_") or not x.endswith("_dense")]
 
 
-def counterpart(layer: Any, implementation: str) -> MultiHeadAttention:
+def our_layer_for(layer: Any, implementation: str) -> MultiHeadAttention:
     if type(layer) not in MULTI_HEAD:
         raise TypeError(
             f"It is a {type(layer).__name__}, a subclass, which may compute attention differently."
@@ -149,12 +149,14 @@ def counterpart(layer: Any, implementation: str) -> MultiHeadAttention:
             for name in layer.path.split("/")[:-1]:
                 scopes.enter_context(keras.name_scope(name))
             ours.build_from_config(layer.get_build_config())
+        if len(layer.weights) != sum(len(x.weights) for x in projections(layer).values()):
+            raise ValueError("It has weights outside the projections that `convert` knows.")
         for role, dense in projections(layer).items():
-            take_over(projections(ours)[role], dense)
+            copy_projection(projections(ours)[role], dense)
     return ours
 
 
-def take_over(ours: Any, theirs: Any) -> None:
+def copy_projection(ours: Any, theirs: Any) -> None:
     """Copies a projection's weights, LoRA, quantization, remat mode and frozen state to `ours`."""
     if type(theirs) is not layers.EinsumDense:
         raise TypeError(

@@ -36,7 +36,7 @@ from keras_attention._convert.references import (
 class Copier:
     """Copies each layer, each variable and each object that refers to one. The rest is shared.
 
-    An object that cannot be copied is shared too, and `references.links_to` finds it afterwards.
+    An object that cannot be copied is shared too, and `check_apart` finds it afterwards.
     """
 
     def __init__(self, exchange: Callable[[Any], Any | None]) -> None:

@@ -116,10 +116,10 @@ def put_on_our_kernels(layer: Any, implementation: str) -> None:
     averages = next((x for x in (False, True) if agrees_on_probe(layer, x)), None)
     if averages is None:
         raise ValueError("On a random probe input, the converted layer gave different results.")
-    become(layer, implementation, averages)
+    change_class(layer, implementation, averages)
 
 
-def become(layer: Any, implementation: str, averages_empty_rows: bool) -> None:
+def change_class(layer: Any, implementation: str, averages_empty_rows: bool) -> None:
     object.__setattr__(layer, "__class__", converted_class(layer.__class__))
     vars(layer).update(implementation=implementation, averages_empty_rows=averages_empty_rows)
 
@@ -130,7 +130,7 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
     Both methods get random queries, keys and values, as the layer's weights could hide a fault.
     """
     theirs, ours = hub.with_window(layer, PROBE_WINDOW), hub.with_window(layer, PROBE_WINDOW)
-    become(ours, "plain", averages_empty_rows)
+    change_class(ours, "plain", averages_empty_rows)
     verdicts = []
 
     def both(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The warnings of `convert`: about unconverted attention, and about links to the original."""
+"""The warnings of `convert`: about attention that it has not converted."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,7 +8,7 @@ from keras import layers
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._convert.hub import OnOurKernels
-from keras_attention._convert.references import is_backend_variable, links_to, package_of
+from keras_attention._convert.references import package_of, path_of
 
 WHAT_IS_CONVERTED = (
     "It converts Keras's `MultiHeadAttention` and `GroupQueryAttention`, and the attention of "
@@ -16,8 +16,8 @@ WHAT_IS_CONVERTED = (
 )
 
 
-def messages(model: Any, converted: Any, left: dict[Any, str]) -> list[str]:
-    """`left` has the layers of `model` that could not be converted, each with the reason."""
+def warnings_for(converted: Any, left: dict[Any, str]) -> list[str]:
+    """`left` has the original layers that could not be converted, each with the reason."""
     found = [f"`convert` left '{path_of(x)}' as it is. {reason}" for x, reason in left.items()]
     for name, members in unknown_attention(converted, {type(x) for x in left}).items():
         more = f" and {len(members) - 1} more" if len(members) > 1 else ""
@@ -28,15 +28,7 @@ def messages(model: Any, converted: Any, left: dict[Any, str]) -> list[str]:
         )
     if not any(map(is_converted, all_layers(converted))):
         why = found.pop() if found else WHAT_IS_CONVERTED
-        found.append(f"`convert` converted nothing in '{model.name}'. {why}")
-    for holder, original in links_to(names_by_id(model), converted).items():
-        found.append(
-            f"`convert` made a copy whose '{holder}' still reaches the original's '{original}', so "
-            "using or training the copy may use or train the original. `convert` cannot copy a "
-            "reference through a global variable, a closure of a class or a compiled function. "
-            "Keep the layer or weight in an attribute, and use it from there, as in "
-            "`self.attention(x, x)`."
-        )
+        found.append(f"`convert` converted nothing in '{converted.name}'. {why}")
     return found
 
 
@@ -60,17 +52,3 @@ def unknown_attention(model: Any, already_named: set[type]) -> dict[str, list[An
         if "Attention" in type(layer).__name__ and not any(map(is_known, all_layers(layer))):
             found[type(layer).__name__].append(layer)
     return found
-
-
-def path_of(layer: Any) -> str:
-    return str(layer.path or layer.name)
-
-
-def names_by_id(model: Any) -> dict[int, str]:
-    """Maps the `id` of each layer and variable, Keras's and the backend's, to its path."""
-    names = {id(layer): path_of(layer) for layer in all_layers(model)}
-    for x in model.variables:
-        names[id(x)] = x.path
-        if is_backend_variable(x.value):
-            names[id(x.value)] = x.path
-    return names

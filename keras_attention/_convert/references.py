@@ -14,6 +14,7 @@ from typing import Any
 
 import keras
 
+from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.modes import tf
 
 LIBRARIES = {"keras", "keras_attention", "keras_hub", "tensorflow", "jax", "torch", "numpy"}
@@ -55,7 +56,7 @@ def weak_target(x: Any) -> Any:
         return None
 
 
-def contents(x: Any) -> list[Any]:
+def referents(x: Any) -> list[Any]:
     """The objects that `x` refers to directly. A function's globals are left out."""
     kind = type(x)
     if issubclass(kind, NOT_FOLLOWED):
@@ -77,20 +78,26 @@ def contents(x: Any) -> list[Any]:
 def named_by_code(x: Any) -> list[Any]:
     """The objects that a user's code reaches by name: globals and class attributes."""
     if type(x) is types.FunctionType:
-        names = [] if package_of(x) in LIBRARIES else global_names(x.__code__)
-        return [x.__globals__.get(name) for name in names]
+        return [] if package_of(x) in LIBRARIES else [*globals_read(x.__code__, x.__globals__)]
     classes = (x if issubclass(type(x), type) else type(x)).__mro__
     return [y for cls in classes if package_of(cls) not in LIBRARIES for y in vars(cls).values()]
 
 
-def global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from global_names(inner)
+def globals_read(code: types.CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    """The globals that the code names. Those of another module count too, as in `shared.layer`."""
+    last = None
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            yield (last := scope.get(step.argval))
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and type(last) is types.ModuleType:
+            yield (last := vars(last).get(step.argval))
+        elif isinstance(step.argval, types.CodeType):
+            yield from globals_read(step.argval, scope)
+        else:
+            last = None
 
 
-def walk(start: Any, follow: Callable[[Any], Iterable[Any]]) -> Iterator[tuple[Any, Any]]:
+def reachable(start: Any, follow: Callable[[Any], Iterable[Any]]) -> Iterator[tuple[Any, Any]]:
     """All that `start` leads to, nearest first, each with the last layer on the way to it."""
     seen, waiting = {id(start): start}, deque([(start, None)])
     while waiting:
@@ -105,16 +112,25 @@ def walk(start: Any, follow: Callable[[Any], Iterable[Any]]) -> Iterator[tuple[A
 
 def holds_state(x: Any) -> bool:
     """Whether `x` leads to a layer, a metric or a variable, however far away."""
-    return any(issubclass(type(y), STATE) or is_backend_variable(y) for y, _ in walk(x, contents))
+    return any(
+        issubclass(type(y), STATE) or is_backend_variable(y) for y, _ in reachable(x, referents)
+    )
 
 
-def links_to(originals: dict[int, str], copy: Any) -> dict[str, str]:
-    """Maps the name of each layer of `copy` that refers to an original to that original's name.
+def path_of(layer: Any) -> str:
+    return str(layer.path or layer.name)
 
-    `originals` maps each original's `id` to its name.
-    """
 
-    def follow(x: Any) -> list[Any]:
-        return [] if id(x) in originals else [*contents(x), *named_by_code(x)]
-
-    return {layer.name: originals[id(x)] for x, layer in walk(copy, follow) if id(x) in originals}
+def check_apart(copy: Any, original: Any) -> None:
+    """Refuses a copy from which a layer or a variable of the original can still be reached."""
+    names = {id(layer): path_of(layer) for layer in all_layers(original)}
+    for x in original.variables:
+        names |= {id(y): x.path for y in (x, *filter(is_backend_variable, [x.value]))}
+    for x, holder in reachable(copy, lambda y: [*referents(y), *named_by_code(y)]):
+        if id(x) in names:
+            raise ValueError(
+                f"`convert` cannot copy '{holder.name}', which reaches '{names[id(x)]}' through a "
+                "global variable, a class or a compiled function, so the copy would use and train "
+                "the original's weights. Keep that layer or weight in an attribute, and use it "
+                "from there, as in `self.attention(x, x)`."
+            )

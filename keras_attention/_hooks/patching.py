@@ -34,9 +34,11 @@ def intercepting(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterato
     Other threads' calls pass through, and the last block to end puts the method back.
     """
     key = owner, name
+    if name not in vars(owner):
+        raise missing(owner, name)
     with LOCK:
         if not USERS[key]:
-            setattr(owner, name, switch(key, vars(owner)[name]))
+            setattr(owner, name, dispatcher(key, vars(owner)[name]))
         USERS[key] += 1
     try:
         with holding(STAND_INS, {**STAND_INS.get(), key: stand_in}):
@@ -48,7 +50,14 @@ def intercepting(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterato
                 setattr(owner, name, vars(owner)[name].__wrapped__)
 
 
-def switch(key: Method, method: Callable[..., Any]) -> Callable[..., Any]:
+def missing(owner: Any, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"keras_attention needs `{owner.__name__}.{name}`, which the installed version of Keras or "
+        "of its backend does not have. Upgrade keras_attention, or install an older version."
+    )
+
+
+def dispatcher(key: Method, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def either(*args: Any, **kwargs: Any) -> Any:
         stand_in = STAND_INS.get().get(key)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from keras_attention._hooks.patching import Method, functions_as_python, holding, intercepting
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Tapped = TypeVar("Tapped", bound=Callable[..., Any])
 
 
 class AskedByListener(int):
@@ -76,9 +76,9 @@ def hear(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -
         return listener.stand_in(Call(layer, method, dict(arguments)))
 
 
-def tappable(method: Function) -> Function:
+def tappable(method: Tapped) -> Tapped:
     @functools.wraps(method)
     def tapped(layer: Any, *args: Any, **kwargs: Any) -> Any:
         return hear(method, layer, *args, **kwargs)
 
-    return cast(Function, tapped)
+    return cast(Tapped, tapped)

@@ -5,47 +5,54 @@ a sum of values.
 """
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import layers, ops
+from keras import layers, ops, tree
 
 from keras_attention._backend.keras_private import dot_product_attention_of_backend, is_a_graph
 from keras_attention._backend.modes import is_abstract
-from keras_attention._backend.operations import axis_of_softmax, softmax_functions, watching
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.operations import EagerOp, axis_of_softmax, softmax_functions
+from keras_attention._backend.tensors import Tensor, to_floats, widen
 from keras_attention._base.attend import Attend
+from keras_attention._convert.references import package_of
 from keras_attention._hooks.patching import intercepting
-from keras_attention._inspection.mixing import Follower, Softmax
+from keras_attention._inspection.lineage import Flow
+from keras_attention._inspection.mixing import MixFinder, WeightsPath
 from keras_attention._layers.functions import dot_product_attention
 
-Place = tuple[Any, int]  # a layer, and how many softmaxes and attention functions it ran before
+
+class CallSite(NamedTuple):
+    layer: Any
+    number: int  # how many softmaxes and attention functions the layer has run before
+    input_shape: tuple[int, ...]  # of the layer's first tensor
 
 
-class Found(NamedTuple):
+class HandWritten(NamedTuple):
     """One attention, as the model has just computed it."""
 
-    place: Place
-    shape: tuple[int, ...]  # of its map
-    weights: Callable[[], Tensor]
-    # Each head's number, shaped to broadcast against the tensor that `change` gets for this place.
+    site: CallSite
+    flow: Flow
+    shape: tuple[int, ...] | None  # of its map. None if nothing tells the heads from the queries.
+    weights: Callable[[], np.ndarray]
+    # Each head's number, shaped to broadcast against the tensor that `rewrite` gets at this site.
     heads: np.ndarray | None
 
 
-Change = Callable[[Place, Tensor], Tensor]
+Rewrite = Callable[[CallSite, Tensor], Tensor]
 
 
-class Finder:
-    def __init__(self, found: Callable[[Found], None], change: Change | None = None) -> None:
-        """`change` may replace the result of each softmax and of each attention function."""
-        self.found, self.change = found, change or (lambda _, x: x)
-        self.running: list[Any] = []  # the layers whose calls have begun, outermost first
+class HandWrittenFinder:
+    def __init__(self, found: Callable[[HandWritten], None], rewrite: Rewrite) -> None:
+        """`rewrite` may replace the result of each softmax and of each attention function."""
+        self.found, self.rewrite, self.is_paused = found, rewrite, False
+        self.running: list[tuple[Any, Any]] = []  # layers and their arguments, outermost first
         self.counts = Counter[Any]()
-        self.follower = Follower(lambda softmax, rows: found(from_softmax(softmax, rows)))
-        self.is_paused = False
+        self.mix_finder = MixFinder(lambda path, mix: found(from_softmax(path, mix)))
 
     @contextlib.contextmanager
     def searching(self) -> Iterator[None]:
@@ -59,7 +66,6 @@ class Finder:
             stack.enter_context(intercepting(layers.Layer, "__call__", self.layer_call))
             for method, stand_in in stand_ins.items():
                 stack.enter_context(intercepting(*method, self.where_visible(stand_in)))
-            stack.enter_context(watching(self.operation, intercepting))
             yield
 
     @contextlib.contextmanager
@@ -82,63 +88,67 @@ class Finder:
         return either
 
     def layer_call(self, method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.running.append(layer)
+        self.running.append((layer, [args, kwargs]))
         try:
             return method(layer, *args, **kwargs)
         finally:
             self.running.pop()
 
-    def operation(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if self.follower.traces and not self.is_paused:
+    def see(self, op: EagerOp) -> None:
+        if self.mix_finder.paths and not self.is_paused:
             with self.paused():
-                self.follower.see(name, inputs, outputs)
+                self.mix_finder.see(op)
 
-    def next_place(self) -> Place:
+    def next_site(self) -> CallSite:
         """A bare softmax layer counts as part of the layer whose code calls it."""
-        *outer, layer = self.running
-        if isinstance(layer, layers.Softmax | layers.Activation) and outer:
-            layer = layer if is_a_graph(outer[-1]) else outer[-1]
+        *outer, (layer, arguments) = self.running
+        is_bare = isinstance(layer, layers.Softmax | layers.Activation)
+        if is_bare and outer and not is_a_graph(outer[-1][0]):
+            layer, arguments = outer[-1]
         self.counts[layer] += 1
-        return layer, self.counts[layer] - 1
+        shape = getattr(first_array(arguments), "shape", ())
+        return CallSite(layer, self.counts[layer] - 1, tuple(shape))
 
     def softmax_layer(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """Follows a `Softmax` layer's output after its mask, which zeroes a fully masked row."""
         weights, axes = call(layer, *args, **kwargs), np.ravel(layer.axis)
-        return self.softmax(weights, int(axes[0])) if len(axes) == 1 else weights
+        return self.softmax([args, kwargs], int(axes[0]), weights) if len(axes) == 1 else weights
 
     def softmax_function(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        return self.softmax(function(*args, **kwargs), axis_of_softmax(*args[1:], **kwargs))
+        axis = axis_of_softmax(*args[1:], **kwargs)
+        return self.softmax([args, kwargs], axis, function(*args, **kwargs))
 
-    def softmax(self, weights: Tensor, axis: int) -> Tensor:
-        weights = self.change(place := self.next_place(), weights)
-        self.follower.follow(Softmax(weights, axis, place))
+    def softmax(self, arguments: Any, axis: int, weights: Tensor) -> Tensor:
+        weights, scores = self.rewrite(site := self.next_site(), weights), first_array(arguments)
+        self.mix_finder.follow(WeightsPath(site, scores, axis % len(weights.shape), weights))
         return weights
 
     def our_function(self, call: Any, attend: Attend, query: Any, key: Any, value: Any) -> Any:
         """Tensors are (batch, heads, length, width) here."""
 
-        def weights() -> Tensor:
-            return call(attend._replace(needs_weights=True), query, key, value)[1]
+        def weights() -> np.ndarray:
+            return to_floats(widen(call(attend._replace(needs_weights=True), query, key, value)[1]))
 
+        site, (mix, *rest) = self.next_site(), call(attend, query, key, value)
         shape, heads = (*query.shape[:3], key.shape[2]), np.arange(query.shape[1])[:, None, None]
-        self.found(Found(place := self.next_place(), shape, weights, heads))
-        mix, *rest = call(attend, query, key, value)
-        return self.change(place, mix), *rest
+        self.found(HandWritten(site, Flow(query, [key, value], mix), shape, weights, heads))
+        return self.rewrite(site, mix), *rest
 
     def function_of_keras(self, function: Any, query: Any, key: Any, value: Any, **kw: Any) -> Any:
         """Tensors are (batch, length, heads, width) here."""
-        batch, queries, heads, _ = query.shape
-        found = Found(
-            place := self.next_place(),
-            (batch, heads, queries, key.shape[1]),
-            lambda: weights_of_function(query, key, value, **kw),
-            np.arange(heads)[:, None],
-        )
-        self.found(found)
-        return self.change(place, function(query, key, value, **kw))
+        site, mix = self.next_site(), function(query, key, value, **kw)
+        batch, queries, count, _ = query.shape
+        shape, heads = (batch, count, queries, key.shape[1]), np.arange(count)[:, None]
+        weights = functools.partial(weights_of_function, query, key, value, **kw)
+        self.found(HandWritten(site, Flow(query, [key, value], mix), shape, weights, heads))
+        return self.rewrite(site, mix)
 
 
-def weights_of_function(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def first_array(arguments: Any) -> Any:
+    return next((x for x in tree.flatten(arguments) if hasattr(x, "shape")), None)
+
+
+def weights_of_function(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> np.ndarray:
     """Keras's function gives no weights, so ours is run on the same arguments."""
     kept = []
 
@@ -150,27 +160,36 @@ def weights_of_function(query: Tensor, key: Tensor, value: Tensor, **options: An
         options["mask"] = ops.cast(options["mask"], "bool")
     with intercepting(Attend, "__call__", keep):
         dot_product_attention(query, key, value, **options)
-    return kept[0][1]
+    return to_floats(widen(kept[0][1]))
 
 
-def from_softmax(softmax: Softmax, rows: int) -> Found:
-    """Lays the weights out as (batch, heads, queries, keys), if they have heads.
-
-    `rows` is how many of them read the same values, which tells the queries' axis from the heads'.
-    """
-    order = list(range(len(softmax.shape)))
-    order.append(order.pop(softmax.axis))
-    sizes = [int(softmax.weights.shape[axis]) for axis in order]
-    if len(order) == 4 and sizes[1] == rows != sizes[2]:  # the queries come before the heads
-        order[1:3], sizes[1:3] = order[2:0:-1], sizes[2:0:-1]
+def from_softmax(path: WeightsPath, mix: Tensor) -> HandWritten:
+    """Lays the weights out as (batch, heads, queries, keys), if they have heads."""
+    sizes, candidates = [*map(int, path.scores.shape)], path.axes_with_the_same_values()
+    order = sorted(range(len(sizes)), key=lambda axis: axis == path.axis)
+    shape, heads = tuple(sizes[axis] for axis in order), None
     # Gemma has two axes of heads: those of the keys, and the queries' heads that share each.
-    is_grouped = len(order) == 5 and sizes[2] * sizes[3] == rows
-    shape, heads = tuple(sizes), None
-    if len(order) == 4 or is_grouped:
-        shape = (sizes[0], math.prod(sizes[1:-2]), *sizes[-2:])
-        heads = np.arange(shape[1]).reshape(1, *sizes[1:-2], 1, 1).transpose(np.argsort(order))
+    has_heads = len(sizes) == 4 or (len(sizes) == 5 and len(candidates) == 2)
+    queries = axis_of_queries(path, candidates or order[-2:-1]) if has_heads else order[-2]
+    if has_heads:
+        order.sort(key=lambda axis: (axis == path.axis, axis == queries))
+        of_heads = [sizes[axis] for axis in order[1:-2]]
+        shape = (shape[0], math.prod(of_heads), *(sizes[axis] for axis in order[-2:]))
+        heads = np.arange(shape[1]).reshape(1, *of_heads, 1, 1).transpose(np.argsort(order))
 
-    def weights() -> Tensor:
-        return ops.reshape(ops.transpose(softmax.weights, order), shape)
+    def weights() -> np.ndarray:
+        return path.restored(to_floats(widen(path.weights))).transpose(order).reshape(shape)
 
-    return Found(softmax.source, shape, weights, heads)
+    flow = Flow(path.scores, [path.values], mix, is_scores=True)
+    return HandWritten(path.site, flow, None if queries is None else shape, weights, heads)
+
+
+def axis_of_queries(path: WeightsPath, candidates: list[int]) -> int | None:
+    """There are several candidates if heads share their values. None if nothing decides."""
+    sizes = path.scores.shape
+    if package_of(type(path.site.layer)) == "keras_hub":  # whose layers all have the heads first
+        return candidates[-1]
+    lengths = (sizes[path.axis], *path.site.input_shape[1:-1])
+    if len(fitting := [axis for axis in candidates if sizes[axis] in lengths]) == 1:
+        return fitting[0]
+    return candidates[-1] if sum(sizes[axis] > 1 for axis in candidates) <= 1 else None

@@ -13,14 +13,13 @@ from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._hooks.patching import intercepting
 from keras_attention._hooks.tap import Call
-from keras_attention._inspection.by_hand import Found, Place
-from keras_attention._inspection.listening import Choice, Listening
-from keras_attention._inspection.weights import MIXES_HEADS
-from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
+from keras_attention._inspection.by_hand import CallSite, HandWritten
+from keras_attention._inspection.inspector import Inspector, LayerSelection
+from keras_attention._inspection.weights import MIXES_HEADS, attention_of
 
 
 def head_effects(
-    model: Any, inputs: Any, measure: Callable[[Any], Any], *, layers: Choice = None
+    model: Any, inputs: Any, measure: Callable[[Any], Any], *, layers: LayerSelection = None
 ) -> dict[str, np.ndarray]:
     """Measures how much each attention head matters, by switching off one head at a time.
 
@@ -54,73 +53,57 @@ def head_effects(
     """
     if not callable(measure):
         checks.refuse("measure", "be a function from the model's outputs to a number", measure)
-    silencer = Silencer(Listening(model, inputs, layers))
-    whole = to_floats(measure(silencer.outputs(without=None)))
-    headless = [key for key, found in silencer.by_hand.items() if found.heads is None]
-    why = f"No head of {headless} can be silenced, as no heads axis was found in their weights"
-    if not silencer.heads:
-        rule = "call a multi-head attention layer (one of `layers`, if you pass that)"
-        checks.refuse("model", f"{rule}. {why}" if headless else rule, model)
-    if headless:
-        warnings.warn(f"{why}. The result leaves those layers out.", stacklevel=2)
+    inspector = Inspector(model, inputs, layers)
+    heads: dict[str, int] = {}  # how many each key has. The first run counts them.
+    hand_written: dict[str, tuple[Any, np.ndarray | None]] = {}  # each key's site and heads
 
-    def effect(key: str, head: int) -> np.ndarray:
-        result = to_floats(measure(silencer.outputs(without=(key, head))))
-        if key in silencer.by_hand and np.isnan(result).any() and not np.isnan(whole).any():
-            raise ValueError(
-                f"A head of '{key}' cannot be silenced: when its weights are 0, `measure` gives "
-                "NaN. The layer may divide the weights by their sum. Pass `layers=[...]` without "
-                "this layer."
-            )
-        return np.asarray(result - whole)
-
-    return {
-        key: np.array([effect(key, head) for head in range(count)])
-        for key, count in [*silencer.heads.items()]
-    }
-
-
-class Silencer:
-    """Runs a model with one head switched off. A first run, with every head, counts the heads."""
-
-    def __init__(self, listening: Listening) -> None:
-        self.listening = listening
-        self.heads: dict[str, int] = {}  # how many each key has
-        self.by_hand: dict[str, Found] = {}
-
-    def outputs(self, without: tuple[str, int] | None) -> Any:
-        silent_key, silent_head = without or ("", -1)
-        silent_by_hand = self.by_hand.get(silent_key)
-
-        def cleared(x: Tensor, heads: np.ndarray | None) -> Tensor:
-            return x * ops.cast(np.asarray(heads) != silent_head, dtype_of(x))
+    def measured(silent_key: str | None = None, silent_head: int = -1) -> np.ndarray:
+        def cleared(x: Tensor, numbers: np.ndarray | None) -> Tensor:
+            return x * ops.cast(np.asarray(numbers) != silent_head, dtype_of(x))
 
         def stand_in(key: str, call: Call) -> Any:
             def silence(mix: Tensor, axis: int) -> Tensor:
-                self.heads[key] = count = mix.shape[axis]
-                heads = np.arange(count).reshape(-1, *[1] * (-axis - 1))
-                return cleared(mix, heads) if key == silent_key else mix
+                heads[key] = mix.shape[axis]
+                numbers = np.arange(heads[key]).reshape(-1, *[1] * (-axis - 1))
+                return cleared(mix, numbers) if key == silent_key else mix
 
-            layer = call.layer.attention if isinstance(call.layer, AttentionRNN) else call.layer
             if call.name == MIXES_HEADS:
                 mix, weights = call.run()
                 return silence(mix, -2), weights
-            if not isinstance(layer, AttentionBase):
+            if not isinstance(layer := attention_of(call.layer), AttentionBase):
                 return call.run()
             with changing_the_mix(layer, lambda mix: silence(mix, -3)):
                 return call.run()
 
-        def change(place: Place, x: Tensor) -> Tensor:
-            if silent_by_hand is None or silent_by_hand.place != place:
-                return x
-            return cleared(x, silent_by_hand.heads)
+        def by_hand(key: str, found: HandWritten) -> None:
+            hand_written[key] = found.site, found.heads
+            if found.heads is not None:
+                heads[key] = found.heads.size
+            if key == silent_key and found.flow.is_scores and found.weights()[:, silent_head].any():
+                inspector.refuse(
+                    f"A head of '{key}' cannot be silenced: with its softmax set to 0, it still "
+                    "has weights. The layer may divide the weights by their sum, or add to them. "
+                    "Pass `layers=[...]` without this layer."
+                )
 
-        return self.listening.run(stand_in, self.note, change)
+        def rewrite(site: CallSite, x: Tensor) -> Tensor:
+            silent_site, numbers = hand_written.get(silent_key or "", (None, None))
+            return cleared(x, numbers) if site == silent_site else x
 
-    def note(self, key: str, found: Found) -> None:
-        self.by_hand.setdefault(key, found._replace(weights=lambda: None))  # to free its tensors
-        if found.heads is not None:
-            self.heads[key] = found.heads.size
+        return to_floats(measure(inspector.run(stand_in, by_hand, rewrite)[0]))
+
+    whole = measured()
+    headless = [key for key in hand_written if key not in heads]
+    why = f"No head of {headless} can be silenced, as no heads axis was found in their weights"
+    if not heads:
+        rule = "call a multi-head attention layer (one of `layers`, if you pass that)"
+        checks.refuse("model", f"{rule}. {why}" if headless else rule, model)
+    if headless:
+        warnings.warn(f"{why}. The result leaves those layers out.", stacklevel=2)
+    return {
+        key: np.array([measured(key, head) - whole for head in range(count)])
+        for key, count in [*heads.items()]
+    }
 
 
 def changing_the_mix(layer: AttentionBase, change: Callable[[Tensor], Tensor]) -> Any:

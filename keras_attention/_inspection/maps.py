@@ -1,28 +1,22 @@
 """Runs a model once, and collects the weights of its attention layers."""
 
 import math
-import weakref
 from typing import Any
 
 import numpy as np
-from keras import ops, tree
 
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import wide_dtype, widen
+from keras_attention._backend.tensors import to_floats, wide_dtype, widen
 from keras_attention._hooks.tap import Call
-from keras_attention._inspection.by_hand import Found
-from keras_attention._inspection.listening import Choice, Listening
-from keras_attention._inspection.roles import RoleFinder
-from keras_attention._inspection.weights import bytes_of_weights, run_with_weights
+from keras_attention._inspection.by_hand import HandWritten
+from keras_attention._inspection.inspector import Inspector, LayerSelection
+from keras_attention._inspection.weights import attention_of, run_with_weights, shape_of_weights
 
 MAX_BYTES = 2**30
-# The maps, by id, whose batch is larger than the inputs' batch, as in windowed attention. `rollout`
-# warns about these, and cannot tell from the arrays alone.
-IN_PARTS: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def attention_maps(
-    model: Any, inputs: Any, *, layers: Choice = None, max_bytes: int = MAX_BYTES
+    model: Any, inputs: Any, *, layers: LayerSelection = None, max_bytes: int = MAX_BYTES
 ) -> dict[str, np.ndarray]:
     """Runs a model on one batch, and returns the weights of every attention layer in it.
 
@@ -57,38 +51,32 @@ def attention_maps(
         >>> ka.inspection.attention_maps(model, np.ones((1, 4, 8)))
         {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}
     """
-    listening, max_bytes = Listening(model, inputs, layers), checks.integer("max_bytes", max_bytes)
-    maps, sizes, roles = {}, [], RoleFinder(inputs)
-    listening.inputs = roles.inputs
+    inspector, max_bytes = Inspector(model, inputs, layers), checks.integer("max_bytes", max_bytes)
+    maps, sizes = {}, []
 
-    def reserve(key: str, size: int) -> None:
-        sizes.append(size)
+    def reserve(key: str, layer: Any, shape: Any) -> None:
+        sizes.append(
+            math.prod(map(int, shape)) * np.dtype(wide_dtype(layer.compute_dtype)).itemsize
+        )
         if sum(sizes) > max_bytes:
-            listening.refuse(
+            inspector.refuse(
                 f"The maps up to '{key}' would take {sum(sizes):,} bytes, and `max_bytes` is "
                 f"{max_bytes:,}. Pick fewer layers, as in `layers=[{key!r}]`, give fewer or "
-                f"shorter inputs, or raise `max_bytes`. The layers are {listening.known}."
+                f"shorter inputs, or raise `max_bytes`. The layers are {inspector.attention_paths}."
             )
 
     def read(key: str, call: Call) -> Any:
-        reserve(key, bytes_of_weights(call))
-        roles.hear(key, call)
+        reserve(key, attention_of(call.layer), shape_of_weights(call))
         result, weights = run_with_weights(call)
         if weights is None:
-            listening.refuse(
-                f"'{key}' computes no attention weights. Pass `layers=[...]` without it."
-            )
-        maps[key] = ops.convert_to_numpy(widen(weights))
+            inspector.refuse(f"'{key}' gives no attention weights. Pass `layers=[...]` without it.")
+        maps[key] = to_floats(widen(weights))
         return result
 
-    def read_by_hand(key: str, found: Found) -> None:
-        number = np.dtype(wide_dtype(found.place[0].compute_dtype)).itemsize
-        reserve(key, number * math.prod(found.shape))
-        maps[key] = ops.convert_to_numpy(widen(found.weights()))
+    def read_by_hand(key: str, attention: HandWritten) -> None:
+        reserve(key, attention.site.layer, attention.shape)
+        maps[key] = attention.weights()
 
-    with roles.following():
-        listening.run(read, read_by_hand)
-    roles.mark(maps)
-    batches = [x.shape[0] for x in tree.flatten(inputs) if len(getattr(x, "shape", ()))]
-    IN_PARTS.update({id(x): x for x in maps.values() if batches and len(x) > max(batches)})
+    _, lineage = inspector.run(read, read_by_hand)
+    lineage.annotate(maps)
     return maps

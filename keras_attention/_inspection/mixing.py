@@ -1,6 +1,6 @@
 """Follows each softmax's result through a run, to see whether it mixes values as attention does.
 
-Only sizes are compared, so it does not matter how the product is written. In a group, which is one
+Only sizes decide that, so it does not matter how the product is written. In a group, which is one
 head of one example,
 
     weights (queries, keys) · values (keys, width) = mix (queries, width)
@@ -10,84 +10,103 @@ experts mixes different values for every token, so no two of its rows share a gr
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_attention._backend.operations import MATRIX_PRODUCTS, PRODUCTS, SUMS
+from keras_attention._backend import operations
+from keras_attention._backend.operations import MATRIX_PRODUCTS, PRODUCTS, SUMS, EagerOp
 from keras_attention._backend.tensors import Tensor
 
 
-class Softmax(NamedTuple):
-    weights: Tensor
+class WeightsPath(NamedTuple):
+    """What has become of a softmax's result so far."""
+
+    site: Any  # whatever tells the caller where the softmax ran
+    scores: Tensor  # the softmax's input
     axis: int  # of the keys
-    source: Any  # whatever tells the caller where it ran
+    weights: Tensor  # its result, perhaps since cast, transposed, reshaped, masked or rescaled
+    moves: tuple[tuple[Sequence[int], list[int]], ...] = ()  # each step's input shape and order
+    has_mixed_heads: bool = False  # if so, `weights` are the last that belong to one head each
+    values: Tensor = None  # once the weights have been multiplied by them
+    shared_axes: Sequence[int] = ()  # of `weights`, along which the values differ
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the weights, with the keys' axis swapped to the end."""
-        return np.swapaxes(np.broadcast_to(0, self.weights.shape), self.axis, -1).shape
+    def restored(self, x: np.ndarray) -> np.ndarray:
+        """Moves an array that is laid out as `weights` back to the layout of the scores."""
+        for shape, order in reversed(self.moves):
+            x = x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+        return x
+
+    def axes_with_the_same_values(self) -> list[int]:
+        """Of the scores, without the batch and the keys. The queries' axis is one of them."""
+        first_group = np.zeros(self.weights.shape, bool)
+        index = [0 if x in self.shared_axes else slice(None) for x in range(first_group.ndim)]
+        first_group[tuple(index)] = True
+        group = np.asarray(self.restored(first_group).any(self.axis, keepdims=True))
+        _, *axes = (x for x in range(group.ndim) if x != self.axis)
+        return [x for x in axes if np.array_equal(group.any(x), group.all(x))]
 
 
-class Trace(NamedTuple):
-    """A tensor that holds a softmax's weights, perhaps cast, reshaped, masked or dropped."""
-
-    tensor: Tensor  # held so that its id is not reused
-    softmax: Softmax
-    values: Tensor | None = None  # if it has been multiplied by them, and is yet to be summed
-
-
-class Follower:
-    def __init__(self, found: Callable[[Softmax, int], None]) -> None:
-        """`found` gets each softmax that mixes values, and how many of its rows share them."""
+class MixFinder:
+    def __init__(self, found: Callable[[WeightsPath, Tensor], None]) -> None:
+        """`found` gets the path of each softmax that mixes values, and the mix."""
         self.found = found
-        self.traces: dict[int, Trace] = {}
+        # By the id of the tensor that a path has reached, which is held so that no other gets it.
+        self.paths: dict[int, tuple[Tensor, WeightsPath]] = {}
 
-    def follow(self, softmax: Softmax) -> None:
-        if len(softmax.weights.shape) >= 3 and size(softmax.weights):
-            self.traces[id(softmax.weights)] = Trace(softmax.weights, softmax)
+    def follow(self, path: WeightsPath) -> None:
+        if len(path.weights.shape) >= 3 and count(path.weights):
+            self.paths[id(path.weights)] = path.weights, path
 
-    def see(self, operation: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        for x in inputs:
-            if id(x) in self.traces and len(outputs) == 1:
-                others = [y for y in inputs if y is not x]
-                self.advance(self.traces[id(x)], operation, next(iter(others), None), outputs[0])
+    def see(self, op: EagerOp) -> None:
+        for operand, x in enumerate(op.inputs if len(op.outputs) == 1 else ()):
+            if id(x) in self.paths and (path := self.after(op, operand, self.paths[id(x)][1])):
+                self.paths[id(op.outputs[0])] = op.outputs[0], path
 
-    def advance(self, trace: Trace, operation: str, other: Tensor | None, result: Tensor) -> None:
-        softmax = trace.softmax
-        if trace.values is not None:
-            if operation in SUMS:
-                self.check(softmax, trace.values, result)
-            return
-        # Only weights that have heads pass through another matrix product, which mixes the heads.
-        has_heads = len(softmax.shape) >= 4
-        if operation in MATRIX_PRODUCTS and (self.check(softmax, other, result) or not has_heads):
-            return
-        if size(result) == size(softmax.weights):
-            self.traces[id(result)] = Trace(result, softmax)
-        elif operation in PRODUCTS and other is not None:
-            self.traces[id(result)] = Trace(result, softmax, other)
+    def after(self, op: EagerOp, operand: int, path: WeightsPath) -> WeightsPath | None:
+        """The path with one more operation, or None if it ends there."""
+        (result,), is_same_size = op.outputs, count(op.outputs[0]) == count(path.weights)
+        if path.values is not None:
+            if op.name in SUMS:
+                self.report(path, result)
+            return None
+        if op.name in MATRIX_PRODUCTS or (op.name in PRODUCTS and not is_same_size):
+            if len(op.inputs) > 1:
+                shared = () if path.has_mixed_heads else operations.shared_axes(op, operand)
+                product = path._replace(values=op.inputs[not operand], shared_axes=shared)
+                if op.name in PRODUCTS:
+                    return product
+                if self.report(product, result):
+                    return None
+            # Only weights that have heads pass through another matrix product, which mixes them.
+            has_heads = is_same_size and len(path.scores.shape) >= 4
+            return path._replace(has_mixed_heads=True) if has_heads else None
+        if not is_same_size or path.has_mixed_heads:
+            return path if is_same_size else None
+        order = [*range(len(path.weights.shape))] if operand else operations.permutation(op)
+        return path._replace(weights=result, moves=(*path.moves, (path.weights.shape, order)))
 
-    def check(self, softmax: Softmax, values: Tensor | None, mix: Tensor) -> bool:
-        rows = 0 if values is None else rows_in_a_group(softmax.shape, values, mix)
-        if rows:
-            self.traces = {i: x for i, x in self.traces.items() if x.softmax is not softmax}
-            self.found(softmax, rows)
-        return bool(rows)
+    def report(self, path: WeightsPath, mix: Tensor) -> bool:
+        if is_found := is_attention(path, mix):
+            self.paths = {i: x for i, x in self.paths.items() if x[1].site is not path.site}
+            self.found(path, mix)
+        return is_found
 
 
-def rows_in_a_group(shape: tuple[int, ...], values: Tensor, mix: Tensor) -> int:
-    """How many rows of the weights read the same values, or 0 if this is no attention."""
+def is_attention(path: WeightsPath, mix: Tensor) -> bool:
+    """Whether the sizes fit, and several rows of the weights, or one query, share the values."""
+    shape, values = (
+        np.swapaxes(np.broadcast_to(0, path.scores.shape), path.axis, -1).shape,
+        path.values,
+    )
     rows, keys = math.prod(shape[:-1]), shape[-1]
-    width, spare = divmod(size(mix), rows)
+    width, spare = divmod(count(mix), rows)
     if spare or not width or len(values.shape) < 3 or width not in tuple(values.shape):
-        return 0
-    groups, spare = divmod(size(values), keys * width)
-    if spare or not groups or rows % groups:
-        return 0
-    return rows // groups if rows > groups or shape[-2] == 1 else 0
+        return False
+    groups, spare = divmod(count(values), keys * width)
+    return bool(groups and not spare and not rows % groups and (rows > groups or shape[-2] == 1))
 
 
-def size(x: Tensor) -> int:
+def count(x: Tensor) -> int:
     return math.prod(map(int, x.shape))

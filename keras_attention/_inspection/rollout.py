@@ -1,6 +1,6 @@
 """Attention through all the layers at once."""
 
-import warnings
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats
-from keras_attention._inspection.maps import IN_PARTS
-from keras_attention._inspection.statistics import SLACK, as_shares
+from keras_attention._inspection.lineage import MAP_INFO, MapInfo
+from keras_attention._inspection.statistics import as_shares
 
 
 def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
@@ -28,8 +28,8 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
         maps: The self-attention maps of one stack of layers, from first to last: a dict from
             `attention_maps`, or a list. For an encoder-decoder model, select one stack with the
             `layers` argument of `attention_maps`. Pooling maps and other maps that are not square
-            are skipped. Maps over a grid raise a `ValueError`. Maps of windowed attention cause a
-            warning, because they do not show which positions each window covers.
+            are skipped. A `ValueError` is raised for maps over a grid, and if `attention_maps` saw
+            that the maps are of windows, of different sequences or of parallel branches.
 
     Returns:
         A NumPy array of shape (batch, length, length). Row i gives each input position's share in
@@ -43,30 +43,28 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
     """
     if not isinstance(maps, Mapping | list | tuple):
         checks.refuse("maps", "be a dict or a list, with each layer's weights", type(maps))
-    given = [to_floats(x) for x in (maps.values() if isinstance(maps, Mapping) else maps)]
-    shapes, attention = [x.shape for x in given], [x for x in given if not pools_a_grid(x)]
-    if any(x.ndim > 4 for x in attention):
+    given = [
+        (MAP_INFO.get(x), to_floats(x))
+        for x in (maps.values() if isinstance(maps, Mapping) else maps)
+    ]
+    shapes = [x.shape for _, x in given]
+    given = [(info, x) for info, x in given if x.ndim > 2 and (not info or info.has_queries)]
+    if any(x.ndim > 4 for _, x in given):
         rule = (
             "be over sequences, not a grid. Where a layer attends over the whole grid, reshape its "
             "map to (batch, heads, positions, positions). A layer that attends over only some of "
             "the axes cannot be rolled out"
         )
         checks.refuse("maps", rule, shapes)
-    square = [x for x in attention if x.ndim > 2 and x.shape[-1] == x.shape[-2]]
-    layers = [x.mean(axis=1) if x.ndim == 4 else x for x in map(as_shares, square)]
-    if len({x.shape for x in layers}) != 1:
-        rule = "hold self-attention maps, all of one length: pick one stack with `layers=[...]`"
-        checks.refuse("maps", rule, shapes)
-    rows = len(square[0])
-    if any(id(x) in IN_PARTS for x in square) or any(len(x) < rows for x in given if x.ndim > 1):
-        warnings.warn(
-            f"The batch axis of these maps has {rows} rows, which is more than the number of "
-            "examples. That happens when a model attends in windows. `rollout` treats each window "
-            "as an example, which is wrong if the windows shift or merge between layers. In that "
-            "case, first assemble each layer's windows into one map of shape "
-            "(batch, heads, positions, positions).",
-            stacklevel=2,
+    square = [(info, x) for info, x in given if x.shape[-1] == x.shape[-2]]
+    check_one_stack([info for info, _ in square if info])
+    layers = [as_shares(x).mean(axis=1) if x.ndim == 4 else as_shares(x) for _, x in square]
+    if len({x.shape for x in layers}) != 1 or len({x[:1] for x in shapes}) != 1:
+        rule = (
+            "hold self-attention maps, all of one length and one batch size: pick one stack with "
+            "`layers=[...]`"
         )
+        checks.refuse("maps", rule, shapes)
     result = identity = np.eye(layers[0].shape[-1], dtype=layers[0].dtype)
     for weights in layers:
         mixed = weights + identity
@@ -74,15 +72,22 @@ def rollout(maps: Mapping[str, Any] | Sequence[Any]) -> np.ndarray:
     return np.asarray(result * np.any([x.any(axis=-1, keepdims=True) for x in layers], axis=0))
 
 
-def pools_a_grid(weights: np.ndarray) -> bool:
-    """Whether each example's weights sum to 1 as a whole, and not row by row, as in pooling."""
-    if weights.ndim < 3 or np.any(weights < 0):
-        return False
-    rows, examples = weights.sum(axis=-1), weights.reshape(len(weights), -1).sum(axis=-1)
-    # The slack is tight in float32, since rows that lose weight to a sink may total 1 by chance.
-    slack = 1e-4 if weights.dtype == np.float32 else SLACK
-    return is_0_or_1(examples, slack) and not is_0_or_1(rows, SLACK)
-
-
-def is_0_or_1(sums: np.ndarray, slack: float) -> bool:
-    return bool(np.all((sums == 0) | (np.abs(sums - 1) < slack)))
+def check_one_stack(infos: list[MapInfo]) -> None:
+    if folded := [x.name for x in infos if x.is_folded]:
+        raise ValueError(
+            f"The batch axis of {folded} holds more than the examples, as when a model attends in "
+            "windows, and the maps do not show which positions a window covers. First assemble "
+            "each layer's windows into one map of shape (batch, heads, positions, positions)."
+        )
+    faults = [f"'{x.name}' is cross-attention" for x in infos if x.queries != x.keys]
+    for below, above in itertools.pairwise(infos):
+        # Queries that hold none of the inputs could not be followed, so nothing is known of them.
+        is_above = below.name in above.follows and above.queries & below.queries
+        if above.queries and not (is_above and above.sentences == below.sentences):
+            faults.append(f"'{above.name}' does not continue the sequence of '{below.name}'")
+    if faults:
+        raise ValueError(
+            f"`rollout` needs self-attention layers that are stacked on one sequence: {faults[0]}. "
+            "Pick one stack, with the `layers` argument of `attention_maps`. Copies of the maps "
+            "are multiplied without this check."
+        )

@@ -1,6 +1,7 @@
 """How spread out attention is, and a callback that follows it through training."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,7 +9,9 @@ import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats
-from keras_attention._inspection.listening import Choice
+from keras_attention._hooks.callbacks import run_first
+from keras_attention._inspection.inspector import LayerSelection
+from keras_attention._inspection.lineage import MAP_INFO
 from keras_attention._inspection.maps import MAX_BYTES, attention_maps
 
 SLACK = 0.02  # the tolerance for a sum of weights, wide enough for bfloat16
@@ -56,6 +59,31 @@ def as_shares(weights: np.ndarray) -> np.ndarray:
     return np.asarray(np.abs(weights) / np.where(totals > 0, totals, 1))
 
 
+def keys_with_weight(weights: np.ndarray) -> np.ndarray:
+    """Which keys some query reads, in one example. The others are masked, as padding is."""
+    rows = weights.reshape(-1, weights.shape[-1])
+    # Some of Keras's layers spread a query that may read nothing evenly, over the padding too.
+    is_even = np.all(rows == rows[:, :1], axis=-1)
+    return np.asarray(np.any(rows if is_even.all() else rows[~is_even], axis=0))
+
+
+def real_rows(maps: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each map's rows without those of padded queries, which Keras and keras-hub give weights too.
+
+    A position is padding if the first self-attention over its sequence does not read it.
+    """
+    is_real: dict[Any, np.ndarray] = {}
+    for key, weights in maps.items():
+        info, kept = MAP_INFO.get(weights), weights.any(axis=-1)
+        if info and info.has_queries and info.queries and weights.ndim <= 4:
+            sequence = info.queries, len(weights), weights.shape[-2]
+            if info.queries == info.keys and weights.shape[-2] == weights.shape[-1]:
+                is_real.setdefault(sequence, np.array([*map(keys_with_weight, weights)]))
+            if sequence in is_real:
+                kept &= is_real[sequence][:, None] if weights.ndim == 4 else is_real[sequence]
+        yield key, as_shares(weights)[kept]
+
+
 class AttentionMonitor(keras.callbacks.Callback):
     """A callback that logs how sharp each layer's attention is after every epoch.
 
@@ -63,12 +91,12 @@ class AttentionMonitor(keras.callbacks.Callback):
     `KEY/entropy` is the entropy of a query's weights, and `KEY/max_weight` is a query's largest
     weight. `KEY` is the map's key, such as `encoder/self`.
 
-    Both values are averaged over the examples, heads and queries. Queries whose weights are all
-    zero, such as padding, are left out. The weights of `LinearAttention` may be negative, so their
-    absolute values are used, normalized to sum to 1 in each row.
+    Both values are averaged over the examples, heads and queries. Padded queries are left out, if
+    the model masks its padding. The weights of `LinearAttention` may be negative, so their absolute
+    values are used, normalized to sum to 1 in each row.
 
-    Keras runs callbacks in order. List this one before `CSVLogger`, `TensorBoard` and any other
-    callback that reads the logs.
+    It runs before the other callbacks wherever you list it, so `CSVLogger`, `TensorBoard` and
+    `EarlyStopping` all see its values.
 
     Args:
         inputs: One batch, in the form that the model takes. If the model's `call` has several
@@ -86,11 +114,14 @@ class AttentionMonitor(keras.callbacks.Callback):
         [0.25]
     """
 
-    def __init__(self, inputs: Any, *, layers: Choice = None, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(
+        self, inputs: Any, *, layers: LayerSelection = None, max_bytes: int = MAX_BYTES
+    ) -> None:
         super().__init__()
         self.inputs, self.layers, self.max_bytes = inputs, layers, max_bytes
 
     def on_train_begin(self, logs: Any = None) -> None:
+        run_first(self)
         if self.model.built:
             self._figures()  # so that a mistake costs no epoch
 
@@ -101,8 +132,7 @@ class AttentionMonitor(keras.callbacks.Callback):
     def _figures(self) -> dict[str, float]:
         maps = attention_maps(self.model, self.inputs, layers=self.layers, max_bytes=self.max_bytes)
         figures = {}
-        for key, weights in maps.items():
-            real = as_shares(weights)[np.any(weights != 0, axis=-1)]
+        for key, real in real_rows(maps):
             for name, each in (("entropy", entropy(real)), ("max_weight", real.max(-1, initial=0))):
                 figures[f"{key}/{name}"] = float(each.mean()) if len(real) else math.nan
         return figures

@@ -1,17 +1,17 @@
 """Gets the weights out of one attention call, ours or Keras's, without changing its result."""
 
-import math
 from typing import Any
 
-import numpy as np
-from keras import layers
+from keras import layers, tree
 
 from keras_attention._backend.keras_private import WEIGHING_METHODS, unfused
 from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.tensors import static_shape, wide_dtype
+from keras_attention._backend.tensors import static_shape
 from keras_attention._convert.hub import OnOurKernels
 from keras_attention._hooks.tap import ASKED_BY_LISTENER, Call, listening
+from keras_attention._inspection.lineage import Flow
 from keras_attention._layers.linear.layer import LinearAttention
+from keras_attention._layers.pooling import AttentionPooling
 from keras_attention._layers.recurrent.attention_rnn import AttentionRNN
 
 # This method takes projected queries, keys and values, and returns the mix and the weights or None.
@@ -38,21 +38,35 @@ def run_with_weights(call: Call) -> tuple[Any, Any]:
     return (result[0] if len(result) == 1 else tuple(result)), weights
 
 
-def bytes_of_weights(call: Call) -> int:
-    layer = call.layer.attention if isinstance(call.layer, AttentionRNN) else call.layer
-    count = math.prod(map(int, shape_of_weights(call, layer)))
-    return count * np.dtype(wide_dtype(layer.compute_dtype)).itemsize
+def arguments_of(call: Call) -> dict[str, Any]:
+    """Those that are not None, by name. The first is the queries, or is computed from them."""
+    given = call.arguments
+    if call.name == MIXES_HEADS:
+        bound = call.bind()  # a subclass may take them as *args or **kwargs
+        given = dict(zip(("query", "key", "value"), bound.args[1:], strict=False), **bound.kwargs)
+    return {name: x for name, x in given.items() if x is not None}
 
 
-def shape_of_weights(call: Call, layer: Any) -> tuple[Any, ...]:
+def flow_of(call: Call, result: Any) -> Flow:
+    query, *_ = (given := arguments_of(call)).values()
+    memory = [given[x] for x in ("key", "value", "memory", "prepared") if x in given]
+    is_scores = call.name in WEIGHING_METHODS[1:]
+    has_queries = len(query.shape) > 2 and not isinstance(call.layer, AttentionPooling)
+    return Flow(query, memory, tree.flatten(result)[0], is_scores, has_queries)
+
+
+def attention_of(layer: Any) -> Any:
+    """The attention layer inside an `AttentionRNN`. Any other layer is its own."""
+    return layer.attention if isinstance(layer, AttentionRNN) else layer
+
+
+def shape_of_weights(call: Call) -> tuple[Any, ...]:
     def shape(x: Any) -> Any:
         x = x[2] if isinstance(x, tuple) else x  # the mask of a cache, or of a prepared memory
         return tuple(x.bounding_shape()) if is_ragged(x) else static_shape(x)
 
-    given = call.arguments
+    layer, given = attention_of(call.layer), arguments_of(call)
     if call.name == MIXES_HEADS:
-        bound = call.bind()  # a subclass may take them as *args or **kwargs
-        given = dict(zip(("self", "query", "key"), bound.args, strict=False), **bound.kwargs)
         along = getattr(layer, "attention_axes", None) or (1,)
         return *given["query"].shape[:-1], *(given["key"].shape[axis] for axis in along)
     first = shape(next(iter(given.values())))

@@ -8,7 +8,7 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats
 from keras_attention._plotting.figures import colour_range, new_axes
-from keras_attention._plotting.tokens import Shown, Tokens, read_sides, without_padding
+from keras_attention._plotting.tokens import LabelledMap, Tokens, read_sides, without_padding
 
 FONT_SIZES = (7, 10)
 MOST_INCHES = (12, 18)  # of one head's cells, and of a whole row or column of heads
@@ -24,15 +24,16 @@ def plot_alignment(
     """Draws one example's attention weights as a heatmap, with keys across and queries down.
 
     Give one token for every position, or tokens for the unpadded positions only. In the second
-    case, the tokens label the positions that have weight, if the two counts match. Otherwise they
-    label the first positions. If the labels would not fit, only every few tokens are labelled.
+    case, the tokens label the positions that have weight. If the weights do not show which
+    positions are padding, a `ValueError` is raised. If the labels would not fit, only every few
+    tokens are labelled.
 
-    The plot leaves out padding:
+    The plot leaves out padding, but never a key that has weight, since that reveals a missing mask.
+    Padding is:
 
     - Positions that have no token, if you give tokens for that axis.
     - Queries at either end whose weights are all zero.
-    - Positions at either end whose token is `""`, `"<pad>"` or `"[PAD]"`. Such a key is kept if it
-      has weight, because that reveals a missing mask.
+    - Positions at either end whose token is `""`, `"<pad>"` or `"[PAD]"`.
 
     Positive weights are blue, and negative weights are red. If rows sum to less than 1, a bar
     beside each row shows the rest, which is the share that an attention sink took.
@@ -60,9 +61,9 @@ def plot_alignment(
         )
         checks.refuse_shape("weights", rule, weights.shape)
     weights = np.atleast_2d(weights)[None]
-    picture = Picture(*without_padding(weights, *read_sides(weights, source_tokens, target_tokens)))
+    picture = Heatmaps(*without_padding(weights, read_sides(weights, source_tokens, target_tokens)))
     if ax is None:
-        (ax,) = picture.new_axes(1, 1)
+        (ax,) = picture.sized_axes(1, 1)
     picture.add_scale(picture.draw(ax, 0), ax)
     return ax
 
@@ -96,14 +97,14 @@ def plot_heads(
     if weights.ndim != 3 or len(weights) == 0:
         rule = "have shape (heads, queries, keys): pick one example, as `weights[0]`"
         checks.refuse_shape("weights", rule, weights.shape)
-    picture = Picture(*without_padding(weights, *read_sides(weights, source_tokens, target_tokens)))
+    picture = Heatmaps(*without_padding(weights, read_sides(weights, source_tokens, target_tokens)))
     heads = len(weights)
     columns = min(
         heads, 2 if picture.weights.shape[2] > 20 and heads <= 4 else max(4, math.isqrt(heads))
     )
     rows = math.ceil(heads / columns)
     if ax is None:
-        axes = picture.new_axes(rows, columns)
+        axes = picture.sized_axes(rows, columns)
     elif hasattr(ax, "imshow") and heads > 1:
         ax.set_axis_off()
         corners = [(i % columns / columns, 1 - (i // columns + 1) / rows) for i in range(heads)]
@@ -119,8 +120,8 @@ def plot_heads(
     return axes[0].figure
 
 
-class Picture(Shown):
-    def new_axes(self, rows: int, columns: int) -> Any:
+class Heatmaps(LabelledMap):
+    def sized_axes(self, rows: int, columns: int) -> Any:
         """Creates axes for each head. Cells are about square, unless the figure gets too big."""
         heads, queries, keys = self.weights.shape
         per_token = float(np.interp(max(queries, keys), [5, 15, 50], [0.45, 0.3, 0.17]))
@@ -145,8 +146,8 @@ class Picture(Shown):
         box, points = ax.get_window_extent(), 72 / ax.figure.dpi
         slanted = {"rotation": 60, "ha": "left", "va": "center", "rotation_mode": "anchor"}
         ax.xaxis.tick_top()
-        label(ax.xaxis, self.columns, keys, box.width * points, **slanted)
-        label(ax.yaxis, self.rows, queries, box.height * points)
+        set_labels(ax.xaxis, self.columns, keys, box.width * points, **slanted)
+        set_labels(ax.yaxis, self.rows, queries, box.height * points)
         ax.tick_params(length=0)
         if self.sink is not None:
             draw_sink(ax, self.sink[head])
@@ -183,7 +184,7 @@ def draw_sink(ax: Any, shares: np.ndarray) -> None:
     bars.tick_params(length=0, labelsize=FONT_SIZES[0])
 
 
-def label(axis: Any, labels: list[str], count: int, points: float, **style: Any) -> None:
+def set_labels(axis: Any, labels: list[str], count: int, points: float, **style: Any) -> None:
     if not labels and count > 1:
         axis.get_major_locator().set_params(integer=True)
         return

@@ -14,9 +14,9 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.files import write_file
 from keras_attention._backend.tensors import to_floats
-from keras_attention._inspection.roles import ROLES
+from keras_attention._inspection.lineage import MAP_INFO
 from keras_attention._plotting.sides import tokens_of
-from keras_attention._plotting.tokens import Shown, Tokens, read_sides, without_padding
+from keras_attention._plotting.tokens import LabelledMap, Tokens, read_sides, without_padding
 
 MOST_WEIGHTS = 8_000_000  # about 11 MB
 
@@ -63,8 +63,9 @@ def view(
     beside each row shows the rest, which is the share that an attention sink took.
 
     For an encoder-decoder model, pass `target_tokens` too. The encoder's maps then get the source
-    tokens, the decoder's maps get the target tokens, and cross-attention gets both. A warning tells
-    you if `view` had to guess which map is which.
+    tokens, the decoder's maps get the target tokens, and cross-attention gets both. `view` knows
+    which map is which from `attention_maps`, or else from the shapes. If neither settles it, it
+    raises a `ValueError`.
 
     To assign the tokens yourself, pass two dicts with the same keys as `maps`. `source_tokens` then
     labels each map's keys, and `target_tokens` labels its queries.
@@ -89,12 +90,14 @@ def view(
     if not isinstance(maps, Mapping) or not maps:
         rule = "be a dict of weights by name, as `attention_maps` gives"
         checks.refuse("maps", rule, maps if isinstance(maps, Mapping) else type(maps))
+    sentences = source_tokens, target_tokens
     chosen = {key: one_example(key, weights, example) for key, weights in maps.items()}
-    roles = {key: ROLES[weights] for key, weights in maps.items()}
-    tokens = tokens_of(chosen, roles, source_tokens, target_tokens)
-    sides = {key: read_sides(x, *tokens[key]) for key, x in chosen.items()}
+    sides = {
+        key: read_sides(x, *tokens_of(key, MAP_INFO.get(maps[key]), chosen, *sentences))
+        for key, x in chosen.items()
+    }
     every_side = [side for pair in sides.values() for side in pair]
-    shown = {key: without_padding(x, *sides[key], every_side) for key, x in chosen.items()}
+    shown = {key: without_padding(x, sides[key], every_side) for key, x in chosen.items()}
     if (count := sum(x.weights.size for x in shown.values())) > MOST_WEIGHTS:
         raise ValueError(
             f"These maps have {count:,} weights, and a page holds at most {MOST_WEIGHTS:,}. Pick "
@@ -109,8 +112,8 @@ def view(
 
 def one_example(key: str, weights: Any, example: int) -> np.ndarray:
     """Checks a map, and returns one example's weights as (heads, queries, keys)."""
-    weights = to_floats(weights)
-    if weights.ndim not in (2, 3, 4) or 0 in weights.shape:
+    info, weights = MAP_INFO.get(weights), to_floats(weights)
+    if weights.ndim not in (2, 3, 4) or 0 in weights.shape or (info and info.pools_a_grid):
         rule = "be a batch of weights over sequences. For a grid, use `plot_overlay`"
         checks.refuse_shape(f"maps[{key!r}]", rule, weights.shape)
     if checks.integer("example", example, minimum=-len(weights)) >= len(weights):
@@ -118,10 +121,11 @@ def one_example(key: str, weights: Any, example: int) -> np.ndarray:
     if not np.isfinite(weights[example]).all():
         rule = "be finite. Check whether the inputs hold NaN or training has diverged"
         checks.refuse(f"maps[{key!r}]", rule, np.nan)
-    return np.array(weights[example], ndmin=3)
+    is_one_row = info and not info.has_queries
+    return np.array(weights[example][..., None, :] if is_one_row else weights[example], ndmin=3)
 
 
-def packed(name: str, shown: Shown) -> dict[str, Any]:
+def packed(name: str, shown: LabelledMap) -> dict[str, Any]:
     """Encodes a map for the page, with a byte for each weight: √(|weight| / the row's largest).
 
     The square root keeps small weights distinct. If any weight is negative, each also gets a sign

@@ -1,7 +1,6 @@
 """Tokens as the labels of a picture."""
 
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_numpy
+from keras_attention._inspection.statistics import keys_with_weight
 from keras_attention._plotting.sinks import sink_shares
 
 Tokens = Sequence[str | bytes]
@@ -30,51 +30,52 @@ def read_labels(name: str, tokens: Any, room: int) -> list[str]:
     return [CONTROL.sub(lambda found: repr(found[0])[1:-1], label) for label in labels]
 
 
-class Side(NamedTuple):
+class MapAxis(NamedTuple):
     """The keys of a map, or its queries."""
 
     labels: list[str]
     has_weight: np.ndarray  # for each position
 
 
-def read_sides(weights: np.ndarray, source_tokens: Any, target_tokens: Any) -> tuple[Side, Side]:
-    """The keys and the queries of (heads, queries, keys) weights."""
+KeysAndQueries = tuple[MapAxis, MapAxis]
+
+
+def read_sides(weights: np.ndarray, source_tokens: Any, target_tokens: Any) -> KeysAndQueries:
+    """`weights` is (heads, queries, keys)."""
     _, queries, keys = weights.shape
-    # Some of Keras's layers spread a query that may read nothing evenly, over the padding too.
-    uneven = weights[np.any(weights != weights[..., :1], axis=-1)]
-    is_read = np.any(uneven != 0, axis=0) if len(uneven) else np.any(weights != 0, axis=(0, 1))
-    reads = np.any(weights != 0, axis=(0, 2))
     return (
-        Side(read_labels("source_tokens", source_tokens, keys), is_read),
-        Side(read_labels("target_tokens", target_tokens, queries), reads),
+        MapAxis(read_labels("source_tokens", source_tokens, keys), keys_with_weight(weights)),
+        MapAxis(
+            read_labels("target_tokens", target_tokens, queries), np.any(weights != 0, axis=(0, 2))
+        ),
     )
 
 
-def positions_of(side: Side, others: Iterable[Side]) -> np.ndarray:
+def positions_of(axis: MapAxis, others: Iterable[MapAxis]) -> np.ndarray:
     """The positions that the labels belong to, or every position if there are no labels.
 
     Three tokens for the ids [0, 0, 3, 4, 5] belong on the three positions that have weight. Not
     every map shows where the padding is, so the `others` that have the same tokens are checked too.
     """
-    count, size = len(side.labels), len(side.has_weight)
+    count, size = len(axis.labels), len(axis.has_weight)
     if count in (0, size):
         return np.arange(size)
-    is_token = ~marks_padding(side.labels)
-    alike = [x for x in (side, *others) if x.labels == side.labels and len(x.has_weight) == size]
+    alike = [x for x in (axis, *others) if x.labels == axis.labels and len(x.has_weight) == size]
     for real in (x.has_weight for x in alike):
-        if real.sum() == count and (is_token.all() or not real[count:].any()):
+        if real.sum() == count and not marks_padding(axis.labels).any():
             return np.flatnonzero(real)
-    if side.has_weight[count:].any() and (is_token & ~side.has_weight[:count]).any():
-        warnings.warn(
-            f"The {count} tokens label the first {count} of {size} positions. Some of those have "
-            "no weight while later ones have, so the labels may stand on padding. Give a token for "
-            'every position, with "" for padding.',
-            stacklevel=4,
-        )
-    return np.arange(count)
+    # A real token may have no weight too. Then only one end of the axis must hold all the weight.
+    for real in (x.has_weight for x in alike):
+        if (goes_on := real[count:].any()) != real[:-count].any():
+            return np.arange(count) + (size - count) * goes_on
+    raise ValueError(
+        f"The weights do not show which {count} of the {size} positions the tokens {axis.labels} "
+        'belong to. Give tokens for all the positions, with "" for padding, or slice the weights. '
+        "If padding has weight, the model may lack a mask."
+    )
 
 
-class Shown(NamedTuple):
+class LabelledMap(NamedTuple):
     """What a picture shows of one example's map."""
 
     weights: np.ndarray  # (heads, queries, keys)
@@ -84,19 +85,23 @@ class Shown(NamedTuple):
 
 
 def without_padding(
-    weights: np.ndarray, keys: Side, queries: Side, others: Sequence[Side] = ()
-) -> Shown:
-    columns, rows, others = keys.labels, queries.labels, (keys, queries, *others)
+    weights: np.ndarray, axes: KeysAndQueries, others: Iterable[MapAxis] = ()
+) -> LabelledMap:
+    """Leaves out padded queries, and those padded keys that none of the other queries reads."""
+    (keys, queries), others = axes, (*axes, *others)
+    rows = queries.labels
     weights = weights[:, positions_of(queries, others)]
-    sink = sink_shares(weights)  # before keys are left out, since their weight went to no sink
-    weights = weights[:, :, positions_of(keys, others)]
     reads = np.any(weights != 0, axis=(0, 2))
-    down = span(reads & ~marks_padding(rows) if rows else reads)
-    is_read = np.any(weights[:, down] != 0, axis=(0, 1))
-    across = span(is_read | ~marks_padding(columns)) if columns else slice(None)
-    down = down if rows else slice(down.stop)  # positions without labels keep their numbers
-    sink = None if sink is None else sink[:, down]
-    return Shown(weights[:, down, across], columns[across], rows[down], sink)
+    down = span(reads & ~marks_padding(rows)) if rows else slice(span(reads).stop)
+    weights, columns = weights[:, down], []
+    if keys.labels:
+        labels = dict(zip(positions_of(keys, others), keys.labels, strict=True))
+        is_read = np.any(weights != 0, axis=(0, 1))
+        kept = [i for i in range(len(is_read)) if is_read[i] or i in labels]
+        columns = [labels.get(i, "") for i in kept]
+        across = span(is_read[kept] | ~marks_padding(columns))
+        weights, columns = weights[:, :, kept[across]], columns[across]
+    return LabelledMap(weights, columns, rows[down], sink_shares(weights))
 
 
 def marks_padding(labels: list[str]) -> np.ndarray:

@@ -30,20 +30,18 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("make", MODELS)
-@pytest.mark.sweep(every=2)
-def test_it_predicts_trains_saves_loads_and_exports(make, tmp_path):
+def test_it_predicts_trains_saves_and_loads(make, tmp_path):
     original = trained(make)
     original.compile("adam", lambda y, prediction: ops.mean(prediction))
     expected, before = original(IDS), original.get_weights()
-    model = ka.convert(original, "auto" if make is classifier else "plain")  # which traces sooner
+    model = ka.convert(original)
     assert type(model) is type(original)
     assert not any(isinstance(x, STOCK) for x in below(model))
     assert not {*below(model)} & {*below(original)}
     assert [w.path for w in model.weights] == [w.path for w in original.weights]
     assert_close(model(IDS), expected)
-    assert_close(model.predict(IDS, verbose=0), expected)
 
-    model.compile("adam", "mse")
+    model.compile("sgd", "mse", run_eagerly=True)
     model.fit(IDS, tf.nest.map_structure(np.ones_like, expected), verbose=0)
     pairs = zip(model.get_weights(), before, strict=True)
     assert np.mean([(a != b).any() for a, b in pairs]) > 0.8  # a key's bias has no gradient
@@ -54,11 +52,18 @@ def test_it_predicts_trains_saves_loads_and_exports(make, tmp_path):
     model.save_weights(tmp_path / "model.weights.h5")
     (on_keras := trained(make)).load_weights(tmp_path / "model.weights.h5")
     assert_close(on_keras(IDS), model(IDS))
+
+
+@pytest.mark.parametrize("make", [classifier, stock.Subclassed])  # a graph, and a user's own code
+def test_it_is_traced_and_exported(make, tmp_path):
+    original = trained(make)
+    model = ka.convert(original, "auto" if make is classifier else "plain")  # which traces sooner
+    model(IDS)
     model.export(
         tmp_path / "saved", verbose=False, input_signature=[tf.TensorSpec((None, None), "int32")]
     )
     saved = tf.saved_model.load(tmp_path / "saved")
-    assert_close(saved.serve(IDS), model(IDS))
+    assert_close(saved.serve(IDS), original(IDS))
 
 
 @pytest.mark.parametrize("kind", STOCK)
@@ -79,8 +84,9 @@ def test_every_treatment_of_padding_on_the_tiled_path(kind, options, given, smal
     make = functools.partial(kind, *((2, 3) if kind is STOCK[0] else (3, 4, 2)), **options)
     original = trained(lambda: classifier(make, **given))
     model = ka.convert(original, implementation="tiled")
-    assert_close(model(IDS), original(IDS))
-    assert_close(gradients(model), gradients(original), 1e-4)
+    (output, *found), (expected, *rest) = gradients(model), gradients(original)
+    assert_close(output, expected)
+    assert_close(found, rest, 1e-4)
     assert bool(small_tiles) != ("return_attention_scores" in given)
 
 

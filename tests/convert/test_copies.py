@@ -1,4 +1,4 @@
-"""The copy that `convert` makes stands alone, however a block holds its layers, or says so."""
+"""The copy that `convert` makes stands alone, however a block holds its layers, or is refused."""
 
 import collections
 import dataclasses
@@ -117,7 +117,7 @@ def test_a_compiled_function_keeps_its_options():
     assert function.get_concrete_function().function_def.attr["_XlaMustCompile"].b
 
 
-GLOBAL = None
+GLOBAL, MODULE = None, types.ModuleType("parts")
 
 
 def by_a_global_name(block):
@@ -126,21 +126,31 @@ def by_a_global_name(block):
     return lambda query, value: GLOBAL(query, value)
 
 
+def through_a_module(block):
+    MODULE.layer = block.attention
+    return lambda query, value: MODULE.layer(query, value)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
         by_a_global_name,
+        through_a_module,
         lambda b: tf.function(b.method, autograph=False).get_concrete_function(X, X),
         lambda b: functools.lru_cache(0)(b.attention.__call__),
         lambda b: type("Own", (), {"__call__": lambda self, *args: b.attention(*args)})(),
     ],
 )
-def test_what_cannot_be_copied_is_told(wrap):
-    original = Block(wrap)
-    with pytest.warns(UserWarning, match="'block' still reaches the original's '(self|block)"):
-        model = ka.convert(original)
-    model.set_weights([0 * x for x in model.get_weights()])
-    assert_close(model(X), original(X))  # so the warning was true
+def test_what_cannot_be_copied_is_refused(wrap):
+    with pytest.raises(ValueError, match=r"cannot copy 'block', which reaches '(self|block)"):
+        ka.convert(Block(wrap))
+
+
+def test_a_layer_whose_projections_are_not_all_found_stays():
+    original = Block(lambda b: b.method)
+    vars(original.attention)["_renamed"] = vars(original.attention).pop("_key_dense")
+    with pytest.warns(UserWarning, match="left 'self' as it is. It has weights outside"):
+        assert type(ka.convert(original).attention) is layers.MultiHeadAttention
 
 
 def test_a_logger_and_a_traced_tensor_are_shared_without_a_word():

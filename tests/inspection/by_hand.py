@@ -1,11 +1,14 @@
 """Ways to write attention by hand, and softmaxes that are no attention, for any backend."""
 
+import json
+import re
+
 import keras
 import numpy as np
 from keras import layers, ops
 
 import keras_attention as ka
-from keras_attention.inspection import attention_maps, head_effects
+from keras_attention.inspection import attention_maps, head_effects, rollout
 from tests.helpers import normal, randomize
 
 BATCH, HEADS, LENGTH, WIDTH = 3, 2, 5, 7
@@ -43,6 +46,13 @@ def with_copies(layer, q, k, v):
     weights = ops.reshape(keras.activations.softmax(scores(q, k)), (-1, LENGTH, LENGTH))
     weights = ops.copy(ops.multiply(weights, CAUSAL.astype("float32")))
     return mixed(ops.reshape(weights, (-1, HEADS, LENGTH, LENGTH)), v)
+
+
+def masked_afterwards(layer, q, k, v):
+    """The weights are transposed before they are masked, so the map must be moved back."""
+    weights = ops.softmax(ops.einsum("bqhd,bkhd->bhqk", q, k) / WIDTH**0.5)
+    weights = ops.transpose(weights, (0, 3, 1, 2)) * CAUSAL.T[:, None].astype("float32")
+    return ops.einsum("bkhq,bkhd->bqhd", weights / ops.sum(weights, 1, keepdims=True), v)
 
 
 # Each goes from (batch, length, heads, width) queries, keys and values to their causal mix.
@@ -144,3 +154,73 @@ def check_no_map(use):
     model = keras.Sequential([Block(WAYS["@"], name="block"), last])
     model(X)
     assert [*attention_maps(model, X)] == ["block"]
+
+
+def around(function, *inputs):
+    """A built layer called "own", which computes `function`, and its inputs."""
+    layer = layers.Lambda(lambda xs: function(*xs), name="own")
+    layer(list(inputs))
+    return layer, list(inputs)
+
+
+def softmax(x, axis=-1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def check_masking_after_the_softmax():
+    model = tagger(masked_afterwards)
+    expected = expected_weights(model.layers[0], X)
+    np.testing.assert_allclose(attention_maps(model, X)["first"], expected, atol=1e-5)
+
+
+# Each mixes (batch, length, heads, width) values by (batch, queries, heads, keys) weights.
+PRODUCTS = {
+    "einsum": lambda w, v: ops.einsum("bqhk,bkhd->bqhd", w, v),
+    "ellipsis": lambda w, v: ops.einsum("...khd,...qhk->...qhd", v, w),
+    "matmul": lambda w, v: ops.swapaxes(w, 1, 2) @ ops.swapaxes(v, 1, 2),
+    "a sum": lambda w, v: ops.sum(w[..., None] * ops.swapaxes(v, 1, 2)[:, None], axis=3),
+}
+
+
+def check_equal_sizes(product):
+    """With as many heads as positions, in both layouts."""
+    score, values = normal(2, 4, 4, 4), normal(2, 4, 4, 3)
+    first = around(lambda s, v: product(ops.softmax(s), v), score, values)
+    last = around(lambda s, v: product(ops.swapaxes(ops.softmax(s), 1, 2), v), score, values)
+    for given, expected in ((first, softmax(score).swapaxes(1, 2)), (last, softmax(score))):
+        np.testing.assert_allclose(attention_maps(*given)["own"], expected, atol=1e-6)
+
+
+def translator():
+    """Its sentences are equally long, nothing is causal, and a mask is one of its inputs."""
+
+    def attend(name, query, memory, mask):
+        def function(xs):
+            score = xs[0] @ ops.swapaxes(xs[1], 1, 2) + 99 * (xs[2][:, None] - 1)
+            return xs[0] + ops.softmax(score) @ xs[1]
+
+        return layers.Lambda(function, query.shape[1:], name=name)([query, memory, mask])
+
+    inputs = source, target, mask = keras.Input((3, 4)), keras.Input((3, 4)), keras.Input((3,))
+    x, y = attend("encoder", source, source, mask), attend("decoder", target, target, mask)
+    y = attend("cross_again", attend("cross", y, x, mask), x, mask)
+    model = keras.Model(inputs, attend("decoder_again", y, y, mask))
+    return attention_maps(model, [*normal(2, 1, 3, 4), np.ones((1, 3), "float32")])
+
+
+def sides(page):
+    shown = json.loads(re.search("const maps = (.*);", page.html)[1])
+    return {x["name"]: "".join(x["queries"]) + ">" + "".join(x["keys"]) for x in shown}
+
+
+LABELS = {"encoder": "abc>abc", "decoder": "xyz>xyz", "cross": "xyz>abc"}
+
+
+def check_sentences():
+    maps = translator()
+    expected = {key: LABELS[key.removesuffix("_again")] for key in maps}
+    assert len(maps) == 5
+    assert sides(ka.plotting.view(maps, [*"abc"], [*"xyz"])) == expected
+    first, last = ((maps[key] + np.eye(3)) / 2 for key in ("decoder", "decoder_again"))
+    through = rollout([maps["decoder"], maps["decoder_again"]])
+    np.testing.assert_allclose(through, last @ first, atol=1e-6)

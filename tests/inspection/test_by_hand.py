@@ -10,11 +10,21 @@ from keras import layers, ops
 from tensorflow.nn import softmax as imported_softmax
 
 import keras_attention as ka
-from keras_attention._hooks import patching
 from keras_attention.inspection import AttentionMonitor, attention_maps, head_effects, rollout
 from tests.helpers import assert_close, normal
 from tests.inspection import by_hand
-from tests.inspection.by_hand import HEADS, LENGTH, NO_ATTENTION, Block, X, mixed, scores, tagger
+from tests.inspection.by_hand import (
+    HEADS,
+    LENGTH,
+    NO_ATTENTION,
+    Block,
+    X,
+    around,
+    mixed,
+    scores,
+    softmax,
+    tagger,
+)
 
 
 def in_tensorflow(layer, q, k, v):
@@ -30,17 +40,6 @@ WAYS = {
 }
 
 
-def around(function, *inputs):
-    """A built layer called "own", which computes `function`."""
-    layer = layers.Lambda(lambda xs: function(*xs), name="own")
-    layer(list(inputs))
-    return layer, list(inputs)
-
-
-def softmax(x, axis=-1):
-    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
-
-
 @pytest.mark.parametrize("name", WAYS)
 def test_maps_and_head_effects_of_each_way_to_write_it(name):
     by_hand.check_maps_and_effects(WAYS[name])
@@ -53,7 +52,7 @@ def test_another_softmax_is_no_map(name):
 
 @pytest.mark.parametrize("name", ["Softmax", "Keras's function", "our function"])
 def test_reading_changes_no_output_and_leaves_nothing_patched(name):
-    model, seen = tagger(WAYS[name]), []
+    model, seen, methods = tagger(WAYS[name]), [], (layers.Layer.__call__, layers.Softmax.call)
     watched = keras.Sequential([model, layers.Lambda(lambda x: seen.append(x) or x)], name="all")
     expected = watched(X)
     size = attention_maps(watched, X)[f"{model.name}/first"].nbytes
@@ -62,7 +61,7 @@ def test_reading_changes_no_output_and_leaves_nothing_patched(name):
     assert [*attention_maps(model, X, layers="second", max_bytes=size)] == ["second"]
     with pytest.raises(ValueError, match=f"^The maps up to 'second' would take {2 * size:,} bytes"):
         attention_maps(model, X, max_bytes=2 * size - 1)
-    assert not +patching.USERS
+    assert (layers.Layer.__call__, layers.Softmax.call) == methods
 
 
 def test_keys_beside_other_layers_in_a_functional_model_and_for_further_calls():
@@ -87,12 +86,12 @@ def test_one_query_with_its_keys_before_it_as_in_tensorflow_s_tutorial():
 
 
 def test_heads_that_are_mixed_after_the_softmax_as_in_cait():
-    def attend(score, v):
+    def attend(x, score, v):
         weights = ops.transpose(ops.softmax(score), (0, 2, 3, 1)) @ normal(HEADS, HEADS)
         return mixed(ops.transpose(weights, (0, 3, 1, 2)), v)
 
     score = normal(3, HEADS, 7, LENGTH)
-    maps = attention_maps(*around(attend, score, normal(3, LENGTH, HEADS, 11)))
+    maps = attention_maps(*around(attend, normal(3, 7, 11), score, normal(3, LENGTH, HEADS, 11)))
     assert_close(maps["own"], softmax(score))
 
 
@@ -108,7 +107,7 @@ def test_windows_in_the_batch_as_in_swin_or_on_an_axis_of_their_own():
     expected = softmax(images @ images.swapaxes(-1, -2))
     maps = attention_maps(*attend((12, HEADS, LENGTH, 7)))
     assert_close(maps["own"], expected.reshape(12, HEADS, LENGTH, LENGTH))
-    with pytest.warns(UserWarning, match="12 rows, .* in windows"):
+    with pytest.raises(ValueError, match="attends in windows"):
         rollout(maps)
     assert_close(attention_maps(*attend(images.shape))["own"], expected)
 
@@ -136,15 +135,17 @@ def test_head_effects_says_where_no_head_can_be_silenced():
         head_effects(model, X, ops.sum, layers="one")
     with pytest.raises(ValueError, match="A head of 'first' cannot be silenced"):
         head_effects(tagger(normalized), X, ops.sum)
+    with pytest.raises(ValueError, match="A head of 'first' cannot be silenced"):
+        head_effects(tagger(lambda _, q, k, v: mixed(ops.softmax(scores(q, k)) + 1, v)), X, ops.sum)
 
 
 def test_the_monitor_reads_it_in_mixed_precision():
     model = keras.Sequential([Block(WAYS["Keras's function"], name="own", dtype="mixed_bfloat16")])
     model(X)
     assert attention_maps(model, X)["own"].dtype == "float32"
-    model.compile("sgd", "mse", run_eagerly=True)
-    history = model.fit(X, X, callbacks=[AttentionMonitor(X)], verbose=0).history
-    assert 0 < history["own/entropy"][0] < np.log(LENGTH)
+    (monitor := AttentionMonitor(X)).set_model(model)
+    monitor.on_epoch_end(0, logs := {})
+    assert 0 < logs["own/entropy"] < np.log(LENGTH)
 
 
 def test_another_thread_s_attention_is_not_read():
@@ -158,3 +159,26 @@ def test_another_thread_s_attention_is_not_read():
 
     assert [*attention_maps(tagger(meanwhile), X)] == ["first", "second"]
     assert_close(outputs, [other(X)] * 2, 0)
+
+
+def test_the_map_holds_what_is_done_to_the_weights_after_the_softmax():
+    by_hand.check_masking_after_the_softmax()
+
+
+@pytest.mark.parametrize("name", by_hand.PRODUCTS)
+def test_as_many_heads_as_positions(name):
+    by_hand.check_equal_sizes(by_hand.PRODUCTS[name])
+
+
+def test_heads_that_share_their_values_are_told_from_the_queries_by_length_or_refused():
+    def attend(values, score):
+        return ops.einsum("bqhk,bkd->bqhd", ops.softmax(score), values)
+
+    score = normal(3, LENGTH, HEADS, LENGTH)
+    assert_close(attention_maps(*around(attend, X, score))["own"], softmax(score).swapaxes(1, 2))
+    with pytest.raises(ValueError, match=r"^The heads of 'own' share their values"):
+        attention_maps(*around(attend, X, normal(3, LENGTH, LENGTH, LENGTH)))
+
+
+def test_each_map_of_a_translator_is_traced_to_its_sentences():
+    by_hand.check_sentences()

@@ -85,3 +85,24 @@ def test_a_model_without_heads_is_refused():
     model = keras.Sequential([keras.Input((None, 5)), ka.AttentionPooling()])
     with pytest.raises(ValueError, match="multi-head"):
         head_effects(model, normal(2, 3, 5), measure)
+
+
+@pytest.mark.parametrize(
+    ("join", "message"),
+    [
+        (lambda a, b, x, y: b(a(x, x), y), "'b' is cross-attention"),
+        (lambda a, b, x, y: a(x, x) + b(y, y), "does not continue the sequence"),  # two towers
+        (lambda a, b, x, y: a(x, x) + b(x, x) + y, "does not continue the sequence"),  # branches
+        (
+            lambda a, b, x, y: b(z := y + ka.LuongAttention()(y, a(x, x)), z),
+            "'b' does not continue the sequence of 'a'",  # an encoder and a decoder
+        ),
+    ],
+)
+def test_rollout_refuses_maps_that_are_not_one_stack(join, message):
+    inputs, stack = [keras.Input((3, 4)), keras.Input((3, 4))], ["a", "b"]
+    outputs = join(*(ka.LuongAttention(name=name) for name in stack), *inputs)
+    maps = attention_maps(keras.Model(inputs, outputs), [*normal(2, 2, 3, 4)], layers=stack)
+    with pytest.raises(ValueError, match=message):
+        rollout(maps)
+    assert rollout([x.copy() for x in maps.values()]).shape == (2, 3, 3)

@@ -46,8 +46,17 @@ def test_a_square_grid_s_pooling_is_passed_over_and_a_reshaped_grid_is_its_seque
         rollout([flat["pool"]])
 
 
-def test_windows_are_told():
+def test_windows_are_refused():
     maps = maps_of(as_sequences(3))
-    for given in (maps, [maps["self"]], [x.copy() for x in maps.values()]):
-        with pytest.warns(UserWarning, match="6 rows, .* in windows"):
+    for given in (maps, [maps["self"]]):
+        with pytest.raises(ValueError, match=r"\['self'\] holds more than .* in windows"):
             rollout(given)
+    with pytest.raises(ValueError, match="one batch size"):
+        rollout([maps["self"].copy(), np.ones((2, 9))])
+
+
+def test_a_page_refuses_to_label_a_grid_or_a_window_as_a_sentence():
+    maps = maps_of(as_sequences(3))
+    for key, message in (("pool", "plot_overlay"), ("self", "two dicts")):
+        with pytest.raises(ValueError, match=message):
+            ka.plotting.view({key: maps[key]}, [*"abc"])

@@ -68,11 +68,25 @@ def test_reading_changes_nothing_that_the_model_computes_converted_or_not():
     assert dict(vars(layers.MultiHeadAttention)) == methods
 
 
-def test_the_monitor_reads_them():
-    model = trained(stock.sequential)
-    model.compile("adam", "mse")
-    history = model.fit(IDS, model(IDS), callbacks=[AttentionMonitor(IDS)], verbose=0).history
-    assert 0 < history[f"{model.layers[-1].name}/self/entropy"][0] < np.log(6)
+def test_the_monitor_leaves_out_padded_queries_that_keras_gives_weights():
+    ids = [keras.Input((None,), dtype="int32") for _ in range(2)]
+    x, y = map(layers.Embedding(9, 4, mask_zero=True), ids)
+    y = layers.Attention(name="cross")([layers.Attention(name="self")([y, y]), x])
+    model, logs = randomize(keras.Model(ids, y)), [{}, {}]
+    for found, target in zip(logs, ([[5, 6]], [[5, 6, 0, 0]]), strict=True):
+        batch = [np.array([[3, 4, 7]]), np.array(target)]
+        (monitor := AttentionMonitor(batch)).set_model(model)
+        monitor.on_epoch_end(0, found)
+    assert all(x[0, -1].any() for x in attention_maps(model, batch).values())
+    assert len(logs[0]) == 4
+    assert logs[1] == pytest.approx(logs[0], rel=1e-5)
+
+
+def test_a_method_that_keras_has_renamed_is_an_error(monkeypatch):
+    model = classifier(lambda: Doubled(2, 3))
+    monkeypatch.delattr(layers.MultiHeadAttention, "_compute_attention")
+    with pytest.raises(RuntimeError, match=r"needs `Doubled\._compute_attention`"):
+        attention_maps(model, IDS)
 
 
 @pytest.mark.parametrize("kind", [layers.MultiHeadAttention, ka.MultiHeadAttention])

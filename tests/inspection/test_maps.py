@@ -49,9 +49,9 @@ def assert_maps(maps, expected):
 
 def test_nested_shared_compiled_and_reloaded(nested, tmp_path):
     model, expected = nested
-    model.compile(jit_compile=True)
+    model.compile("sgd", jit_compile=True)
     model.optimizer.build(model.trainable_weights)
-    before = model.predict(IDS, verbose=0)
+    before = model(IDS)
     model.save(tmp_path / "model.keras")
     for version in (model, keras.saving.load_model(tmp_path / "model.keras")):
         assert_maps(attention_maps(version, IDS), expected)
@@ -194,14 +194,14 @@ def test_entropy():
         entropy([2.0, -1.0])
 
 
-def test_the_monitor_s_figures_reach_the_csv_and_leave_padding_out(tmp_path):
+def test_the_monitor_s_figures_reach_a_logger_listed_before_it_and_leave_padding_out(tmp_path):
     ids = keras.Input((None,), dtype="int32")
     x = layers.Embedding(10, 8, mask_zero=True)(ids)
     # With a kernel of zeros, a query spreads evenly over the real keys: 5 of them, or 2.
     even = ka.MultiHeadAttention(3, 4, kernel_initializer="zeros", trainable=False, name="even")
     model = keras.Model(ids, ka.AttentionPooling(name="pool")(even(x, x) + x))
     model.compile(keras.optimizers.Adam(0.1), "mse")
-    callbacks = [AttentionMonitor(IDS), keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+    callbacks = [keras.callbacks.CSVLogger(tmp_path / "log.csv"), AttentionMonitor(IDS)]
     model.fit(IDS, normal(2, 8), epochs=2, verbose=0, callbacks=callbacks)
     first, last = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
     assert float(last["even/entropy"]) == pytest.approx((5 * np.log(5) + 2 * np.log(2)) / 7)

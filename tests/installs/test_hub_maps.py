@@ -130,6 +130,17 @@ def test_a_converted_model_has_the_same_maps_and_effects(name):
     assert_close(*(head_effects(x, batch, ops.mean, layers=min(maps[0])) for x in models))
 
 
+@pytest.mark.parametrize("name", ["Llama", "Gemma"])
+@pytest.mark.parametrize("length", [2, HEADS])
+def test_as_many_heads_as_tokens(name, length):
+    """In a causal model, the maps of a text's start are the corners of the whole text's."""
+    model = built(name)
+    batch = {key: x[:1] for key, x in padded_batch(model).items()}
+    start = attention_maps(model, {key: x[:, :length] for key, x in batch.items()})
+    whole = attention_maps(model, batch)
+    assert_close(start, {key: x[..., :length, :length] for key, x in whole.items()})
+
+
 def test_the_monitor_follows_a_task_through_training():
     model = FAMILIES["Llama"]()
     batch = padded_batch(model)

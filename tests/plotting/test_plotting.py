@@ -16,7 +16,7 @@ import keras_attention as ka
 from keras_attention.plotting import plot_alignment, plot_heads, plot_overlay, view
 from tests.helpers import assert_close, randomize
 
-WEIGHTS = np.arange(12).reshape(3, 4) / 12
+WEIGHTS = np.pad(np.arange(1, 7).reshape(2, 3) / 7, (0, 1))  # the last row and column are padding
 
 
 def test_source_across_target_down_without_padding_and_with_tokens_as_they_are():
@@ -113,14 +113,21 @@ def test_labels_stand_on_the_real_positions(ids, maps_of):
 def test_a_map_that_reads_the_padding_takes_its_positions_from_one_that_does_not():
     unmasked = np.arange(25).reshape(1, 5, 5) / 25
     shown, _ = shown_in(view({"unmasked": unmasked, "pool": [[0, 0, 0.2, 0.3, 0.5]]}, WORDS))
-    assert_close(weights_in(shown), unmasked[0, 2:, 2:].ravel(), 0.004)
+    assert (shown["queries"], shown["keys"]) == (WORDS, ["", "", *WORDS])
+    assert_close(weights_in(shown), unmasked[0, 2:].ravel(), 0.004)
 
 
-def test_labels_that_may_stand_on_padding_are_told():
-    with pytest.warns(UserWarning, match="may stand on padding. Give a token for every position"):
-        plot_alignment([0, 0, 0.2, 0.3, 0.5], WORDS[:2])
-    ax = plot_alignment([0, 0.4, 0.6], ["<pad>", "the"])
-    assert (texts(ax.get_xticklabels()), ax.images[0].get_array().tolist()) == (["the"], [[0.4]])
+@pytest.mark.parametrize("weights", [[0, 0, 0.25, 0, 0.75], [0.25, 0, 0.75, 0, 0]])
+def test_a_token_without_weight_does_not_move_the_labels(weights):
+    ax = plot_alignment(weights, WORDS)
+    assert texts(ax.get_xticklabels()) == WORDS
+    assert ax.images[0].get_array().tolist() == [[0.25, 0, 0.75]]
+
+
+@pytest.mark.parametrize("weights", [[0.2] * 5, [0, 0, 1, 0, 0], [0.5, 0, 0, 0, 0.5]])
+def test_tokens_that_could_stand_at_either_end_are_refused(weights):
+    with pytest.raises(ValueError, match=r"which 3 of the 5 positions.*Give tokens for all"):
+        plot_alignment(weights, WORDS)
 
 
 @pytest.mark.parametrize("given", [None, "one", "each"])
@@ -155,18 +162,17 @@ def test_labels_are_legible_apart_and_inside_the_picture(length):
             assert all(figure.bbox.contains(*x) for x in label.get_window_extent().corners())
 
 
-@pytest.mark.parametrize("labelled", [False, True])
-def test_long_inputs_stay_a_readable_size(labelled):
+def test_long_inputs_stay_a_readable_size():
     def tokens(count):
-        return [f"t{i}" for i in range(count)] if labelled else None
+        return [f"t{i}" for i in range(count)]
 
     speech = plot_alignment(np.ones((20, 1500)), tokens(1500), tokens(20))
-    heads = plot_heads(np.ones((12, 197, 197)), tokens(197), tokens(197))
+    heads = plot_heads(np.ones((12, 197, 197)))
     for picture, ax in ((speech, speech), (heads, heads.axes[0])):
         height, width, _ = imread(io.BytesIO(picture._repr_png_())).shape
         assert 400 < height < width < 2400
         assert min(label.get_fontsize() for label in ax.get_xticklabels()) >= 7
-    assert not labelled or texts(speech.get_yticklabels()) == tokens(20)
+    assert texts(speech.get_yticklabels()) == tokens(20)
 
 
 @pytest.mark.parametrize("white", [np.uint8(255), 1.0, 7.0])
@@ -231,7 +237,7 @@ def test_the_share_of_a_sink_stands_beside_each_row():
         ([[0.5, 0.496], [0, 0]], None),  # rounding, and a query that reads nothing
         ([[0.1, 0.2], [0.3, 0.4]], None),  # pooling over a grid
         ([[0.1, 0.2], [1.3, 0.4]], None),  # linear attention
-        ([[0.5, 0.2, 0.3]], [*"ab"]),  # a key that is left out
+        ([[0.7, 0.3, 0.0]], [*"ab"]),  # a key that is left out
     ],
 )
 def test_no_sink_is_shown_where_there_is_none(weights, tokens):

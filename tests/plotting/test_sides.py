@@ -1,6 +1,5 @@
 """Which sentence labels each side of a map, in `view`."""
 
-import json
 import re
 
 import keras
@@ -11,25 +10,34 @@ from keras import layers
 import keras_attention as ka
 from keras_attention.inspection import attention_maps
 from keras_attention.plotting import view
+from tests.helpers import normal
+from tests.inspection import by_hand
+from tests.inspection.by_hand import LABELS
 
 SOURCE, TARGET = [*"abc"], [*"xyz"]
-LABELS = {"encoder": "abc>abc", "decoder": "xyz>xyz", "cross": "xyz>abc"}
 IDS = [np.array([[1, 2, 3]]), np.array([[4, 5, 6]])]
 
 
 def sides(page):
-    shown = json.loads(re.search("const maps = (.*);", page.html)[1])
-    return ["".join(x["queries"]) + ">" + "".join(x["keys"]) for x in shown]
+    return [*by_hand.sides(page).values()]
 
 
-@pytest.mark.parametrize(("sources", "targets"), [(3, 3), (3, 4), (5, 3)])
-def test_a_page_gives_each_map_its_side_s_tokens(sources, targets):
-    own, causal = np.ones((1, 2, sources, sources)), np.tri(targets)[None]
-    cross, pool = np.ones((1, targets, sources)), np.ones((1, sources))
-    maps = dict(enumerate([own, pool, causal, cross, causal, cross]))
-    assert sides(view(maps, [*"abc"], [*"xyz"])) == ["abc>abc", ">abc", *["xyz>xyz", "xyz>abc"] * 2]
-    assert sides(view({"rnn": cross}, [*"abc"], [*"xyz"])) == ["xyz>abc"]
-    assert sides(view({"own": own}, {"own": [*"ab"]}, {"own": [*"xy"]})) == ["xy>ab"]
+@pytest.mark.parametrize(("sources", "targets"), [(3, 4), (5, 3)])
+def test_shapes_tell_the_sides_of_a_user_s_own_arrays(sources, targets):
+    x, y = np.arange(sources) < 3, np.arange(targets) < 3
+    own, causal, cross = (np.outer(*pair)[None] / 3 for pair in ((x, x), (y, y), (y, x)))
+    maps = dict(enumerate([own, x[None] / 3, causal, cross, y[None] / 3]))
+    assert sides(view(maps, SOURCE, TARGET)) == ["abc>abc", ">abc", "xyz>xyz", "xyz>abc", ">xyz"]
+
+
+def test_equal_shapes_need_dicts_unless_there_is_one_array():
+    one = np.tri(3)[None]
+    assert sides(view({"rnn": one}, SOURCE, TARGET)) == ["xyz>abc"]
+    assert sides(view({"own": one}, {"own": TARGET}, {"own": SOURCE})) == ["abc>xyz"]
+    with pytest.raises(ValueError, match=r"belong to the map 'first'\. Give two dicts"):
+        view({"first": one, "second": one}, SOURCE, TARGET)
+    with pytest.raises(ValueError, match="be a dict if"):
+        view({"own": one}, SOURCE, {"own": TARGET})
 
 
 def transformer(attention):
@@ -71,23 +79,42 @@ def test_the_model_tells_the_sides_of_equally_long_sentences(build, kind):
         assert sides(view({key: maps[key]}, SOURCE, TARGET)) == [expected[key]]
     without_a_target = [re.sub("[xyz]", "", x) for x in expected.values()]
     assert sides(view(maps, SOURCE)) == without_a_target
-    with pytest.warns(UserWarning, match="a guess.*Name the sides"):
-        view({key: x.copy() for key, x in maps.items()}, SOURCE, TARGET)
+    assert sides(view(maps, dict.fromkeys(maps, SOURCE)))[[*maps].index("cross")] == ">abc"
 
 
 def test_layers_of_one_sequence_get_its_tokens():
     source, target = keras.Input((3, 4)), keras.Input((3, 4))
     x = ka.LinearAttention(1, 2, name="encoder")(source)
     y = ka.AttentionPooling(name="pool")(ka.LuongAttention(name="cross")(target, x))
-    maps = attention_maps(keras.Model([source, target], y), [*np.random.normal(size=(2, 1, 3, 4))])
+    maps = attention_maps(keras.Model([source, target], y), [*normal(2, 1, 3, 4)])
     assert sides(view(maps, SOURCE, TARGET)) == [LABELS["encoder"], LABELS["cross"], ">xyz"]
 
 
-def test_self_attention_that_was_read_without_any_cross_attention_is_a_guess():
+def test_a_map_that_is_read_alone_knows_its_side():
     maps = attention_maps(recurrent("Keras's"), IDS, layers="encoder")
-    with pytest.warns(UserWarning, match="a guess: {'encoder': 'encoder'}"):
-        assert sides(view(maps, SOURCE, TARGET)) == [LABELS["encoder"]]
-    assert sides(view(maps, {"encoder": SOURCE})) == [LABELS["encoder"]]
+    assert sides(view(maps, SOURCE, TARGET)) == [LABELS["encoder"]]
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda a, b, x, y: a(x, x) + b(y, y),  # two towers
+        lambda a, b, x, y: a(x, y) + b(y, x),  # each input reads the other
+    ],
+)
+def test_a_model_with_no_source_and_target_needs_dicts(join):
+    inputs = [keras.Input((3, 4)), keras.Input((3, 4))]
+    model = keras.Model(inputs, join(ka.LuongAttention(), ka.LuongAttention(), *inputs))
+    maps = attention_maps(model, [*normal(2, 1, 3, 4)])
+    for tokens in ([SOURCE], [SOURCE, TARGET]):
+        with pytest.raises(ValueError, match="Give two dicts"):
+            view(maps, *tokens)
+
+
+def test_the_heads_of_one_step_are_not_taken_for_queries():
+    x = keras.Input((3, 4))
+    model = keras.Model(x, ka.MultiHeadAttention(3, 2)(x[:, -1], x))
+    assert sides(view(attention_maps(model, normal(1, 3, 4)), SOURCE)) == [">abc"]
 
 
 def test_a_map_that_only_one_sentence_fits_gets_that_one():
