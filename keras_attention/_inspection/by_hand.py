@@ -21,7 +21,7 @@ from keras_attention._backend.tensors import Tensor, to_floats, widen
 from keras_attention._base.attend import Attend
 from keras_attention._convert.references import package_of
 from keras_attention._hooks.patching import intercepting
-from keras_attention._inspection.lineage import Flow
+from keras_attention._inspection.lineage import Flow, Lineage
 from keras_attention._inspection.mixing import MixFinder, WeightsPath
 from keras_attention._layers.functions import dot_product_attention
 
@@ -47,12 +47,14 @@ Rewrite = Callable[[CallSite, Tensor], Tensor]
 
 
 class HandWrittenFinder:
-    def __init__(self, found: Callable[[HandWritten], None], rewrite: Rewrite) -> None:
+    def __init__(
+        self, found: Callable[[HandWritten], None], rewrite: Rewrite, lineage: Lineage
+    ) -> None:
         """`rewrite` may replace the result of each softmax and of each attention function."""
         self.found, self.rewrite, self.is_paused = found, rewrite, False
         self.running: list[tuple[Any, Any]] = []  # layers and their arguments, outermost first
         self.counts = Counter[Any]()
-        self.mix_finder = MixFinder(lambda path, mix: found(from_softmax(path, mix)))
+        self.mix_finder = MixFinder(lambda path, mix: found(from_softmax(path, mix)), lineage)
 
     @contextlib.contextmanager
     def searching(self) -> Iterator[None]:

@@ -90,7 +90,7 @@ class Inspector:
             if is_chosen:
                 by_hand(key, attention)
 
-        finder = HandWrittenFinder(found, rewrite)
+        finder = HandWrittenFinder(found, rewrite, lineage)
 
         def see(op: EagerOp) -> None:
             lineage.see(op)

@@ -18,6 +18,7 @@ import numpy as np
 from keras_attention._backend import operations
 from keras_attention._backend.operations import MATRIX_PRODUCTS, PRODUCTS, SUMS, EagerOp
 from keras_attention._backend.tensors import Tensor
+from keras_attention._inspection.lineage import Lineage
 
 
 class WeightsPath(NamedTuple):
@@ -49,9 +50,9 @@ class WeightsPath(NamedTuple):
 
 
 class MixFinder:
-    def __init__(self, found: Callable[[WeightsPath, Tensor], None]) -> None:
+    def __init__(self, found: Callable[[WeightsPath, Tensor], None], lineage: Lineage) -> None:
         """`found` gets the path of each softmax that mixes values, and the mix."""
-        self.found = found
+        self.found, self.lineage = found, lineage
         # By the id of the tensor that a path has reached, which is held so that no other gets it.
         self.paths: dict[int, tuple[Tensor, WeightsPath]] = {}
 
@@ -88,7 +89,9 @@ class MixFinder:
         return path._replace(weights=result, moves=(*path.moves, (path.weights.shape, order)))
 
     def report(self, path: WeightsPath, mix: Tensor) -> bool:
-        if is_found := is_attention(path, mix):
+        # Values have a batch axis, which a table lacks. But JAX drops that axis if its size is 1.
+        is_table = len(path.values.shape) < 3 and not self.lineage.origin_of([path.values]).inputs
+        if is_found := not is_table and is_attention(path, mix):
             self.paths = {i: x for i, x in self.paths.items() if x[1].site is not path.site}
             self.found(path, mix)
         return is_found
@@ -102,7 +105,7 @@ def is_attention(path: WeightsPath, mix: Tensor) -> bool:
     )
     rows, keys = math.prod(shape[:-1]), shape[-1]
     width, spare = divmod(count(mix), rows)
-    if spare or not width or len(values.shape) < 3 or width not in tuple(values.shape):
+    if spare or not width or width not in tuple(values.shape):
         return False
     groups, spare = divmod(count(values), keys * width)
     return bool(groups and not spare and not rows % groups and (rows > groups or shape[-2] == 1))

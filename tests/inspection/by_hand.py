@@ -51,7 +51,7 @@ def with_copies(layer, q, k, v):
 def masked_afterwards(layer, q, k, v):
     """The weights are transposed before they are masked, so the map must be moved back."""
     weights = ops.softmax(ops.einsum("bqhd,bkhd->bhqk", q, k) / WIDTH**0.5)
-    weights = ops.transpose(weights, (0, 3, 1, 2)) * CAUSAL.T[:, None].astype("float32")
+    weights = ops.where(CAUSAL.T[:, None], ops.transpose(weights, (0, 3, 1, 2)), 0.0)
     return ops.einsum("bkhq,bkhd->bqhd", weights / ops.sum(weights, 1, keepdims=True), v)
 
 
