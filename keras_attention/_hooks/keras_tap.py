@@ -9,13 +9,13 @@ from typing import Any
 from keras import layers
 
 from keras_attention._backend.keras_private import WEIGHING_METHODS
-from keras_attention._hooks.patching import Method, missing
+from keras_attention._hooks.patching import PatchTarget, missing
 
 MULTI_HEAD = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 KERAS_LAYERS = (*MULTI_HEAD, layers.Attention)  # which `AdditiveAttention` is too
 
 
-def weighing_methods(among: Iterable[Any]) -> set[Method]:
+def weighing_methods(among: Iterable[Any]) -> set[PatchTarget]:
     """Those that these layers run: Keras's own, or a subclass's override."""
     found = set()
     for kind in {type(layer) for layer in among if isinstance(layer, KERAS_LAYERS)}:

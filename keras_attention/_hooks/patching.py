@@ -11,10 +11,12 @@ from typing import Any
 
 from keras_attention._backend.modes import on_tensorflow, tf
 
-Method = tuple[Any, str]  # a class or a module, and a name in it
+PatchTarget = tuple[Any, str]  # a class or a module, and a name in it
 
-STAND_INS: ContextVar[Mapping[Method, Any]] = ContextVar("stand-ins", default=MappingProxyType({}))
-USERS: Counter[Method] = Counter()
+STAND_INS: ContextVar[Mapping[PatchTarget, Any]] = ContextVar(
+    "stand-ins", default=MappingProxyType({})
+)
+USERS: Counter[PatchTarget] = Counter()
 LOCK = threading.Lock()
 
 
@@ -57,7 +59,7 @@ def missing(owner: Any, name: str) -> RuntimeError:
     )
 
 
-def dispatcher(key: Method, method: Callable[..., Any]) -> Callable[..., Any]:
+def dispatcher(key: PatchTarget, method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def either(*args: Any, **kwargs: Any) -> Any:
         stand_in = STAND_INS.get().get(key)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
-from keras_attention._hooks.patching import Method, functions_as_python, holding, intercepting
+from keras_attention._hooks.patching import PatchTarget, functions_as_python, holding, intercepting
 
 Tapped = TypeVar("Tapped", bound=Callable[..., Any])
 
@@ -58,7 +58,7 @@ def listening(listener: Listener | None) -> contextlib.AbstractContextManager[No
 
 
 @contextlib.contextmanager
-def tapping(methods: Iterable[Method]) -> Iterator[None]:
+def tapping(methods: Iterable[PatchTarget]) -> Iterator[None]:
     """Inside, these methods of other packages are tappable too, and `tf.function`s are Python."""
     with contextlib.ExitStack() as stack:
         for owner, name in methods:

@@ -14,7 +14,7 @@ from keras import ops, tree
 from keras_attention._backend.operations import MATRIX_PRODUCTS, SUMS, EagerOp
 from keras_attention._backend.tensors import Tensor
 
-Inputs = frozenset[int]  # some of the model's inputs, by number
+InputNumbers = frozenset[int]  # some of the model's inputs, by number
 Note = TypeVar("Note")
 
 
@@ -35,11 +35,11 @@ class Notes(Generic[Note]):
 class Origin(NamedTuple):
     """What a tensor is computed from."""
 
-    inputs: Inputs = frozenset()
+    inputs: InputNumbers = frozenset()
     maps: frozenset[str] = frozenset()
     # The inputs that met in the last product or sum, unless both operands had the same ones. For
     # scores, these are the queries' and the keys' inputs, without those of a mask that came later.
-    compared: Inputs = frozenset()
+    compared: InputNumbers = frozenset()
 
 
 class Flow(NamedTuple):
@@ -54,8 +54,8 @@ class Flow(NamedTuple):
 
 class MapInfo(NamedTuple):
     name: str
-    queries: Inputs
-    keys: Inputs
+    queries: InputNumbers
+    keys: InputNumbers
     follows: frozenset[str]  # the maps that the queries are computed from
     has_queries: bool
     pools_a_grid: bool
@@ -107,7 +107,7 @@ class Lineage:
         source = frozenset.intersection(*sequences) if sequences else frozenset[int]()
         is_clear = source and not any(x.queries & source for x in crossing)
 
-        def sentence(inputs: Inputs) -> str:
+        def sentence(inputs: InputNumbers) -> str:
             if not inputs or not crossing:
                 return "only" if inputs else "neither"
             return "source" if inputs & source and inputs <= sequences[0] else "target"
