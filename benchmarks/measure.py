@@ -54,12 +54,6 @@ def reset_peak() -> float:
     return resident_mb("VmRSS")
 
 
-def megabytes_of(function: Any) -> float:
-    before = reset_peak()
-    function()
-    return resident_mb("VmHWM") - before
-
-
 def start(side: str, backend: str) -> None:
     os.environ.update(KERAS_BACKEND=backend, TF_CPP_MIN_LOG_LEVEL="3")
     if side == WEIGHING:  # oneDNN's pool of freed memory would hide any peak

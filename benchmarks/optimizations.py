@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.attention import header, row
 from benchmarks.cases import Case
-from benchmarks.measure import in_process, megabytes_of, processor, seconds_of
+from benchmarks.measure import WEIGHING, in_process, processor, reset_peak, resident_mb, seconds_of
 from benchmarks.sides import ours
 
 WIDTH, VOCABULARY, DEPTH = 512, 4000, 2
@@ -140,6 +140,7 @@ class Row(NamedTuple):
     make: Callable[[], Work]
     switch_off: Callable[[], Any]  # gives a context
     backend: str = "tensorflow"
+    saves_memory: bool = False
 
 
 ROWS = [
@@ -196,6 +197,7 @@ ROWS = [
         "padded, forward only, 8 × 512 × 512",
         lambda: attending(Case(8, 512, 512, training=False, padded_from=384, pads_queries=False)),
         lambda: without_kernel("capped"),
+        saves_memory=True,
     ),
     Row(
         "an online softmax on JAX",
@@ -214,8 +216,7 @@ ROWS = [
 ]
 
 
-def with_and_without(number: int) -> tuple[Any, Any]:
-    """The seconds of both, and their megabytes."""
+def seconds_with_and_without(number: int) -> Any:
     chosen = ROWS[number]
     optimized, plain, times = chosen.make(), None, []
     for _ in range(ROUNDS + 1):  # the first round compiles
@@ -223,22 +224,32 @@ def with_and_without(number: int) -> tuple[Any, Any]:
         with chosen.switch_off():
             plain = plain or chosen.make()
             times.append((seconds, seconds_of(plain)))
-    with chosen.switch_off():
-        memory = megabytes_of(plain)
-    return np.min(times[1:], axis=0), (megabytes_of(optimized), memory)
+    return np.min(times[1:], axis=0)
+
+
+def megabytes_with_and_without(number: int) -> str:
+    def megabytes() -> float:
+        (work := ROWS[number].make())()
+        before = reset_peak()
+        work()
+        return resident_mb("VmHWM") - before
+
+    optimized = megabytes()
+    with ROWS[number].switch_off():
+        return f", and {optimized:.0f} MB against {megabytes():.0f}"
 
 
 def main() -> None:
     print(processor())
-    print(
-        header("optimization", "work", "ms", "without it, ms", "MB", "without it, MB", "faster by")
-    )
+    print(header("optimization", "work", "ms", "without it, ms", "faster by"))
     for number in map(int, sys.argv[1:] or range(len(ROWS))):
-        name, work, _, _, backend = ROWS[number]
+        name, work, _, _, backend, saves_memory = ROWS[number]
         if importlib.util.find_spec(backend):
-            times, memory = in_process("both", with_and_without, number, backend=backend)
-            cells = (f"{x:,.0f}" for x in (*1e3 * times, *memory))
-            print(row(name, work, *cells, f"{times[1] / times[0]:.2f}×"), flush=True)
+            times = in_process("both", seconds_with_and_without, number, backend=backend)
+            gain = f"{times[1] / times[0]:.2f}×"
+            if saves_memory:
+                gain += in_process(WEIGHING, megabytes_with_and_without, number)
+            print(row(name, work, *(f"{1e3 * x:,.0f}" for x in times), gain), flush=True)
 
 
 if __name__ == "__main__":

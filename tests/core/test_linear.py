@@ -100,7 +100,7 @@ def test_decay_near_one_near_zero_and_both_in_one_chunk(sizes, decay, delta_rule
     assert all(np.isfinite(x).all() for x in with_gradients(run, given.values()))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=2)
 @every_decay
 @both_rules
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])

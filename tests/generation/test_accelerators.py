@@ -20,6 +20,7 @@ from tests.generation.models import (
 
 
 @pytest.mark.parametrize("bits", [10, 7], ids=["TF32", "bfloat16"])
+@pytest.mark.usefixtures("uncompiled")
 def test_the_cache_stays_where_products_are_rounded(bits, monkeypatch):
     def rounded(x):
         step = 1 << (23 - bits)

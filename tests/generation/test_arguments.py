@@ -25,6 +25,7 @@ def translator(wrap=list, length=None):
 
 
 @pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict:UserWarning")
+@pytest.mark.usefixtures("uncompiled")
 def test_a_dict_has_the_inputs_names_or_the_model_s_own_keys():
     model = translator(lambda x: dict(zip(("z_from", "a_to"), x, strict=True)))
     own = {"z_from": SOURCE, "a_to": PROMPTS}
@@ -38,6 +39,7 @@ def test_a_dict_has_the_inputs_names_or_the_model_s_own_keys():
             ka.Generator(translator(), None)(wrong, 3)
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_pad_id_is_needed_wherever_zero_may_be_a_token(tmp_path):
     unsure = ka.Generator(model := bigram(), None)
     for use in (unsure, unsure.stream, lambda _, count: unsure.export(tmp_path, count)):

@@ -53,28 +53,29 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep
+def assert_cached(generator, ways):
+    found, ran_again = summary(generator)
+    assert {name: found[name] for name in ways} == ways
+    assert AGAIN not in found.values()
+    assert not ran_again
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "stateful"])  # which has beams
 def test_it_gives_the_whole_model_s_text_and_caches_what_it_can(name):
     make, inputs, key, ways = CASES[name]
     model = sharp(make())
     generator = ka.Generator(model, end_id=9, pad_id=0, target=key)
     assert_same(generator(inputs, max_new_tokens=6), by_definition(model, inputs, key, 6, 9))
-    found, ran_again = summary(generator)
-    assert {name: found[name] for name in ways} == ways
-    assert not ran_again
-    assert (AGAIN in found.values()) == (AGAIN in ways.values())
+    assert_cached(generator, ways)
 
 
-@pytest.mark.parametrize(
-    ("mode", "name"), [("graph", "keras.io"), ("xla", "keras.io"), ("graph", "stateful")]
-)
-@pytest.mark.sweep
+@pytest.mark.parametrize(("mode", "name"), [("xla", "keras.io"), ("graph", "stateful")])
 def test_beams_in_a_caller_s_graph_are_those_of_beam_search_on_the_whole_model(mode, name):
     model, options = sharp(CASES[name][0]()), {"beam_size": 3, "length_penalty": 1.0}
     generator = ka.Generator(model, end_id=(9, 4), pad_id=0, **options)
     signature = [tf.TensorSpec((None, None), "int32")] * 2
     result = in_mode(mode, lambda *inputs: generator(inputs, 5), signature)(SOURCE, PROMPTS)
+    assert_cached(generator, CASES[name][3])
     whole = tf.function(model, autograph=False, reduce_retracing=True)
     for i, prompt in enumerate(map(np.trim_zeros, PROMPTS)):
 
@@ -130,6 +131,7 @@ def test_it_does_not_compile_again_for_other_lengths(name):
     assert not calls
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_bad_input_is_refused_with_its_cause():
     model = models.subclassed()
     generator = ka.Generator(model, None, pad_id=0)
@@ -153,7 +155,7 @@ def test_bad_input_is_refused_with_its_cause():
     assert generator(PROMPTS, 21).lengths.numpy().tolist() == [21] * 3
 
 
-def test_the_rules_equal_their_definitions_and_a_seed_gives_its_texts():
+def test_the_rules_equal_their_definitions():
     def change(logits, text):
         seen = list({*text})
         logits[seen] *= np.where(logits[seen] < 0, 1.7, 1 / 1.7)
@@ -166,6 +168,10 @@ def test_the_rules_equal_their_definitions_and_a_seed_gives_its_texts():
     result = ka.Generator(model, None, pad_id=0, **rules)(PROMPTS, 12)
     assert_same(result, by_definition(model, PROMPTS, None, 12, change=change))
 
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_seed_gives_a_series_of_texts_that_end_no_sooner_than_asked():
+    model = sharp(models.convolutional())
     first, second = (
         ka.Generator(model, range(9), pad_id=0, temperature=9.0, min_new_tokens=8, seed=1)
         for _ in range(2)

@@ -38,6 +38,7 @@ def test_a_window_beyond_the_trial_never_reaches_the_text_and_is_told_once():
 
 @pytest.mark.filterwarnings("ignore:.*quantiz:UserWarning")
 @pytest.mark.parametrize(("dtype", "window"), [("mixed_bfloat16", 12), ("int8", 19)])
+@pytest.mark.usefixtures("uncompiled")
 def test_coarse_rounding_does_not_hide_a_window(dtype, window, request):
     request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
     keras.config.set_dtype_policy("float32" if dtype == "int8" else dtype)
@@ -62,6 +63,7 @@ class Noisy(layers.Layer):
         return x * (1 + 1e-6 * sign * ops.cast(ops.arange(WIDTH) > 0, "float32"))
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_a_quantized_layer_that_rounds_the_other_way_is_no_fault():
     embedding, head = layers.Embedding(VOCABULARY, WIDTH), layers.Dense(VOCABULARY)
     model = keras.Model(tokens := models.ids(), head(Noisy()(embedding(tokens))))
@@ -81,6 +83,7 @@ def test_a_quantized_layer_that_rounds_the_other_way_is_no_fault():
 
 
 @pytest.mark.fallback
+@pytest.mark.usefixtures("uncompiled")
 def test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it():
     x = models.embed(tokens := models.ids(), mask_zero=True)
     for name in ("first", "second"):
@@ -116,6 +119,7 @@ def test_a_model_that_changes_with_its_length_gives_the_text_of_the_real_length(
             assert_same(run(PROMPTS, 11), by_definition(model, PROMPTS, None, 11))
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_a_table_of_positions_ends_even_where_a_lookup_past_it_gives_zeros(monkeypatch):
     def as_on_a_gpu(layer, ids):
         return ops.matmul(ops.one_hot(ids, layer.input_dim), layer.embeddings)

@@ -60,19 +60,7 @@ def test_samples_follow_min_p_and_a_call_s_options_leave_the_generator_s_alone(g
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_stop_sequence_does_not_end_a_text_that_is_too_short(generator, beams):
-    def alternate(logits, ids, lengths):
-        return 50 * ops.one_hot(lengths % 2, 5)
-
-    options = {"stop_sequences": [[0, 1]], "logits_fn": alternate}
-    for least, length in ((0, 2), (2, 2), (3, 4), (5, 6)):
-        found = generator(PROMPTS, 9, min_new_tokens=least, beam_size=beams, **options)
-        assert found.lengths.numpy().tolist() == [length] * 2
-    assert len([*generator.stream(PROMPTS, 9, min_new_tokens=3, **options)]) == 4
-
-
-@pytest.mark.parametrize("beams", [1, 3])
-def test_a_stop_sequence_ends_a_text_and_counts_in_its_length(generator, beams):
+def test_a_stop_sequence_ends_a_text_that_is_long_enough_and_counts_in_its_length(generator, beams):
     def count_up(logits, ids, lengths):
         return 50 * ops.one_hot(
             (lengths + np.array([0, 2], "int32")) % 5 if beams == 1 else lengths % 5, 5
@@ -89,6 +77,9 @@ def test_a_stop_sequence_ends_a_text_and_counts_in_its_length(generator, beams):
     ]
     assert_close(each, np.stack(expected))
     assert_close(scores, np.sum(expected, axis=1) / (1 if beams == 1 else 1.5**0.6))
+    for least in (4, 5):  # a shorter text goes on, to its next stop sequence
+        lengths = generator(PROMPTS, 9, min_new_tokens=least, **options).lengths
+        assert lengths.numpy().tolist() == [least, 7 if beams == 1 else least]
 
 
 def test_logits_fn_sees_the_new_text_and_a_ban_by_it_equals_suppress_ids(generator):

@@ -31,7 +31,9 @@ def masked_translator(length):
 
 
 @pytest.mark.parametrize("length", [None, 10])
-def test_the_tokens_mask_marks_the_prompt_and_grows_with_the_text(length):
+def test_the_tokens_mask_marks_the_prompt_and_grows_with_the_text(length, request):
+    if length:
+        request.getfixturevalue("uncompiled")
     model = masked_translator(length)
     source = np.pad(SOURCE, ((0, 0), (0, 5)))
     plain = [models.ids("source"), models.ids("target", length)]
@@ -56,6 +58,7 @@ def test_another_input_that_must_grow_is_refused():
 
 
 @pytest.mark.parametrize(("as_dict", "output"), [(True, None), (False, "second")])
+@pytest.mark.usefixtures("uncompiled")
 def test_output_picks_the_logits_among_several(as_dict, output):
     x = models.embed(tokens := models.ids(), mask_zero=True)
     x = ka.MultiHeadAttention(2, 3, name="own")(x, x, use_causal_mask=True)
@@ -89,6 +92,7 @@ class Joined(Parts):
         return self.decoder(answer, self.encoder(words))
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_a_subclassed_model_takes_its_arguments_by_name():
     model = Joined()
     model(SOURCE, PROMPTS)
@@ -110,6 +114,7 @@ def follow_the_advice(model):
     return sharp(names["model"])
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_a_model_without_a_call_is_told_how_to_wrap_itself():
     model = follow_the_advice(Parts())
     found = ka.Generator(model, None, pad_id=0)([SOURCE, PROMPTS], 3)
@@ -117,6 +122,7 @@ def test_a_model_without_a_call_is_told_how_to_wrap_itself():
 
 
 @pytest.mark.parametrize("with_source", [False, True])
+@pytest.mark.usefixtures("uncompiled")
 def test_a_one_hot_model_is_told_how_to_wrap_itself(with_source):
     source, x = keras.Input((6,)), keras.Input((None, 11))
     y = layers.SimpleRNN(6, return_sequences=True)(x, initial_state=source if with_source else None)

@@ -9,12 +9,19 @@ import pytest
 from keras import layers, ops
 
 import keras_attention as ka
+from keras_attention._generation.step import limits
 from tests.base.mechanisms import RunningMean
 from tests.generation import models
 from tests.generation.models import AGAIN, CACHE, RECENT, STATE, signal_model, summary
 from tests.helpers import assert_close, in_mode, normal, randomize, run_python
 
 LENGTH = 14
+
+
+@pytest.fixture
+def short_trials(monkeypatch):
+    """A cache that never fills is tried on 1,024 positions, which is slow for a recurrent layer."""
+    monkeypatch.setattr(limits, "PROOF_LENGTHS", (32,))
 
 
 def self_attention(layer):
@@ -105,6 +112,7 @@ def bounded():
 
 
 @pytest.mark.parametrize("mode", ["graph", "xla"])
+@pytest.mark.usefixtures("short_trials")
 def test_a_cache_of_bounded_layers_never_fills(bounded, mode):
     (model, stepper), x = bounded, normal(2, 40, 3)
     step = in_mode(mode, stepper.step)
@@ -127,6 +135,7 @@ def test_a_model_that_was_built_for_one_length_steps_past_it(dtype):
     assert AGAIN not in summary(stepper)[0].values()
 
 
+@pytest.mark.usefixtures("short_trials")
 def test_a_full_cache_raises_and_gives_nan_under_xla(bounded):
     (model, stepper), x = bounded, normal(2, 4, 3)
     first, cache = stepper.step(x[:, :2], stepper.init_cache(2, 3))  # less than the window
@@ -137,6 +146,7 @@ def test_a_full_cache_raises_and_gives_nan_under_xla(bounded):
 
 
 @pytest.mark.parametrize("name", ["keras_io", "stateful"])
+@pytest.mark.usefixtures("short_trials")
 def test_a_translator_takes_its_source_as_another_input(name):
     model, target = (
         randomize(getattr(models, name)()),
@@ -210,6 +220,7 @@ def test_an_early_cache_still_steps_after_its_layer_s_own_step_is_found_wrong():
         assert_close(stepper.step(data[:, :length], cache)[0], model(data)[:, :length])
 
 
+@pytest.mark.usefixtures("short_trials")
 def test_a_cache_s_tensors_are_named_by_their_layers_and_inputs():
     x, others = keras.Input((None, 2)), [keras.Input((1, 2), name=name) for name in ("源", "訳")]
     twice = layers.GRU(2, return_sequences=True, name="My-GRU")
@@ -237,6 +248,7 @@ def test_another_rate_is_refused_by_the_layer_s_name(layer):
         ka.Stepper(model)
 
 
+@pytest.mark.usefixtures("short_trials")
 def test_bad_arguments_are_refused_with_their_cause(bounded):
     stepper, x = bounded[1], normal(2, 4, 3)
     cache, tokens = stepper.init_cache(2, 8), ka.Stepper(models.subclassed())
@@ -255,6 +267,7 @@ def test_bad_arguments_are_refused_with_their_cause(bounded):
 
 
 @pytest.mark.processes
+@pytest.mark.usefixtures("short_trials")
 def test_the_export_steps_without_this_package(bounded, tmp_path):
     (model, stepper), x = bounded, normal(2, 11, 3)
     stepper.export(tmp_path / "saved", max_length=4)

@@ -58,6 +58,7 @@ class Unfinished(Forgetful):
     ("mean", "why"),
     [(Forgetful, "gives other numbers"), (Unfinished, "raised KeyError: 'not written")],
 )
+@pytest.mark.usefixtures("uncompiled")
 def test_a_declared_step_that_is_wrong_is_not_used_and_the_summary_says_why(mean, why):
     model = sharp(language_model(mean))
     generator = ka.Generator(model, None)

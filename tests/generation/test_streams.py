@@ -126,6 +126,7 @@ def test_leaving_a_stream_keeps_its_prompt_cache_and_an_interruption_empties_it(
     assert kept.reused == 6
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_other_inputs_other_weights_or_another_model_start_again(generator):
     model, kept = sharp(models.keras_io()), ka.PromptCache(16)
     translator, prompt = ka.Generator(model, None, pad_id=0), PROMPTS[:1]
@@ -144,6 +145,7 @@ def test_other_inputs_other_weights_or_another_model_start_again(generator):
     assert kept.reused == 0
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_a_window_that_only_a_long_proof_shows_never_reaches_a_stream():
     model, inputs = sharp(models.far_window()), [SOURCE[:1], PROMPTS[:1]]
     found = streamed(ka.Generator(model, None, pad_id=0).stream(inputs, 14))

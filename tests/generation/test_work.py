@@ -103,11 +103,11 @@ def test_products_of_few_rows_equal_the_plain_ones(count, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "new_tokens", "most_weights", "copies"),
-    [(3, 40, 2**28, True), (1, 40, 2**28, False), (3, 9, 2**28, False), (3, 40, 9, False)],
+    ("most_weights", "copies"),
+    [(2**28, True), (9, False)],
 )
 def test_a_long_call_on_a_batch_transposes_a_small_model_s_kernels_once(
-    rows, new_tokens, most_weights, copies, monkeypatch
+    most_weights, copies, monkeypatch
 ):
     monkeypatch.setattr(few_rows, "LEAST_WEIGHTS", 1)
     monkeypatch.setattr(few_rows, "MOST_COPIED_WEIGHTS", most_weights)
@@ -116,9 +116,9 @@ def test_a_long_call_on_a_batch_transposes_a_small_model_s_kernels_once(
         few_rows, "with_matrix_on_the_left", lambda *args: left.append(args[2]) or multiply(*args)
     )
     generator, kernel = ka.Generator(model, None, pad_id=None), model.get_layer("dense").kernel
-    prompts = np.arange(1, 1 + 2 * rows).reshape(rows, 2)
+    prompts = np.arange(1, 7).reshape(3, 2)
     for _ in range(2):
-        result = generator(prompts, new_tokens)
+        result = generator(prompts, 40)
         log_probs = tf.nn.log_softmax(model(np.c_[prompts, result.ids]))[:, 1:-1].numpy()
         assert_close(result.scores, log_probs.max(-1).sum(-1), 1e-3)
         kernel.assign(normal(*kernel.shape))

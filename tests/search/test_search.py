@@ -1,5 +1,6 @@
 """Both searches, on a small recurrent decoder that NumPy can also search exhaustively."""
 
+import functools
 import itertools
 
 import keras
@@ -26,6 +27,7 @@ def search(kind, start=START, sources=SOURCES, limit=LIMIT, **kwargs):
     return kind(step, state, start, END, limit, constants=[sources], **kwargs)
 
 
+@functools.cache
 def next_log_probs(row, prefix):
     h = np.zeros(5)
     for token in (START[row], *prefix):
@@ -34,7 +36,7 @@ def next_log_probs(row, prefix):
 
 
 def score(row, tokens, penalty):
-    total = sum(next_log_probs(row, tokens[:i])[token] for i, token in enumerate(tokens))
+    total = sum(next_log_probs(row, tuple(tokens[:i]))[token] for i, token in enumerate(tokens))
     return total / ((5 + len(tokens)) / 6) ** penalty
 
 
@@ -56,7 +58,7 @@ def test_greedy_search_against_numpy():
     for row in range(ROWS):
         tokens = []
         while len(tokens) < LIMIT and END not in tokens:
-            tokens.append(next_log_probs(row, tokens).argmax())
+            tokens.append(next_log_probs(row, tuple(tokens)).argmax())
         expected = np.array(padded(tokens)), len(tokens), score(row, tokens, 0)
         assert_close((ids[row], lengths[row], scores[row]), expected)
 
@@ -78,6 +80,7 @@ def test_a_wide_beam_equals_exhaustive_search(penalty):
 @pytest.mark.parametrize("penalty", [0.0, 2.0, -0.5])
 def test_stopping_early_changes_nothing(penalty):
     limit, size = 12, 3
+    result = search(ka.beam_search, limit=limit, beam_size=size, length_penalty=penalty)
     for row in range(ROWS):
         going, ended = [()], []
         for _ in range(limit):
@@ -86,9 +89,7 @@ def test_stopping_early_changes_nothing(penalty):
             going = [tokens for tokens in kept if tokens[-1] != END]
             ended += [tokens for tokens in kept if tokens[-1] == END]
         expected = sorted((score(row, tokens, penalty) for tokens in ended + going), reverse=True)
-        alone = START[row : row + 1], SOURCES[row : row + 1], limit
-        result = search(ka.beam_search, *alone, beam_size=size, length_penalty=penalty)
-        assert_close(result.scores[0], np.array(expected[:size]), 1e-4)
+        assert_close(result.scores[row], np.array(expected[:size]), 1e-4)
 
 
 def test_a_beam_of_one_is_greedy_search():
@@ -168,6 +169,7 @@ def test_a_dead_end(mode):
     assert greedy.lengths.numpy().tolist() == [0, 1]
 
 
+@pytest.mark.sweep
 @every_mode
 @pytest.mark.parametrize("kind", [ka.greedy_search, ka.beam_search])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -204,7 +206,7 @@ def test_a_cache_that_fills_under_xla_gives_nan_for_that_row(kind):
     layer, table = ka.MultiHeadAttention(1, 4), tf.constant(normal(VOCABULARY, VOCABULARY))
     layer.build(*[(None, None, VOCABULARY)] * 2)
 
-    @tf.function(jit_compile=True)
+    @tf.function(jit_compile=True, autograph=False)
     def run(index):
         def cached(ids, cache, _):
             logits, cache = layer.step(tf.gather(table, ids), cache)
