@@ -56,6 +56,7 @@ bench: $(READY) $(COLAB)/.hub $(ENGINES)/.ready
 	$(BIN)/python -m benchmarks.decoder
 	$(BIN)/python -m benchmarks.mechanisms
 	$(BIN)/python -m benchmarks.conversion
+	$(BIN)/python -m benchmarks.optimizations
 	$(COLAB)/bin/python -m benchmarks.lora
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.streams

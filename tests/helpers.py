@@ -191,3 +191,19 @@ def run_page(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     exec("\n".join(blocks), names := {"__name__": "page"})
     return names
+
+
+def in_steps(step, cache, x, ends, **by_position):
+    """The outputs of `step` for the chunks of x that have these `ends`, joined.
+
+    The other arguments are cut along with x. A bias has its queries on its third axis.
+    """
+    outputs = []
+    for part in map(slice, [0, *ends], ends):
+        given = {
+            name: y[:, :, part] if name == "attention_bias" else y[:, part]
+            for name, y in by_position.items()
+        }
+        output, cache = step(x[:, part], cache, **given)
+        outputs.append(output)
+    return ops.concatenate(outputs, axis=1)

@@ -2,12 +2,12 @@
 
 import ast
 import inspect
+import re
 
 import keras
 import numpy as np
 
 import keras_attention as ka
-from keras_attention._base.layer import Layer
 from keras_attention._hooks import patching
 from tests.helpers import ROOT, sequences
 
@@ -42,7 +42,7 @@ def test_imports_run_one_way_and_only_the_backend_imports_a_framework():
 
 def test_autograph_can_convert_the_code_of_a_call():
     """It warns of a `:=` in a comparison, but only the first time in a process."""
-    for folder in ("_core", "_arguments", "_layers", "_search"):
+    for folder in ("_core", "_arguments", "_base", "_layers", "_search"):
         for path in (PACKAGE / folder).rglob("*.py"):
             nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
             inside = (y for x in nodes if isinstance(x, ast.Compare) for y in ast.walk(x))
@@ -50,17 +50,12 @@ def test_autograph_can_convert_the_code_of_a_call():
 
 
 def test_built_in_layers_neither_override_nor_use_a_private_name_of_their_base():
-    def private(names):
-        return {x for x in names if x.startswith("_") and not x.endswith("__")}
-
-    of_keras = {*dir(keras.layers.Layer()), "_api_export_path"}
-    of_bases = (
-        private({*vars(ka.AttentionBase), *vars(Layer), *vars(ka.AttentionBase())}) - of_keras
-    )
-    assert of_bases == {"_base_mechanism"}
+    ours = [x for x in ka.AttentionBase.__mro__ if x.__module__.startswith("keras_attention.")]
+    names = {*vars(ka.AttentionBase()), *(name for kind in ours for name in vars(kind))}
+    private = {x for x in names - {*dir(keras.layers.Layer())} if re.fullmatch(r"_[a-z]\w*", x)}
+    assert "_attend" in private
     for path in (PACKAGE / "_layers").rglob("*.py"):
-        assert "_base_mechanism" not in path.read_text(encoding="utf-8"), path
-    assert ka.MultiHeadAttention.__bases__ == (ka.AttentionBase,)
+        assert not private & {*re.findall(r"\w+", path.read_text(encoding="utf-8"))}, path
 
 
 def test_nothing_of_keras_s_is_patched_during_a_call_or_fit():

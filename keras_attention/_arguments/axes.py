@@ -13,7 +13,6 @@ from keras import ops
 
 from keras_attention._arguments import inputs
 from keras_attention._arguments.checks import refuse, refuse_shape
-from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._arguments.segments import is_pair
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.tensors import (
@@ -109,25 +108,23 @@ class Folding:
             self.shape[-count:],
         ]
 
-    def fold(
-        self, asked: QueryArguments, memory: MemoryArguments
-    ) -> tuple[QueryArguments, MemoryArguments]:
-        ids, offset = asked.segment_ids, asked.query_offset
+    def fold(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, for sequences."""
+        folded, twins = dict(given), dict[int, Tensor]()
+        for name in ("query", "value", "key", "query_mask", "value_mask", "key_mask", "positions"):
+            x = given.get(name)
+            folded[name] = twins[id(x)] = twins[id(x)] if id(x) in twins else self.sequence(x)
+        for name in ("attention_mask", "attention_bias"):
+            folded[name] = self.pairwise(name, given.get(name))
+        ids: Any = given.get("segment_ids")
+        folded["segment_ids"] = (
+            tuple(map(self.sequence, ids)) if is_pair(ids) else self.sequence(ids)
+        )
+        offset = given.get("query_offset")
         if offset is not None and static_shape(offset):
             rows = ops.broadcast_to(offset, self.shape[:1])
-            offset = ops.repeat(rows, math.prod(self.groups[0][1:]))
-        asked = asked._replace(
-            query=self.sequence(asked.query),
-            query_mask=self.sequence(asked.query_mask),
-            attention_mask=self.pairwise("attention_mask", asked.attention_mask),
-            attention_bias=self.pairwise("attention_bias", asked.attention_bias),
-            segment_ids=tuple(map(self.sequence, ids)) if is_pair(ids) else self.sequence(ids),
-            query_offset=offset,
-            positions=self.sequence(asked.positions),
-        )
-        if memory.key is memory.value:
-            memory = memory._replace(key=None)
-        return asked, MemoryArguments(*map(self.sequence, memory))
+            folded["query_offset"] = ops.repeat(rows, math.prod(self.groups[0][1:]))
+        return folded
 
     def coordinates(self) -> Tensor:
         """(1, length, axes): where each folded query lies along each attention axis."""

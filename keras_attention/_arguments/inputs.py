@@ -3,6 +3,7 @@
 The `check_` functions read shapes and dtypes only, so they also run on `keras.Input`s.
 """
 
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
@@ -11,19 +12,21 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.checks import refuse, refuse_shape
+from keras_attention._arguments.failures import expect
 from keras_attention._backend.keras_private import get_keras_mask
-from keras_attention._backend.modes import is_ragged, is_traced, require, to_padded
+from keras_attention._backend.modes import is_ragged, to_padded
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
     as_tensor,
     dtype_of,
+    dynamic_shape,
     is_floating,
     same_shape,
     sizes_differ,
     static_shape,
 )
-from keras_attention._core.masks import all_of
+from keras_attention._core.masks import all_of, clear_padding
 from keras_attention._core.positions import LAST_POSITION
 
 
@@ -39,6 +42,11 @@ def check_sequence(name: str, shape: Shape, *, or_one_step: bool = False) -> Non
         refuse_shape(name, "have a known width (if ragged, make it with `ragged_rank=1`)", shape)
 
 
+def check_dense(name: str, x: Any) -> None:
+    if is_ragged(x):
+        refuse(name, "be dense: pad prompts on the left, and give `mask`", type(x))
+
+
 def check_width(name: str, shape: Shape, width: int | None) -> None:
     if sizes_differ(shape[-1], width):
         refuse_shape(name, f"have the width that the layer was built for, {width}", shape)
@@ -49,29 +57,20 @@ def check_batch(name: str, shape: Shape, other_name: str, other: Shape) -> None:
         refuse_shape(name, f"have the batch size of `{other_name}`, {other[0]}", shape)
 
 
-def check_query(query: Shape, memory: Shape) -> None:
-    check_sequence("query", query, or_one_step=True)
-    if query[0] != 1:
-        check_batch("query", query, "value", memory)
-
-
 def output_batch(query: Shape, memory: Shape) -> int | None:
     """The output's batch size. A query with a batch size of 1 is used for every example."""
     return memory[0] if isinstance(query[0], int) and query[0] == 1 else query[0]
-
-
-def check_memory(value: Shape, key: Shape) -> None:
-    check_sequence("value", value)
-    check_sequence("key", key)
-    check_keys_match(value, key)
 
 
 def read_widths(query: Shape, value: Shape, key: Shape | None) -> tuple[Any, Any, Any]:
     """Checks the shapes that `build` is given, and returns the query, value and key widths."""
     key = value if key is None else key
     check_sequence("query", query, or_one_step=True)
-    check_memory(value, key)
-    check_query(query, value)
+    check_sequence("value", value)
+    check_sequence("key", key)
+    check_keys_match(value, key)
+    if query[0] != 1:
+        check_batch("query", query, "value", value)
     return query[-1], value[-1], key[-1]
 
 
@@ -117,8 +116,6 @@ def common_dtype(*tensors: Tensor) -> str:
 def check_is_mask(name: str, mask: Tensor) -> None:
     if is_floating(mask):
         raise ValueError(not_a_mask(f"`{name}`", f"{name}.dtype={dtype_of(mask)}"))
-    if not isinstance(mask, keras.KerasTensor) and not is_traced():
-        read_mask(mask, f"`{name}`")
 
 
 def not_a_mask(name: str, received: str) -> str:
@@ -130,10 +127,12 @@ def not_a_mask(name: str, received: str) -> str:
     )
 
 
-def read_mask(mask: Any, name: str = "A mask") -> Tensor:
+def read_mask(mask: Any) -> Tensor:
     mask = mask.to_tensor() if is_ragged(mask) else as_tensor(mask)
     if dtype_of(mask).startswith("int"):
-        mask = require(ops.all(mask >= 0), not_a_mask(name, "negative values"), then=mask)
+        is_mask = ops.all(mask >= 0)
+        # Where that cannot raise, every key is read, so that the NaN in them reaches every query.
+        return (expect(is_mask, not_a_mask("A mask", "negative values"), mask) > 0) | ~is_mask
     return ops.cast(mask, "bool")
 
 
@@ -147,7 +146,7 @@ def check_concrete(method: str, *arguments: Any) -> None:
 
 
 def check_padding_mask(name: str, mask: Any, of: Shape) -> None:
-    if mask is None:
+    if mask is None or mask is True:
         return
     mask = as_tensor(mask)
     check_is_mask(name, mask)
@@ -206,8 +205,8 @@ def check_offset(offset: Any, batch: int | None) -> None:
 
 
 def mask_of(x: Any, named: Any) -> Any:
-    """The mask that was passed by name if there is one, and otherwise the Keras mask of `x`."""
-    return get_keras_mask(x) if named is None else named
+    """The mask that was passed by name, or else the Keras mask of `x`. True stands for none."""
+    return None if named is True else get_keras_mask(x) if named is None else named
 
 
 def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
@@ -224,6 +223,23 @@ def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]
     return x, all_of(present, mask)
 
 
+def read_memory(
+    value: Any, key: Any, masks: Iterable[Any], dtype: str
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Dense keys and values, with zeros for padding, and their (batch, keys) mask."""
+    is_shared = key is None or key is value
+    value, mask = read_sequence(value, joined_mask(masks), dtype)
+    if is_shared:
+        value = clear_padding(value, mask)
+        return value, value, mask
+    key, mask = read_sequence(key, mask, dtype)
+    return clear_padding(key, mask), clear_padding(value, mask), mask
+
+
+def joined_mask(masks: Iterable[Any]) -> Tensor | None:
+    return all_of(*(read_mask(mask) for mask in masks if mask is not None))
+
+
 def for_each_example(x: Tensor, batch: Tensor) -> Tensor:
     """Repeats x, if it is known to have a batch of 1."""
     if x is None or x.shape[0] != 1 or (isinstance(batch, int) and batch == 1):
@@ -231,17 +247,29 @@ def for_each_example(x: Tensor, batch: Tensor) -> Tensor:
     return ops.broadcast_to(x, (batch, *ops.shape(x)[1:]))
 
 
-def read_offset(offset: Any, length: Tensor, name: str = "query_offset") -> Tensor | None:
-    if offset is None:
-        return None
+def length_of(x: Any) -> Tensor:
+    """Of a sequence that may be ragged, have a heads axis, or be one step with no length axis."""
+    x = x.to_tensor() if is_ragged(x) else as_tensor(x)
+    return 1 if len(x.shape) == 2 else dynamic_shape(x)[-2]
+
+
+def read_offset(offset: Any, length: Tensor, name: str = "query_offset") -> Tensor:
     message = f"`{name}` must leave every position within ±{LAST_POSITION:,}."
     if isinstance(offset, Integral) and int(offset) > LAST_POSITION:
         raise ValueError(message)
-    given = ops.convert_to_tensor(offset)
-    offset = ops.cast(given, "int32")
-    kept = ops.equal(ops.cast(offset, dtype_of(given)), given)
-    fits = ops.logical_and(kept, offset <= LAST_POSITION - ops.maximum(length - 1, 0))
-    return require(ops.all(fits), message, then=offset)
+    if isinstance(length, int) and length <= 1:
+        return in_int32(ops.convert_to_tensor(offset), message)
+    return in_int32(
+        ops.convert_to_tensor(offset), message, LAST_POSITION - ops.maximum(length - 1, 0)
+    )
+
+
+def in_int32(given: Tensor, message: str, most: Tensor | None = None) -> Tensor:
+    """Integers as int32, if the cast does not wrap them and none is above `most`."""
+    x = ops.cast(given, "int32")
+    is_kept = None if dtype_of(given) == "int32" else ops.cast(x, dtype_of(given)) == given
+    fits = all_of(is_kept, None if most is None else x <= most)
+    return x if fits is None else expect(ops.all(fits), message, x)
 
 
 def read_pairwise(x: Any, dtype: str, scores: tuple[Tensor, ...]) -> Tensor | None:

@@ -5,8 +5,10 @@ from typing import Any
 from keras import ops
 
 from keras_attention._arguments import checks
+from keras_attention._arguments.inputs import in_int32
 from keras_attention._backend.modes import is_ragged
 from keras_attention._backend.tensors import Shape, Tensor, as_tensor, dtype_of, sizes_differ
+from keras_attention._core.positions import LAST_POSITION
 
 NAME = "positions"
 
@@ -21,8 +23,14 @@ def with_axes(given: Any, one_step: bool) -> Tensor:
     return ops.expand_dims(x, 2) if len(x.shape) == 2 else x
 
 
-def check_positions(given: Any, of: Shape) -> None:
+def check_positions(given: Any, of: Shape, are_used: bool) -> None:
     """Checks the positions against `of`, the shape of the input that they belong to."""
+    if not are_used:
+        raise ValueError(
+            "`positions` would have no effect, because this layer has no rotary positions. "
+            "Create the layer with `rotary=...`, or in a subclass pass `uses_positions=True`. "
+            "To shift masks, windows and position biases, use `query_offset`."
+        )
     one_step = len(of) == 2
     shape, length = tuple(with_axes(given, one_step).shape), 1 if one_step else of[1]
     if (
@@ -31,12 +39,16 @@ def check_positions(given: Any, of: Shape) -> None:
         or sizes_differ(shape[1], length)
         or (shape[0] != 1 and sizes_differ(shape[0], of[0]))
     ):
-        rule = f"have shape (batch, length) or (batch, length, axes), starting {(of[0], length)}"
+        rule = (
+            f"have shape (batch, length) or (batch, length, axes), starting {(of[0], length)}. A "
+            "call's queries and keys both use them. For cross-attention, pass the keys' positions "
+            "to `prepare` and the queries' to `attend`"
+        )
         checks.refuse_shape(NAME, rule, getattr(given, "shape", shape))
 
 
 def read_positions(given: Any, length: Tensor, one_step: bool) -> Tensor:
     """Returns the positions as int32, of shape (batch or 1, 1, length, axes)."""
-    x = ops.cast(with_axes(given, one_step), "int32")
+    x = in_int32(with_axes(given, one_step), f"`{NAME}` must be within ±{LAST_POSITION:,}.")
     # The reshape fails on a wrong length at run time. Otherwise a length of 1 would broadcast.
     return ops.reshape(x, (ops.shape(x)[0], 1, length, x.shape[2]))

@@ -86,5 +86,5 @@ def last_real(mask: Tensor) -> Tensor:
     rank = ops.where(mask, so_far - 1, ops.sum(real, axis=1, keepdims=True) + place - so_far)
     slots = ops.reshape(rank + ops.transpose(places(batch)) * length, (-1, 1))
     every_place = ops.reshape(ops.broadcast_to(place, (batch, length)), (-1,))
-    in_order = ops.scatter(slots, every_place, (batch * length,))
-    return pick(ops.reshape(in_order, (batch, length)), ops.maximum(so_far - 1, 0))
+    real_first = ops.scatter(slots, every_place, (batch * length,))
+    return pick(ops.reshape(real_first, (batch, length)), ops.maximum(so_far - 1, 0))

@@ -1,7 +1,8 @@
 """Gradients, which `keras.ops` cannot take."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 from keras import ops
@@ -77,3 +78,28 @@ def pull_back(
         results = function(*sources)
     found = tape.gradient(results, sources, list(upstream), unconnected_gradients="zero")
     return [tf.convert_to_tensor(x) for x in found]
+
+
+def is_recomputing() -> bool:
+    """Whether the caller is being run again for the backward pass of `keras.remat`.
+
+    JAX runs it only once. The other two give no sign of it but their own frames on the stack.
+    """
+    names = ("inner_recompute_grad",) if on_tensorflow() else ("recompute_fn",)
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in names:
+        frame = frame.f_back
+    return frame is not None
+
+
+def refusing_gradient(x: Tensor, message: str) -> Tensor:
+    """Returns x, but raises if its gradient is taken."""
+    if on_tensorflow():  # where saving a SavedModel would run a custom gradient
+        if is_taped():
+            raise ValueError(message)
+        return x
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise ValueError(message)
+
+    return ops.custom_gradient(lambda x: (ops.copy(x), refuse))(x)

@@ -6,7 +6,7 @@ mixes in `_compute_attention(query, key, value, attention_mask, ...)`.
 
 from typing import Any
 
-from keras_attention._backend.keras_private import projections, view
+from keras_attention._backend.keras_private import projections, with_attributes
 from keras_attention._backend.tensors import Tensor
 
 CACHED = "CachedMultiHeadAttention"  # of GPT-2, BART and Whisper
@@ -66,8 +66,8 @@ def within_window(layer: Any, mask: Tensor, first_position: Tensor) -> Tensor:
 
 
 def with_window(layer: Any, size: int) -> Any:
-    """A view of the layer in which any window has this size."""
-    return view(layer, sliding_window_size=size)
+    """The layer, but such that any window has this size."""
+    return with_attributes(layer, sliding_window_size=size)
 
 
 def input_shapes(layer: Any) -> list[tuple[int | None, ...]]:

@@ -28,6 +28,11 @@ def sublayers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
+def put_last(layer: Any, parts: list[Any]) -> None:
+    """Moves these sublayers, and so their weights, behind the others."""
+    layer._layers.sort(key=lambda part: part in parts)
+
+
 def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
@@ -161,7 +166,7 @@ def window_of(layer: Any) -> int | None:
     return window
 
 
-def view(layer: Any, **changes: Any) -> Any:
+def with_attributes(layer: Any, **changes: Any) -> Any:
     """The layer, with its own weights, but with some other attributes."""
     twin = object.__new__(type(layer))
     vars(twin).update(vars(layer), **changes)
@@ -169,8 +174,8 @@ def view(layer: Any, **changes: Any) -> Any:
 
 
 def unfused(layer: Any) -> Any:
-    """A view that computes weights, as a layer with dropout does. It drops none."""
-    return view(layer, _dropout=1.0, dropout=1.0)
+    """The layer, but computing weights, as a layer with dropout does. It drops none."""
+    return with_attributes(layer, _dropout=1.0, dropout=1.0)
 
 
 CHECK_OF_INPUTS = (keras.layers.Layer, "_assert_input_compatibility")
@@ -261,3 +266,22 @@ def copy_layer(twin: Any, layer: Any, copy: Copy) -> None:
         twin._post_build()
     if layer._tracker.locked:
         twin._lock_state()
+
+
+class TracksListedParts:
+    """Shows `tf.train.Checkpoint` and `tf.saved_model.save` the parts that Keras hides from them.
+
+    Those are the layers in a list, such as stacked cells, and the state of a seed generator.
+    """
+
+    def _trackable_children(self: Any, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        children = super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
+        seen = {id(x) for x in children.values()}
+        listed = [x for x in sublayers(self) if id(x) not in seen]
+        for stack in all_layers(self):
+            listed += stack.cells if isinstance(stack, keras.layers.StackedRNNCells) else []
+        children |= {f"listed_{i}": x for i, x in enumerate(listed)}
+        if save_type == "savedmodel":  # checkpoints have never held these, and must still load
+            seeds = [seed for layer in all_layers(self) for seed in layer._seed_generators]
+            children |= {f"seed_{i}": x.state.value for i, x in enumerate(seeds)}
+        return children

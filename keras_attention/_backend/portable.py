@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention._backend.modes import is_eager, on_tensorflow, tf
-from keras_attention._backend.tensors import Shape, Tensor, constant, dtype_of
+from keras_attention._backend.tensors import Shape, Tensor, constant, dtype_of, widen
 
 
 def select(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
@@ -66,15 +66,23 @@ def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1
         # Not "...", which broadcasts the kernel: with oneDNN, TensorFlow 2.19 gets that wrong.
         kept = string.ascii_uppercase[: len(x.shape) - axes]
         y = tf.einsum(f"{kept}{given},{given}{made}->{kept}{made}", x, tf.cast(kernel, x.dtype))
-        return y if bias is None else y + tf.cast(bias, x.dtype)
+        return y if bias is None else with_bias(y, bias)
     width, dtype = math.prod(kernel.shape[:axes]), dtype_of(x)
     leading = ops.shape(x)[:-axes]
     matrix = ops.cast(kernel, dtype)
     matrix = matrix if len(matrix.shape) == axes + 1 == 2 else ops.reshape(matrix, (width, -1))
     y = ops.matmul(ops.reshape(x, (math.prod(leading), width)), matrix)
     if bias is not None:
-        y = ops.add(y, ops.reshape(ops.cast(bias, dtype), (-1,)))
+        y = with_bias(y, ops.reshape(bias, (-1,)))
     return ops.reshape(y, (*leading, *kernel.shape[axes:]))
+
+
+def with_bias(y: Tensor, bias: Tensor) -> Tensor:
+    """The bias's gradient is a sum over all positions, which needs more than 16 bits."""
+    dtype = dtype_of(y)
+    if dtype in ("float32", "float64"):
+        return y + ops.cast(bias, dtype)
+    return ops.cast(widen(y) + widen(bias), dtype)
 
 
 def matmul_transposed(x: Tensor, y: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from keras import ops
+
 from keras_attention._arguments.checks import refuse_shape
 from keras_attention._backend.tensors import Tensor, dtype_of, widen
 from keras_attention._core.attention import attention, with_sinks
@@ -21,20 +23,20 @@ class Attend(NamedTuple):
     implementation: str = "plain"
     needs_weights: bool = False
     sinks: Tensor | None = None  # (heads,)
-    own: Callable[..., tuple[Tensor, Tensor]] | None = None  # a layer's own `attend_heads`
+    attend_heads: Callable[..., tuple[Tensor, Tensor]] | None = None  # a layer's, to go through
     is_whole_call: bool = False  # or else the memory is a cache, or was prepared
     only_scores: bool = False  # whether the scores come back in place of the weights
-    # The queries before their projection, with zeros for padding, and what is known of them.
-    query: Tensor = None
+    query: Tensor = None  # before its projection, with zeros for padding
     query_mask: Tensor | None = None
-    positions: Tensor = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor | None) -> tuple[Tensor, Tensor]:
         """All are (batch, heads, length, width). The weights may be None unless they are needed."""
-        if self.own is not None:
-            # The scale goes by these queries, whatever `own` makes of them.
+        if self.attend_heads is not None:
+            # The scale goes by these queries, whatever the layer makes of them.
             scale = query.shape[-1] ** -0.5 if self.scale is True else self.scale
-            return self.own(self._replace(own=None, scale=scale), query, key, value)
+            return self.attend_heads(
+                self._replace(attend_heads=None, scale=scale), query, key, value
+            )
         problem = self.problem(query, key, value)
         if self.only_scores:
             scores = problem.score(widen(problem.query), widen(problem.key))
@@ -50,8 +52,11 @@ class Attend(NamedTuple):
         # bfloat16 has float32's range, so its products cannot overflow. Those of float16 can.
         if not (score.is_dot_product and dtype_of(query) == dtype_of(key) == "bfloat16"):
             query, key = widen(query), widen(key)
-        if self.scale is not None:
+        if isinstance(self.scale, int | float):
             factor = key.shape[-1] ** -0.5 if self.scale is True else self.scale
             score, query = score.scaled(query, factor)
+        elif self.scale is not None:  # its gradient is a long sum, which bfloat16 would spoil
+            score, scaled = score.scaled(widen(query), self.scale)
+            query = ops.cast(scaled, dtype_of(query))
         needs = {"needs_weights": self.needs_weights, "needs_log_sum_exp": self.sinks is not None}
         return Problem(query, key, value, score, self.modifiers, self.dropout, **needs)

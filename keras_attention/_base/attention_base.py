@@ -8,44 +8,42 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
-from keras_attention._arguments.request import MemoryArguments, QueryArguments, split_arguments
-from keras_attention._backend.keras_private import set_keras_mask
-from keras_attention._backend.modes import is_ragged, on_torch
-from keras_attention._backend.tensors import (
-    Shape,
-    Tensor,
-    dynamic_shape,
-    static_shape,
-    wide_dtype,
-)
-from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache, nan_unless
-from keras_attention._base.layer import Layer, require_built
-from keras_attention._base.mechanism import METHODS, Mechanism
-from keras_attention._base.memory import PreparedMemory
-from keras_attention._base.own_score import computed_by
-from keras_attention._base.scale import check_scale
-from keras_attention._base.seeds import read_seed_option
+from keras_attention._arguments.failures import nan_on_failure, nan_unless
+from keras_attention._arguments.options import QueryOptions, by_name
+from keras_attention._arguments.positions import read_positions
+from keras_attention._backend.keras_private import put_last, set_keras_mask, sublayers
+from keras_attention._backend.modes import is_ragged, to_ragged
+from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, static_shape, wide_dtype
+from keras_attention._base import call_checks
+from keras_attention._base import position_bias as biases
+from keras_attention._base.attend import Attend
+from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
+from keras_attention._base.layer import attributes_of, freeze_parts, require_built
+from keras_attention._base.masking import modifiers_of
+from keras_attention._base.memory import PreparedMemory, WholeMemory
+from keras_attention._base.own_score import OwnScore, computed_by, overrides, score_of
+from keras_attention._base.padding.layer import SequenceLayer
+from keras_attention._base.scale import LearnedScale, check_scale
+from keras_attention._base.seeds import draw_dropout, read_seed_option
+from keras_attention._base.shapes import build_sublayers, projected_shapes
+from keras_attention._base.sinks import Sinks
 from keras_attention._core.heads import join_heads, split_heads
 from keras_attention._core.kernels import IMPLEMENTATIONS
-from keras_attention._core.positions import positions as count_from_zero
+from keras_attention._core.masks import clear_overflow, clear_padding
+from keras_attention._core.positions import positions as count_from
 from keras_attention._core.scores import DotProduct
 from keras_attention._hooks.tap import tappable
 
 
-class AttentionBase(Layer):
+class AttentionBase(SequenceLayer):
     """The base class of the attention layers. Subclass it to write your own attention.
 
         output = softmax(scale · score(query, key) + bias) · value
 
-    There are two ways to subclass it:
-
-    - To change only how a query is compared with a key, override `score`.
-    - To write a mechanism with projections or heads, pass `num_heads` to this constructor. Then
-      override any of `project_query`, `project_memory`, `score_heads`, `attend_heads` and
-      `project_output`.
-
-    Either way, your layer inherits masking, dropout, the key-value cache and attention in linear
-    memory. It also works with `Generator` and `inspection.attention_maps`.
+    To change only how a query is compared with a key, override `score`. For a mechanism with
+    projections or heads, override any of `project_query`, `project_memory`, `score_heads`,
+    `attend_heads` and `project_output`. Your layer inherits masking, dropout, the key-value cache
+    and attention in linear memory. It also works with `Generator` and `inspection.attention_maps`.
 
     If your layer has weights, create them in `build(query_shape, value_shape, key_shape=None)`. End
     that method with `super().build(query_shape, value_shape, key_shape)`.
@@ -64,9 +62,9 @@ class AttentionBase(Layer):
             so memory grows linearly with the length. `"auto"` chooses by the input's size. The last
             two need each score to depend only on its own query and key.
         seed: The random seed for dropout.
-        num_heads: The number of query heads. If you pass it, the layer uses the five methods listed
-            above in place of `score`. The value `"inputs"` lets the inputs have a heads axis of
-            their own, (batch, heads, length, width).
+        num_heads: The number of query heads. The default is one head, whose attention weights have
+            no heads axis. The value `"inputs"` lets the inputs have a heads axis of their own,
+            (batch, heads, length, width).
         heads_axis: Whether the returned attention weights have a heads axis. `False` needs
             `num_heads=1`.
         uses_positions: Pass `True` if your projections use their `positions` argument. Calls may
@@ -74,7 +72,9 @@ class AttentionBase(Layer):
             `query_offset`.
         use_sinks: Whether each head gets an attention sink: a learned logit that takes part in the
             softmax but has no value. A query's weights then sum to less than 1.
-        **kwargs: Standard layer arguments, such as `name` and `dtype`.
+        **kwargs: Standard layer arguments, such as `name` and `dtype`. With `find_masks=False`,
+            the layer uses only the masks that reach it, and does not look for those that Keras
+            has dropped on the way.
 
     Attributes:
         position_bias: The `PositionBias`, or the list of them, that the layer was given. It is None
@@ -87,8 +87,6 @@ class AttentionBase(Layer):
         >>> tuple(Nearest()(np.ones((2, 5, 8)), np.ones((2, 7, 8))).shape)
         (2, 5, 8)
     """
-
-    position_bias: Any = None
 
     def __init__(
         self,
@@ -113,30 +111,49 @@ class AttentionBase(Layer):
         self.sliding_window = checks.optional_integer("sliding_window", sliding_window)
         self.implementation = checks.choice("implementation", implementation, IMPLEMENTATIONS)
         self.seed, self.seed_generator = read_seed_option(seed, draws=self.dropout > 0)
-        self._base_mechanism = mechanism = Mechanism(
-            type(self),
-            AttentionBase,
-            num_heads,
-            heads_axis,
-            uses_positions,
-            use_sinks,
-            position_bias,
-            implementation,
-        )
-        if mechanism.expected.heads:
-            self.num_heads = mechanism.heads
-        if (biases := mechanism.biases).layers:
-            object.__setattr__(self, "position_bias", biases.as_given(biases.layers))
-        if num_heads is not None and type(self).score is not AttentionBase.score:
+        self.position_bias = biases.read_biases(position_bias, self.trainable)
+        self.uses_positions = checks.flag("uses_positions", uses_positions)
+        self.use_sinks = checks.flag("use_sinks", use_sinks)
+        if not checks.flag("heads_axis", heads_axis) and num_heads not in (None, 1):
+            checks.refuse("num_heads", "be 1, as `heads_axis` is False", num_heads)
+        self.heads_in_inputs, has_count = num_heads == "inputs", num_heads not in (None, "inputs")
+        self.num_heads = checks.integer("num_heads", num_heads) if has_count else 1
+        self.heads_axis = has_count and heads_axis
+        self.input_widths: tuple[int, int, int] | None = None  # of the query, value and key
+        if num_heads is not None and overrides(self, "score"):
             raise TypeError(
-                f"{type(self).__name__} overrides `score`, but a layer with `num_heads` scores "
-                "projected queries and keys, and never calls `score`. Override `score_heads` "
-                "instead. Subclass `AttentionBase` without passing `num_heads` if you want to "
-                "score the unprojected inputs."
+                f"{type(self).__name__} overrides `score`, which takes tensors with no heads "
+                "axis, but this layer has heads. Override `score_heads` instead. Or subclass "
+                "`AttentionBase`, and do not pass `num_heads`."
             )
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
-        self._base_mechanism.build(self, query_shape, value_shape, key_shape or value_shape)
+        shapes = [tuple(x) for x in (query_shape, value_shape, key_shape or value_shape)]
+        if self.heads_in_inputs:
+            inputs.check_heads(*shapes)
+        self.input_widths = inputs.read_widths(
+            *(call_checks.without_heads(self, x) for x in shapes)
+        )
+        self._input_key_heads = shapes[2][1] if len(shapes[2]) == 4 else 1
+        heads = call_checks.heads_of_weights(self, shapes[0]) or 1
+        for bias in (held := biases.members(self.position_bias)):
+            biases.build_and_check(bias, heads)
+        if not all(part.built for part in sublayers(self)):
+            build_sublayers(self)
+        if self.implementation != "plain" and isinstance(score := score_of(self), OwnScore):
+            projected = projected_shapes(self)
+            score.check_it_can_be_tiled(self.num_heads, projected.query_width, projected.key_width)
+        freeze_parts(self, but=held)
+
+        # The biases, the sinks and the scale end the list of weights, in this order.
+        put_last(self, held)
+        options = {"trainable": self.trainable, "dtype": self.dtype_policy}
+        if self.use_sinks:
+            self.sinks = Sinks(heads, name="sinks", **options)
+        if self.scale == "learned":
+            projected, is_own = projected_shapes(self), overrides(self, "attend_heads")
+            start = (projected.query_width if is_own else projected.key_width) ** -0.5
+            self.learned_scale = LearnedScale(start, name="learned_scale", **options)
 
     # The methods that a subclass overrides.
 
@@ -146,7 +163,7 @@ class AttentionBase(Layer):
         Your override receives tensors that are float32 or wider, with zeros at padded positions.
         The layer applies the scale, biases and masks afterwards.
 
-        A layer that passes `num_heads` must override `score_heads` instead. On such a layer, this
+        A layer with heads must override `score_heads` instead. Unless it is overridden, this
         method projects its arguments and returns their scores.
 
         Args:
@@ -157,17 +174,14 @@ class AttentionBase(Layer):
             The unscaled scores, (batch, queries, keys). If the layer's attention weights have a
                 heads axis, the shape is (batch, heads, queries, keys).
         """
-        mechanism = self._base_mechanism
-        if not mechanism.has_projections:
-            raise NotImplementedError(
-                f"{type(self).__name__} must define `score(self, query, key)`, which returns a "
-                "tensor of shape (batch, queries, keys). To use `project_query`, `project_memory` "
-                "and `score_heads` instead, pass `num_heads` to `AttentionBase.__init__`."
-            )
         require_built(self, "score", query, key)
         query, key = (ops.convert_to_tensor(x, self.compute_dtype) for x in (query, key))
-        scores = mechanism.scores_of(self, query, key)
-        return scores if mechanism.expected.heads_of(query.shape) else ops.squeeze(scores, 1)
+        width = call_checks.built_widths(self)[1]
+        value = key if width == key.shape[-1] else ops.repeat(0 * key[..., :1], width, axis=-1)
+        heads = self.project_query(query, count_from(ops.shape(query)[-2]))
+        memory = self.project_memory(key, value, count_from(ops.shape(key)[-2]))
+        _, scores = self.attend_heads(Attend(score_of(self), only_scores=True), heads, *memory)
+        return scores if call_checks.heads_of_weights(self, query.shape) else ops.squeeze(scores, 1)
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
         """Projects the queries into heads. The default splits the features evenly among the heads.
@@ -180,7 +194,7 @@ class AttentionBase(Layer):
         Returns:
             The projected queries, (batch, heads, queries, head width).
         """
-        return split_heads(query, self._base_mechanism.heads)
+        return split_heads(query, self.num_heads)
 
     def project_memory(
         self, key: Tensor, value: Tensor, positions: Tensor
@@ -199,8 +213,7 @@ class AttentionBase(Layer):
                 fewer heads than the queries; consecutive query heads then share one. Return None
                 for the values if the keys also serve as values.
         """
-        heads = self._base_mechanism.heads
-        return split_heads(key, heads), split_heads(value, heads)
+        return split_heads(key, self.num_heads), split_heads(value, self.num_heads)
 
     @computed_by(lambda _: DotProduct())
     def score_heads(self, query: Tensor, key: Tensor) -> Tensor:
@@ -265,6 +278,7 @@ class AttentionBase(Layer):
         return super().__call__(*args, **kwargs)
 
     @tappable
+    @nan_on_failure
     def call(
         self,
         query: Tensor,
@@ -284,7 +298,8 @@ class AttentionBase(Layer):
     ) -> Any:
         """Computes attention: for each query, a weighted average of the values.
 
-        A query that is padding, or whose keys are all masked, gets attention weights of zero.
+        A query that is padding, or whose keys are all masked, gets attention weights of zero. Each
+        padding mask may also be `True`, which says that nothing in that input is padding.
 
         Args:
             query: (batch, queries, width), or (batch, width) for one decoder step. A query with a
@@ -320,34 +335,32 @@ class AttentionBase(Layer):
                 (batch, queries, keys), or (batch, heads, queries, keys) if the layer has heads. For
                 one decoder step, neither result has a queries axis.
         """
-        mechanism, methods = self._base_mechanism, self._base_mechanism.methods
-
-        # Read the arguments.
-        asked = QueryArguments(
+        if self.find_masks:  # Keras passes no masks to an override whose signature lacks them
+            value_mask, key_mask = inputs.mask_of(value, value_mask), inputs.mask_of(key, key_mask)
+        elif query_mask is None:
+            query_mask = True
+        masks = {"value_mask": value_mask, "key_mask": key_mask}
+        call_checks.check_memory(self, value, key, masks, positions, query)
+        keys, values, mask = self._project_memory(value, key, masks, None, positions)
+        memory = WholeMemory(keys, values, full_mask(keys) if mask is None else mask)
+        memory.has_padding = mask is not None
+        if query is value and mask is not None and inputs.mask_of(query, query_mask) is None:
+            query = without_nan(query, mask, self.compute_dtype)
+        return self.attend(
             query,
+            memory,
             query_mask=query_mask,
             attention_mask=attention_mask,
+            return_attention_scores=return_attention_scores,
+            training=training,
+            use_causal_mask=use_causal_mask,
             attention_bias=attention_bias,
             query_offset=query_offset,
             segment_ids=segment_ids,
-            use_causal_mask=use_causal_mask,
-            return_attention_scores=return_attention_scores,
-            training=training,
             positions=positions,
         )
-        memory = MemoryArguments(value, key, value_mask, key_mask)
-        mechanism.expected.check_call(asked, memory, mechanism.is_positional(self))
-        key, value, key_mask = memory.read(self.compute_dtype)
-        attend = mechanism.read(self, asked, key, key_mask)._replace(is_whole_call=True)
-        keys_at = count_from_zero(dynamic_shape(key)[-2]) if positions is None else attend.positions
 
-        # Project, attend, project.
-        queries = methods.project_query(self, attend.query, attend.positions)
-        keys, values = methods.project_memory(self, key, value, keys_at)
-        mix, weights = attend(queries, keys, values)
-        output = methods.project_output(self, mix, attend.query)
-        return mechanism.result(self, asked, attend, output, weights)
-
+    @nan_on_failure
     def prepare(
         self,
         value: Tensor,
@@ -376,29 +389,24 @@ class AttentionBase(Layer):
             A `PreparedMemory` to pass to `attend`.
         """
         require_built(self, "prepare", value, key, mask, positions)
-        mechanism = self._base_mechanism
-        shape = mechanism.expected.check_memory(MemoryArguments(value, key))
-        inputs.check_padding_mask("mask", mask, shape)
-        mechanism.expected.check_positions(positions, shape)
-        given = MemoryArguments(value, key, inputs.mask_of(value, mask), inputs.mask_of(key, mask))
-        return mechanism.prepare(self, given, key_offset, given_positions=positions)
+        call_checks.check_memory(self, value, key, {"mask": mask}, positions)
+        masks = {"value": inputs.mask_of(value, mask), "key": inputs.mask_of(key, mask)}
+        offset = None
+        if key_offset is not None:
+            offset = inputs.read_offset(key_offset, inputs.length_of(value), "key_offset")
+        keys, values, mask = self._project_memory(value, key, masks, offset, positions)
+        return PreparedMemory(keys, values, full_mask(keys) if mask is None else mask)
 
     @tappable
+    @nan_on_failure
     def attend(
         self,
         query: Tensor,
         prepared: PreparedMemory,
         *,
-        query_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
         return_attention_scores: bool = False,
-        training: bool | None = None,
-        use_causal_mask: bool = False,
-        attention_bias: Tensor | None = None,
-        query_offset: Tensor | None = None,
-        segment_ids: Any = None,
-        positions: Tensor | None = None,
         attention_fn: Callable[..., tuple[Tensor, Tensor]] | None = None,
+        **options: Any,
     ) -> Any:
         """Computes attention over keys and values that `prepare` has already projected.
 
@@ -407,45 +415,30 @@ class AttentionBase(Layer):
         Args:
             query: (batch, queries, width), or (batch, width) for one decoder step.
             prepared: The result of this layer's `prepare`.
-            query_mask: (batch, queries), False at padding. The default is the Keras mask of
-                `query`.
-            attention_mask: True where a query may attend to a key. See `call` for its shapes.
             return_attention_scores: Whether to return the attention weights too.
-            training: Whether to apply dropout.
-            use_causal_mask: Whether to hide the keys that come after each query's position.
-            attention_bias: Floats that are added to the scaled scores. See `call` for its shapes.
-            query_offset: The position of the first query among the keys: an integer, or one integer
-                for each example.
-            segment_ids: Integers of shape (batch, length), or the pair `(query_ids, key_ids)`. A
-                query attends only to keys with the same id.
-            positions: The position of every query, for rotary embedding.
             attention_fn: A function that replaces the attention between the projections, for this
                 call only. It takes `(attend, queries, keys, values)` and returns `(mix, weights)`,
                 as the method `attend_heads` does. Calling `attend(queries, keys, values)` inside it
                 runs the layer's usual attention.
+            **options: `query_mask`, `attention_mask`, `training`, `use_causal_mask`,
+                `attention_bias`, `query_offset`, `segment_ids` and the queries' `positions`, as
+                `call` describes them.
 
         Returns:
             The output, or the pair `(output, weights)` if `return_attention_scores` is true.
         """
-        require_built(self, "attend", query, query_mask, attention_mask, attention_bias, prepared)
-        mechanism, memory = self._base_mechanism, PreparedMemory.read(prepared)
-        asked = QueryArguments(
-            query,
-            query_mask=inputs.mask_of(query, query_mask),
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
-            query_offset=query_offset,
-            segment_ids=segment_ids,
-            use_causal_mask=use_causal_mask,
-            return_attention_scores=return_attention_scores,
-            training=training,
-            positions=positions,
-        )
-        mechanism.layout(self).check("prepared", "prepare", memory)
-        mechanism.expected.check_queries(
-            asked, tuple(memory.mask.shape), mechanism.is_positional(self)
-        )
-        return mechanism.attend(self, asked, memory, attention_fn=attention_fn)
+        memory = prepared
+        if not isinstance(prepared, WholeMemory):
+            require_built(self, "attend", query, prepared, options)
+            memory = PreparedMemory.read(prepared)
+            projected_shapes(self).check("prepared", "prepare", memory)
+        options["query_mask"] = inputs.mask_of(query, options.get("query_mask"))
+        given = QueryOptions(return_attention_scores=return_attention_scores, **options)
+        call_checks.check_query(self, static_shape(query), tuple(memory.mask.shape), given)
+        offset = None
+        if given.query_offset is not None and call_checks.needs_offset(self, given):
+            offset = inputs.read_offset(given.query_offset, inputs.length_of(query))
+        return self._attend(query, memory, given._replace(query_offset=offset), None, attention_fn)
 
     def get_initial_state(self, prepared: PreparedMemory) -> tuple[Tensor, ...]:
         """Returns the state to pass to the first `attend_step`.
@@ -487,14 +480,13 @@ class AttentionBase(Layer):
             A `KeyValueCache`.
         """
         require_built(self, "init_cache", batch_size, max_length)
-        layout = self._base_mechanism.layout(self)
-        return empty_cache(
-            layout._replace(heads=layout.heads or self._base_mechanism.input_heads),
-            checks.integer_or_tensor("batch_size", batch_size, minimum=0),
-            checks.integer_or_tensor("max_length", max_length),
-        )
+        shapes = projected_shapes(self)
+        batch = checks.integer_or_tensor("batch_size", batch_size, minimum=0)
+        length = checks.integer_or_tensor("max_length", max_length)
+        return empty_cache(shapes, (batch, shapes.heads or self._input_key_heads, length))
 
     @tappable
+    @nan_on_failure
     def step(
         self,
         x: Tensor,
@@ -539,10 +531,10 @@ class AttentionBase(Layer):
                 slot of the cache.
         """
         require_built(self, "step", x, cache, mask, attention_bias, segment_ids, value, key)
-        mechanism, cache = self._base_mechanism, KeyValueCache.read(cache)
-        mask = inputs.mask_of(x, mask)
-        asked = QueryArguments(
-            x,
+        cache, mask = KeyValueCache.read(cache), inputs.mask_of(x, mask)
+        value = x if value is None else value
+        value_mask = mask if value_mask is None else inputs.mask_of(value, value_mask)
+        options = QueryOptions(
             query_mask=mask,
             attention_bias=attention_bias,
             query_offset=cache.index,
@@ -551,67 +543,156 @@ class AttentionBase(Layer):
             training=training,
             positions=positions,
         )
-        new = MemoryArguments(
-            x if value is None else value, key, mask if value_mask is None else value_mask
-        )
-        mechanism.layout(self).check("cache", "init_cache", cache)
-        mechanism.expected.check_step(asked, new, tuple(cache.mask.shape))
+        projected_shapes(self).check("cache", "init_cache", cache)
+        masks, slots = {"mask": mask, "value_mask": value_mask}, tuple(cache.mask.shape)
+        call_checks.check_step(self, x, value, value if key is None else key, masks, slots)
+        call_checks.check_query(self, static_shape(x), slots, options._replace(query_mask=None))
 
-        added = mechanism.prepare(self, new, cache.index, False, given_positions=positions)
-        view = CacheView(cache, added, self.sliding_window)
-        asked = asked._replace(
+        keys, values, real = self._project_memory(
+            value, key, {"value_mask": value_mask}, cache.index, positions
+        )
+        for bias in filter(biases.hides, biases.members(self.position_bias)):
+            keys = biases.expect_no_lookahead(bias, ops.shape(cache.mask)[1], then=keys)
+        new = PreparedMemory(keys, values, full_mask(keys) if real is None else real)
+        view = CacheView(cache, new, self.sliding_window)
+        options = options._replace(
             attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
         )
-        result = mechanism.attend(self, asked, view.memory, view.positions)
+        if x is value and real is not None and mask is None:
+            x = without_nan(x, real, self.compute_dtype)
+        result = self._attend(x, view.memory, options, view.positions)
         output, *weights = result if return_attention_scores else (result,)
         return nan_unless(view.fits, output), view.after, *map(view.by_slot, weights)
+
+    # What `call`, `prepare`, `attend` and `step` share, once their arguments are checked.
+
+    def _project_memory(
+        self, value: Any, key: Any, masks: dict[str, Any], offset: Tensor, positions: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The projected keys and values, and their mask, which is None if nothing is padding."""
+        one_step = len(static_shape(value)) == 2
+        key, value, mask = inputs.read_memory(value, key, masks.values(), self.compute_dtype)
+        length = dynamic_shape(key)[-2]
+        if positions is None:
+            at = count_from(length, offset)
+        else:
+            at = read_positions(positions, length, one_step)
+        keys, values = call_checks.projected_memory(self, key, value, at)
+        return keys, values, mask
+
+    def _attend(
+        self,
+        query: Any,
+        memory: PreparedMemory,
+        options: QueryOptions,
+        key_positions: Tensor | None,
+        attention_fn: Any = None,
+    ) -> Any:
+        one_step = len(static_shape(query)) == 2
+        x, mask = inputs.read_sequence(query, options.query_mask, self.compute_dtype)
+        examples, _, keys, _ = dynamic_shape(memory.key)
+        if x.shape[0] == 1:
+            x, mask = (inputs.for_each_example(each, examples) for each in (x, mask))
+        x, heads = clear_padding(x, mask), call_checks.heads_of_weights(self, x.shape)
+        batch, *_, queries, _ = dynamic_shape(x)
+        shape, offset = (batch, heads or 1, queries, keys), options.query_offset
+
+        attend = Attend(
+            score_of(self),
+            self.learned_scale.factor() if self.scale == "learned" else self.scale or None,
+            modifiers_of(
+                options._replace(query_mask=mask),
+                shape,
+                self.compute_dtype,
+                sliding_window=self.sliding_window,
+                soft_cap=self.soft_cap,
+                position_bias=self.position_bias,
+                key_mask=memory.mask if getattr(memory, "has_padding", True) else None,
+                key_positions=key_positions,
+            ),
+            draw_dropout(self.seed_generator, self.dropout, shape) if options.training else None,
+            self.implementation,
+            needs_weights=bool(options.return_attention_scores),
+            sinks=self.sinks.logits if self.use_sinks else None,
+            attend_heads=self.attend_heads if overrides(self, "attend_heads") else None,
+            is_whole_call=isinstance(memory, WholeMemory),
+            query=x,
+            query_mask=mask,
+        )
+        if options.positions is None:
+            at = count_from(queries, offset)
+        else:
+            at = read_positions(options.positions, queries, one_step)
+        projected = call_checks.projected_query(self, x, at), memory.key, memory.value
+        mix, weights = attention_fn(attend, *projected) if attention_fn else attend(*projected)
+        output = ops.cast(self.project_output(mix, x), self.compute_dtype)
+
+        # The output takes the query's form: one step, ragged, or masked.
+        if one_step:
+            output, mask = ops.squeeze(output, 1), None if mask is None else ops.squeeze(mask, 1)
+        if is_ragged(query):
+            output = to_ragged(output, like=query)
+        elif mask is not None and len(x.shape) == 3:  # later layers would misread a heads axis
+            set_keras_mask(output, mask)
+        if not options.return_attention_scores:
+            return output
+        weights = ops.squeeze(weights, 2) if one_step else weights
+        return output, weights if heads else ops.squeeze(weights, 1)
 
     # The methods that Keras calls.
 
     def compute_output_shape(
         self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
     ) -> Shape:
-        mechanism, last_axes = self._base_mechanism, tuple(value_shape[-1:])
-        if mechanism.expected.heads or mechanism.changes_width():
+        last_axes = tuple(value_shape[-1:])
+        if any(overrides(self, x) for x in ("project_memory", "attend_heads", "project_output")):
             if not self.built:
                 self.build(query_shape, value_shape, key_shape)
-            last_axes = mechanism.layout(self).output_axes
+            last_axes = projected_shapes(self).output_axes
         return (inputs.output_batch(query_shape, value_shape), *query_shape[1:-1], *last_axes)
 
     def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
         """Returns the shape of the attention weights, for a query and a value of these shapes."""
-        expected = self._base_mechanism.expected
-        heads = (expected.heads,) if expected.heads else ()
-        batch = inputs.output_batch(query_shape, value_shape)
-        return (batch, *heads, *query_shape[1:-1], expected.as_sequence(value_shape)[1])
+        heads = (self.num_heads,) if self.heads_axis else ()
+        batch, keys = (
+            inputs.output_batch(query_shape, value_shape),
+            call_checks.without_heads(self, value_shape)[1],
+        )
+        return (batch, *heads, *query_shape[1:-1], keys)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        mechanism, (asked, memory) = self._base_mechanism, split_arguments(self.call, args, kwargs)
-        mechanism.expected.check_call(asked, memory, mechanism.is_positional(self))
-        has_heads = len(static_shape(asked.query)) == 4
-        return output_spec(self, asked._replace(query_mask=None) if has_heads else asked, memory)
+        given = by_name(type(self).call, args, kwargs)
+        options, query = QueryOptions.among(given), given["query"]
+        masks = {name: given.get(name) for name in ("value_mask", "key_mask")}
+        value, key = given["value"], given.get("key")
+        memory = call_checks.check_memory(self, value, key, masks, options.positions, query)
+        call_checks.check_query(self, static_shape(query), memory, options)
+        return output_spec(self, given, None if len(query.shape) == 4 else options.query_mask)
 
     def get_config(self) -> dict[str, Any]:
-        mechanism = self._base_mechanism
-        config = {"scale": self.scale, "dropout": self.dropout, "seed": self.seed}
-        # These are saved only when set, because a subclass's constructor may not accept them.
-        optional = {
-            "soft_cap": self.soft_cap,
-            "sliding_window": self.sliding_window,
-            "position_bias": mechanism.biases.get_config(),
-            "use_sinks": mechanism.use_sinks or None,
-            "implementation": self.implementation if mechanism.may_tile else None,
+        names = (
+            "scale",
+            "dropout",
+            "soft_cap",
+            "sliding_window",
+            "implementation",
+            "use_sinks",
+            "seed",
+        )
+        # A subclass usually fixes these three, so they are saved only if its constructor got them.
+        fixed = {"num_heads", "heads_axis", "uses_positions"} & {*self.constructor_arguments}
+        return {
+            **super().get_config(),
+            **attributes_of(self, *names),
+            "position_bias": biases.serialize_biases(self.position_bias),
+            **{name: self.constructor_arguments[name] for name in sorted(fixed)},
         }
-        config |= {name: value for name, value in optional.items() if value is not None}
-        if mechanism.is_custom:
-            config |= mechanism.options
-        return {**super().get_config(), **config}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         """Creates a layer from its config.
 
-        A subclass may fix an option in its constructor, as in `super().__init__(num_heads=4)`. That
+        A subclass may fix an option in its constructor, as in `super().__init__(scale=10.0)`. That
         option's entry in the config is then ignored.
         """
         while True:
@@ -623,24 +704,25 @@ class AttentionBase(Layer):
                     raise
                 config = {name: x for name, x in config.items() if name != fixed[1]}
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # PyTorch stores sublayers outside `__dict__`, so a method would hide one of the same name.
-        if (
-            name in (*METHODS, "init_cache", "step")
-            and on_torch()
-            and isinstance(value, keras.Layer)
-        ):
-            object.__setattr__(self, name, value)
+
+def full_mask(keys: Tensor) -> Tensor:
+    """The mask of projected keys that have no padding."""
+    batch, _, length, _ = dynamic_shape(keys)
+    return ops.ones((batch, length), "bool")
 
 
-def output_spec(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
-    """The symbolic result of calling `layer` on `keras.Input`s."""
-    shapes, dtype = (tuple(asked.query.shape), tuple(memory.value.shape)), layer.compute_dtype
-    output = keras.KerasTensor(
-        layer.compute_output_shape(*shapes), dtype, ragged=is_ragged(asked.query)
-    )
-    set_keras_mask(output, asked.query_mask)
-    if not asked.return_attention_scores:
+def without_nan(query: Any, mask: Tensor, dtype: str) -> Tensor:
+    """If only the keys have a mask, padding makes queries, whose NaN would reach the gradients."""
+    if is_ragged(query) or len(query.shape) == 2:
+        return query
+    return clear_overflow(ops.convert_to_tensor(query, dtype), mask)
+
+
+def output_spec(layer: Any, given: dict[str, Any], mask: Any) -> Any:
+    """The symbolic result of calling `layer` with these arguments."""
+    shapes, dtype = (tuple(given["query"].shape), tuple(given["value"].shape)), layer.compute_dtype
+    shape, ragged = layer.compute_output_shape(*shapes), is_ragged(given["query"])
+    set_keras_mask(output := keras.KerasTensor(shape, dtype, ragged=ragged), mask)
+    if not given.get("return_attention_scores"):
         return output
     return output, keras.KerasTensor(layer.compute_weights_shape(*shapes), wide_dtype(dtype))

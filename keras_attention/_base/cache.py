@@ -1,6 +1,5 @@
 """The key-value cache: a value that goes in and comes out, and is never changed in place."""
 
-import math
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -8,11 +7,11 @@ from keras import ops
 from keras_attention._arguments import checks
 from keras_attention._arguments.segments import check_segments, is_pair, sides
 from keras_attention._backend.devices import can_update_by_scatter
-from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import require
-from keras_attention._backend.portable import pick, select
-from keras_attention._backend.tensors import Tensor, as_tensor, constant, dtype_of, is_floating
-from keras_attention._base.memory import Layout, PreparedMemory
+from keras_attention._backend.portable import pick
+from keras_attention._backend.tensors import Tensor, as_tensor, dtype_of
+from keras_attention._base.memory import PreparedMemory
+from keras_attention._base.shapes import ProjectedShapes
 from keras_attention._core.heads import transposed
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION, positions
@@ -51,11 +50,12 @@ class KeyValueCache(NamedTuple):
         return cls(*cache)
 
 
-def empty_cache(layout: Layout, batch: Tensor, length: Tensor) -> KeyValueCache:
-    slots = (batch, layout.heads, length)
+def empty_cache(shapes: ProjectedShapes, slots: tuple[Tensor, ...]) -> KeyValueCache:
+    """`slots` is (batch, heads, length)."""
+    batch, _, length = slots
     return KeyValueCache(
-        key=ops.zeros((*slots, layout.key_width), layout.key_dtype),
-        value=layout.value_dtype and ops.zeros((*slots, layout.value_width), layout.value_dtype),
+        key=ops.zeros((*slots, shapes.key_width), shapes.key_dtype),
+        value=shapes.value_dtype and ops.zeros((*slots, shapes.value_width), shapes.value_dtype),
         mask=ops.zeros((batch, length), "bool"),
         index=ops.zeros((batch,), "int32"),
     )
@@ -153,16 +153,6 @@ class CacheView:
         if not is_pair(ids):
             of_queries = pick(whole, ops.minimum(self.at[:, 0, :, 0], given - 1))
         return of_queries, pick(whole, ops.minimum(self.key_positions[:, 0, 0], given - 1))
-
-
-def nan_unless(fits: Tensor, output: Tensor) -> Tensor:
-    """NaN in each row whose cache is full, since XLA cannot raise. Integers stay as they are."""
-    if not is_floating(output):
-        return output
-    fits = ops.reshape(fits, (-1, *(1 for _ in output.shape[1:])))
-    checked = select(fits, output, constant(math.nan, output))
-    set_keras_mask(checked, get_keras_mask(output))
-    return checked
 
 
 def slot_positions(index: Tensor, length: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """The Keras base class of this package's layers, and checks of layers and models."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import keras
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import check_concrete
-from keras_attention._backend.keras_private import sublayers
+from keras_attention._backend.keras_private import TracksListedParts, sublayers
+from keras_attention._base.own_arguments import SavesOwnArguments
 
 LayerType = TypeVar("LayerType", bound=type)
 
@@ -17,7 +18,7 @@ register: Callable[[LayerType], LayerType] = keras.saving.register_keras_seriali
 )
 
 
-class Layer(keras.layers.Layer):
+class BaseLayer(SavesOwnArguments, TracksListedParts, keras.layers.Layer):
     """A layer with Keras's autocasting turned off, which casts its own inputs and weights.
 
     Keras would cast every floating-point argument to the compute dtype, which ruins a bias in
@@ -32,11 +33,17 @@ class Layer(keras.layers.Layer):
         return super().add_weight(*args, **{"autocast": False, **kwargs})
 
 
-def freeze_parts(layer: Any) -> None:
+def attributes_of(layer: Any, *names: str) -> dict[str, Any]:
+    """For a config, whose keys are named as the attributes that hold them."""
+    return {name: getattr(layer, name) for name in names}
+
+
+def freeze_parts(layer: Any, but: Container[Any] = ()) -> None:
     """Freezes a frozen layer's sublayers. Keras misses those that are added after `__init__`."""
     if not layer.trainable:
         for part in sublayers(layer):
-            part.trainable = False
+            if part not in but:
+                part.trainable = False
 
 
 def require_built(layer: Any, method: str, *arguments: Any) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import Tensor, dtype_of, same_shape
+from keras_attention._backend.tensors import Tensor
 
 
 class PreparedMemory(NamedTuple):
@@ -38,24 +38,7 @@ class PreparedMemory(NamedTuple):
         return cls(*prepared)
 
 
-class Layout(NamedTuple):
-    """The shapes and dtypes of a layer's projected queries, keys, values and output."""
+class WholeMemory(PreparedMemory):
+    """What a layer's `call` has prepared for its own queries, all of which come at once."""
 
-    heads: Any  # of the keys and values; None for any number
-    query_width: Any
-    key_width: Any
-    value_width: Any
-    output_axes: tuple[Any, ...]
-    key_dtype: str
-    value_dtype: str | None  # None where the keys serve as values
-
-    def check(self, name: str, maker: str, memory: tuple[Tensor, ...]) -> None:
-        """Refuses a prepared memory, or a cache, that another layer made."""
-        shapes = [None if x is None else tuple(x.shape) for x in memory[:3]]
-        batch, keys = (*(shapes[2] or ()), None, None)[:2]
-        key, value = ((batch, self.heads, keys, n) for n in (self.key_width, self.value_width))
-        expected = [key, value if self.value_dtype else None, (batch, keys)]
-        dtype, found = self.value_dtype or self.key_dtype, dtype_of(memory[memory[1] is not None])
-        if found != dtype or not all(map(same_shape, shapes, expected)):
-            rule = f"come from this layer's `{maker}`, with dtype {dtype} and shapes {expected}"
-            checks.refuse(name, rule, (found, shapes))
+    has_padding = True  # if not, attention can skip the mask, which is all True

@@ -13,8 +13,9 @@ from keras_attention._backend.devices import device_rounding
 from keras_attention._backend.gradients import pull_back
 from keras_attention._backend.modes import on_tensorflow
 from keras_attention._backend.tensors import Tensor, dtype_of, is_floating, same_shape, wide_dtype
+from keras_attention._core.heads import one_head
 from keras_attention._core.problem import WHOLE, Score, tensor
-from keras_attention._core.substitution import substituted
+from keras_attention._core.substitution import CurrentWeights, substituted
 
 Method = TypeVar("Method", bound=Callable[..., Tensor])
 
@@ -32,6 +33,18 @@ def computed_by(make: Callable[[Any], Score]) -> Callable[[Method], Method]:
     return mark
 
 
+def overrides(layer: Any, method: str) -> bool:
+    """Whether the layer's class defines the method anew, below the class that introduced it."""
+    return sum(method in vars(kind) for kind in type(layer).__mro__) > 1
+
+
+def score_of(layer: Any) -> Score:
+    if overrides(layer, "score"):
+        return OwnScore(CurrentWeights(layer.weights), None, layer, "score")
+    make: Callable[[Any], Score] | None = getattr(layer.score_heads, "make_score", None)
+    return make(layer) if make else OwnScore(CurrentWeights(layer.weights), None, layer)
+
+
 @dataclass(frozen=True)
 class OwnScore(Score):
     TILE = (128, 128, 2**19)
@@ -39,28 +52,22 @@ class OwnScore(Score):
     weights: tuple[Tensor, ...] = tensor(WHOLE)
     factor: Tensor | None = tensor(WHOLE)
     layer: Any = None
-    score_heads: Any = None  # the function, or None for `layer.score`, which has no heads axis
-
-    @property
-    def name(self) -> str:
-        return "score_heads" if self.score_heads else "score"
+    name: str = "score_heads"  # of the layer's method; `score` has no heads axis
 
     def __call__(self, query: Tensor, key: Tensor) -> Tensor:
         expected, axes = (*query.shape[:3], key.shape[2]), "batch, heads, queries, keys"
         with substituted(self.layer, self.weights):
-            if self.score_heads:
+            if self.name == "score_heads":
                 group = query.shape[1] // key.shape[1]
                 key = key if group == 1 else ops.repeat(key, group, axis=1)
-                scores = self.score_heads(self.layer, query, key)
+                scores = self.layer.score_heads(query, key)
             else:
                 scores = self.layer.score(ops.squeeze(query, 1), ops.squeeze(key, 1))
                 expected, axes = (expected[0], *expected[2:]), "batch, queries, keys"
         if not same_shape(tuple(scores.shape), expected):
             rule = f"have shape ({axes}), here {expected}"
             refuse_shape(f"{self.name}(query, key)", rule, scores.shape)
-        scores = ops.cast(
-            scores if self.score_heads else ops.expand_dims(scores, 1), dtype_of(query)
-        )
+        scores = ops.cast(scores if len(expected) == 4 else one_head(scores), dtype_of(query))
         return scores if self.factor is None else scores * self.factor
 
     def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:

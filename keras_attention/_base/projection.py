@@ -14,7 +14,7 @@ from keras_attention._arguments import checks
 from keras_attention._backend.keras_private import SavedPart, set_quantization_config, sublayers
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Tensor, wide_dtype, widen
-from keras_attention._base.layer import Layer, LayerType
+from keras_attention._base.layer import BaseLayer, LayerType
 from keras_attention._base.weight_options import WeightOptions, as_matrix
 
 NORM_EPSILON = 1e-6
@@ -62,15 +62,20 @@ class Projection(keras.layers.EinsumDense):
 
     def quantized_build(self, *args: Any, **kwargs: Any) -> None:
         super().quantized_build(*args, **kwargs)
-        self.saved_quantization = SavedQuantization(self)  # its name in weight files
+        # This is its name in weight files. One that is loading must live on: Keras notes its id,
+        # and would skip any later object that got the same.
+        self.saved_quantization = self.saved_quantization or SavedQuantization(self)
 
     def load_own_variables(self, store: Any) -> None:
-        """Quantizes first if the kernel was saved in int8: a rebuilt block starts unquantized."""
-        if self.quantization_mode is None and "0" in store.keys():  # noqa: SIM118 (not a dict)
-            saved = store["0"]
-            if saved.dtype == "int8" and saved.shape == tuple(self.kernel.shape):
-                self.quantize("int8")
-        super().load_own_variables(store)
+        """A block that creates its attention layer again on loading gets an unquantized one.
+
+        How to quantize it is in a group that Keras reads next, so the weights wait for that.
+        """
+        if self.quantization_mode is None and len(store.keys()) > 1 + (self.bias is not None):
+            saved = {name: np.asarray(store[name]) for name in store.keys()}  # noqa: SIM118
+            self.saved_quantization = SavedQuantization(self, waiting=saved)
+        else:
+            super().load_own_variables(store)
 
 
 def project_by_example(dense: Any, x: Tensor) -> Tensor:
@@ -86,29 +91,40 @@ def project_by_example(dense: Any, x: Tensor) -> Tensor:
 
 
 class SavedQuantization(SavedPart):
-    """Keeps a projection's `quantization_config` in weight files, as JSON.
+    """Keeps a projection's quantized policy and `quantization_config` in weight files, as JSON.
 
-    The model's config cannot hold it if a block creates its attention layer again on loading. It
-    is stored apart from the projection's weights, so that Keras's layer can still load the file.
+    The model's config cannot hold them if a block creates its attention layer again on loading.
+    They are stored apart from the weights, so that Keras's layer can still load the file.
     """
 
-    def __init__(self, projection: Projection) -> None:
-        self.projection = weakref.ref(projection)  # Keras would follow a strong one, and loop
-
-    def as_json(self) -> bytes:
-        config = quantization_config(self.projection())
-        return json.dumps(keras.saving.serialize_keras_object(config)).encode()
+    def __init__(self, projection: Projection, waiting: dict[str, Any] | None = None) -> None:
+        self.projection: Any = weakref.ref(projection)  # Keras would follow a strong one, and loop
+        self.waiting = waiting
 
     def save_own_variables(self, store: Any) -> None:
-        if quantization_config(self.projection()) is not None:
-            store["config"] = np.frombuffer(self.as_json(), "uint8")
+        dense = self.projection()
+        for name, x in {"config": quantization_config(dense), "policy": dense.dtype_policy}.items():
+            if x is not None:
+                text = json.dumps(keras.saving.serialize_keras_object(x))
+                store[name] = np.frombuffer(text.encode(), "uint8")
 
     def load_own_variables(self, store: Any) -> None:
-        if "config" not in store.keys():  # noqa: SIM118 (not a dict)
+        dense, load = self.projection(), keras.saving.deserialize_keras_object
+        saved = {x: load(json.loads(np.asarray(store[x]).tobytes())) for x in store.keys()}  # noqa: SIM118
+        config, weights, self.waiting = saved.get("config"), self.waiting, None
+        if weights is None:
+            if config is not None:
+                set_quantization_config(dense, config)
             return
-        if (saved := np.asarray(store["config"]).tobytes()) != self.as_json():
-            config = keras.saving.deserialize_keras_object(json.loads(saved))
-            set_quantization_config(self.projection(), config)
+        kernel = weights["0"]
+        if config is not None:
+            dense.quantize(config=config)
+        elif "policy" in saved:
+            dense.dtype_policy = saved["policy"]
+        else:  # an older file, or one of Keras's layer
+            is_whole = kernel.shape == tuple(dense.kernel.shape)
+            dense.quantize("float8" if kernel.dtype != "int8" else "int8" if is_whole else "int4")
+        dense.load_own_variables(weights)
 
 
 def quantization_config(dense: Any) -> Any:
@@ -128,7 +144,7 @@ def own_policy(layer: Any, part: str | None = None) -> Any:
     return policy[layer.path if part is None else f"{layer.path}/{part}"]
 
 
-class HeadNorm(Layer):
+class HeadNorm(BaseLayer):
     """RMS normalization of each head's vectors, with one gain that the heads share."""
 
     def __init__(self, width: int, epsilon: float = NORM_EPSILON, **kwargs: Any) -> None:
@@ -180,8 +196,8 @@ def with_policies_of(projections: Callable[[Any], dict[str, Any]]) -> Callable[.
         def get_build_config(self: Any) -> Any:
             config, changed = super(owner, self).get_build_config(), {}
             for role, dense in projections(self).items():
-                if (policy := dense.dtype_policy) != own_policy(self, dense.name):
-                    changed[role] = keras.dtype_policies.serialize(policy)
+                if dense.dtype_policy != own_policy(self, dense.name):
+                    changed[role] = keras.dtype_policies.serialize(dense.dtype_policy)
             return {**config, "policies": changed} if changed else config
 
         def build_from_config(self: Any, config: Any) -> None:

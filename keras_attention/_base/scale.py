@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_attention._arguments.checks import is_number, refuse
 from keras_attention._backend.tensors import Tensor, wide_dtype
-from keras_attention._base.layer import Layer
+from keras_attention._base.layer import BaseLayer
 
 
 def check_scale(scale: Any) -> bool | float | str:
@@ -19,7 +19,7 @@ def check_scale(scale: Any) -> bool | float | str:
     return float(scale)
 
 
-class LearnedScale(Layer):
+class LearnedScale(BaseLayer):
     """A trainable factor, stored as its logarithm so that it stays positive.
 
     It is a sublayer because Keras lists a layer's own weights before its sublayers', and this
@@ -29,6 +29,7 @@ class LearnedScale(Layer):
     def __init__(self, start: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._start = start
+        self.build()
 
     def build(self, input_shape: Any = None) -> None:
         start = keras.initializers.Constant(math.log(self._start))

@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks
+from keras_attention._backend.gradients import is_recomputing
 from keras_attention._backend.modes import random_seed, replica_id
 from keras_attention._backend.tensors import Tensor
 from keras_attention._core.dropout import Draws, Dropout, fold_in
@@ -31,6 +32,7 @@ def read_seed(seed: Any) -> Tensor:
     if isinstance(seed, keras.random.SeedGenerator):
         return next_seed(seed)
     if seed is None:
+        check_first_draw()
         return random_seed()
     seed = checks.integer_or_tensor("seed", seed, minimum=0)
     return ops.convert_to_tensor(seed % 2**31 if isinstance(seed, int) else seed, "int32")
@@ -41,10 +43,21 @@ def next_seed(generator: Any) -> Tensor:
     owner, fixed = FIXED.get()
     if owner is generator:
         return fixed
+    check_first_draw()
     state = ops.cast(generator.next(), "int32")
     seed, replica = fold_in(state[0], state[1]), replica_id()
     # Replicas mirror the generator, and would all drop the same positions.
     return seed if replica is None else fold_in(seed, replica)
+
+
+def check_first_draw() -> None:
+    if is_recomputing():
+        raise ValueError(
+            "`keras.remat` runs a layer again in the backward pass, where its dropout or noise "
+            "would draw other numbers, and the gradients would be wrong. Keep this layer outside "
+            '`remat` and `RematScope`, or give it no dropout. `implementation="tiled"` saves the '
+            "memory of the attention weights without `remat`."
+        )
 
 
 def fixed_seed(generator: Any, seed: Tensor) -> contextlib.AbstractContextManager[None]:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from keras_attention._base.layer import Layer
+from keras_attention._base.layer import BaseLayer
 
 
-class Sinks(Layer):
+class Sinks(BaseLayer):
     """One learned logit for each head.
 
     It is a sublayer because Keras lists a layer's own weights before its sublayers', and these

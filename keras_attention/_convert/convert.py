@@ -124,9 +124,7 @@ class GroupedQueryAttention(MultiHeadAttention):
     again on loading.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._like_keras.erases_masks = False
+    _erases_masks = False
 
     def __dir__(self) -> list[str]:
         return [x for x in super().__dir__() if x.startswith("_") or not x.endswith("_dense")]

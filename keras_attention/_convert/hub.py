@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_attention._backend import keras_hub_private as hub
 from keras_attention._backend.devices import on_accelerator
-from keras_attention._backend.keras_private import view
+from keras_attention._backend.keras_private import with_attributes
 from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
 from keras_attention._hooks.tap import tappable
 from keras_attention._layers.functions import IMPLEMENTATION, dot_product_attention
@@ -146,7 +146,7 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
         ops.zeros((*PROBE_MASK.shape[:2], shape[-1]), layer.compute_dtype)
         for shape in hub.input_shapes(layer)
     ]
-    probed = view(layer, **{hub.SCORES_AND_MIXES: both})
+    probed = with_attributes(layer, **{hub.SCORES_AND_MIXES: both})
     with keras.StatelessScope():
         probed.call(*inputs, attention_mask=ops.convert_to_tensor(PROBE_MASK))
     return verdicts == [True]

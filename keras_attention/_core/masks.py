@@ -3,7 +3,7 @@
 from keras import ops
 
 from keras_attention._backend.portable import per_query, select
-from keras_attention._backend.tensors import Tensor, constant, dtype_of
+from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 
 
 def all_of(*masks: Tensor | None) -> Tensor | None:
@@ -20,6 +20,11 @@ def clear_padding(x: Tensor, mask: Tensor | None) -> Tensor:
         return x
     has_heads = len(x.shape) == 4 and len(mask.shape) == 2
     return select(per_query(mask) if has_heads else ops.expand_dims(mask, -1), x, constant(0.0, x))
+
+
+def clear_overflow(x: Tensor, mask: Tensor) -> Tensor:
+    """Zeroes only those numbers in the padding that are NaN, or would soon overflow."""
+    return select(ops.abs(widen(x)) < 1e18, x, clear_padding(x, mask))
 
 
 def keep_rows(mask: Tensor | None, new: Tensor, old: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """Positions of queries and keys, and rotary embedding (Su et al., 2021)."""
 
+import operator
+
 import numpy as np
 from keras import ops
 
+from keras_attention._backend.devices import on_accelerator, wrapping
 from keras_attention._backend.modes import is_traced
 from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 
@@ -28,7 +31,10 @@ def angles_at(positions: Tensor, frequencies: np.ndarray, dtype: str) -> Tensor:
     """
     tick = 2 * np.pi / 2**32
     ticks = np.round(frequencies / tick)
-    whole = positions * ops.convert_to_tensor(ticks.astype("int64").astype("int32"))
+    counts = ops.convert_to_tensor(ticks.astype("int64").astype("int32"))
+    # A GPU multiplies int32 only as unsigned, which the converters lack.
+    is_on_gpu = on_accelerator(positions)
+    whole = wrapping(operator.mul, positions, counts) if is_on_gpu else positions * counts
     remainder = ops.convert_to_tensor(frequencies - ticks * tick, dtype)
     whole, positions = ops.cast(whole, dtype), ops.cast(positions, dtype)
     return whole * ops.convert_to_tensor(tick, dtype) + positions * remainder

@@ -16,7 +16,6 @@ BATCH, QUERIES, KEYS, HEADS = range(4)
 
 # For each axis of a rank-4 tensor, which of the first three it runs along, if any.
 TileAxes = tuple[int | None, ...]
-Layout = TileAxes
 BY_QUERY: TileAxes = (BATCH, None, QUERIES, None)
 BY_KEY: TileAxes = (BATCH, None, KEYS, None)
 BY_PAIR: TileAxes = (BATCH, None, QUERIES, KEYS)  # any axis may be 1

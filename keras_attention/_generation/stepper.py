@@ -10,10 +10,11 @@ import numpy as np
 from keras import ops, tree
 
 from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.failures import nan_unless
 from keras_attention._backend import compiling, files
 from keras_attention._backend.modes import is_abstract, require
 from keras_attention._backend.tensors import Nest, Tensor, constant, is_floating, same_shape
-from keras_attention._base.cache import CACHE_IS_FULL, nan_unless
+from keras_attention._base.cache import CACHE_IS_FULL
 from keras_attention._base.layer import check_model
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION

@@ -108,11 +108,11 @@ def head_effects(
 
 def changing_the_mix(layer: AttentionBase, change: Callable[[Tensor], Tensor]) -> Any:
     """A context that applies `change` to the mix before `project_output`, in a layer with heads."""
-    if not layer._base_mechanism.expected.heads:
+    if not layer.heads_axis:
         return contextlib.nullcontext()
 
     def project_output(method: Any, called: Any, mix: Tensor, query: Tensor) -> Tensor:
         return method(called, change(mix) if called is layer else mix, query)
 
-    owner = next(x for x in layer._base_mechanism.methods.__mro__ if "project_output" in vars(x))
+    owner = next(x for x in type(layer).__mro__ if "project_output" in vars(x))
     return intercepting(owner, "project_output", project_output)

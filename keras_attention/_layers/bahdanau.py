@@ -29,13 +29,7 @@ class BahdanauAttention(AttentionBase):
 
     Args:
         units: The width of the hidden layer, which is the tanh in the equation.
-        scale: How scores are scaled. `True` divides them by the square root of `units`, and `False`
-            leaves them unscaled. A positive number multiplies them. `"learned"` makes the factor a
-            trainable weight.
         use_bias: Whether the layer has the bias b.
-        dropout: The fraction of the attention weights that is dropped in training.
-        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
-            scaled scores.
         implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
             so memory grows linearly with the length. `"auto"` chooses by the input's size.
         kernel_initializer: The initializer of W, U and v.
@@ -44,9 +38,8 @@ class BahdanauAttention(AttentionBase):
         bias_regularizer: The regularizer of b.
         kernel_constraint: The constraint on W, U and v.
         bias_constraint: The constraint on b.
-        seed: The random seed for dropout.
-        **kwargs: `soft_cap`, `sliding_window` and `use_sinks`, which `AttentionBase` describes, and
-            standard layer arguments such as `name`.
+        **kwargs: The other options of `AttentionBase`, such as `scale` and `dropout`, and standard
+            layer arguments such as `name`. `scale=True` divides the scores by √`units`.
 
     Examples:
         >>> state, memory = np.ones((2, 3)), np.ones((2, 7, 8))
@@ -59,10 +52,7 @@ class BahdanauAttention(AttentionBase):
         self,
         units: int,
         *,
-        scale: bool | float | str = False,
         use_bias: bool = True,
-        dropout: float = 0.0,
-        position_bias: Any = None,
         implementation: str = "auto",
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
@@ -70,19 +60,9 @@ class BahdanauAttention(AttentionBase):
         bias_regularizer: Any = None,
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            scale=scale,
-            dropout=dropout,
-            position_bias=position_bias,
-            implementation=implementation,
-            seed=seed,
-            num_heads=1,
-            heads_axis=False,
-            **kwargs,
-        )
+        super().__init__(implementation=implementation, num_heads=1, heads_axis=False, **kwargs)
         self.units = checks.integer("units", units)
         self.use_bias = checks.flag("use_bias", use_bias)
         self._options = WeightOptions(

@@ -25,17 +25,10 @@ class ScaledDotProductAttention(AttentionBase):
         scale: How scores are scaled. `True` divides them by the square root of the key width, and
             `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
             factor a trainable weight.
-        dropout: The fraction of the attention weights that is dropped in training.
-        soft_cap: A number c that bounds the scores: each scaled score s becomes c·tanh(s/c).
-        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
-            positions away from it.
-        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
-            scaled scores.
         implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
             so memory grows linearly with the length. `"auto"` chooses by the input's size.
-        seed: The random seed for dropout.
-        **kwargs: `use_sinks`, which `AttentionBase` describes, and standard layer arguments such as
-            `name`.
+        **kwargs: The other options of `AttentionBase`, such as `dropout`, `sliding_window` and
+            `position_bias`, and standard layer arguments such as `name`.
 
     Examples:
         >>> layer = ka.ScaledDotProductAttention()
@@ -49,25 +42,10 @@ class ScaledDotProductAttention(AttentionBase):
         self,
         *,
         scale: bool | float | str = True,
-        dropout: float = 0.0,
-        soft_cap: float | None = None,
-        sliding_window: int | None = None,
-        position_bias: Any = None,
         implementation: str = "auto",
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            scale=scale,
-            dropout=dropout,
-            soft_cap=soft_cap,
-            sliding_window=sliding_window,
-            position_bias=position_bias,
-            implementation=implementation,
-            seed=seed,
-            num_heads="inputs",
-            **kwargs,
-        )
+        super().__init__(scale=scale, implementation=implementation, num_heads="inputs", **kwargs)
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         super().build(query_shape, value_shape, key_shape)
@@ -78,7 +56,3 @@ class ScaledDotProductAttention(AttentionBase):
                 "or the keys with `Dense`, or use `LuongAttention`"
             )
             refuse_shape("query", rule, query_shape)
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"soft_cap": self.soft_cap, "sliding_window": self.sliding_window}
-        return {**super().get_config(), **own}

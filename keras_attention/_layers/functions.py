@@ -6,7 +6,9 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
-from keras_attention._arguments.segments import check_segments, read_segments
+from keras_attention._arguments.failures import nan_on_failure
+from keras_attention._arguments.options import QueryOptions
+from keras_attention._arguments.segments import check_segments
 from keras_attention._backend.portable import select
 from keras_attention._backend.tensors import (
     Tensor,
@@ -15,21 +17,19 @@ from keras_attention._backend.tensors import (
     dtype_of,
     is_floating,
     same_shape,
-    wide_dtype,
 )
 from keras_attention._base.attend import Attend
-from keras_attention._base.held_biases import HeldBiases
 from keras_attention._base.layer import register
+from keras_attention._base.masking import modifiers_of
+from keras_attention._base.position_bias import build_and_check, members, read_biases
 from keras_attention._base.seeds import draw_dropout
-from keras_attention._core.heads import swap_heads_and_length, transposed
-from keras_attention._core.modifiers import Band, Bias, Mask, SoftCap
-from keras_attention._core.positions import positions
-from keras_attention._core.problem import Modifier
+from keras_attention._core.heads import swap_heads_and_length
 from keras_attention._core.scores import DotProduct
 
 IMPLEMENTATION = {None: "auto", True: "tiled", False: "plain"}  # by `flash_attention`
 
 
+@nan_on_failure
 def dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -95,16 +95,11 @@ def dot_product_attention(
         >>> tuple(ka.ops.dot_product_attention(x, x, x, is_causal=True).shape)
         (2, 5, 4, 8)
     """
-    options: dict[str, Any] = {
-        "is_causal": checks.flag("is_causal", is_causal),
-        "flash_attention": None
-        if flash_attention is None
-        else checks.flag("flash_attention", flash_attention),
-        "attn_logits_soft_cap": checks.optional_positive(
-            "attn_logits_soft_cap", attn_logits_soft_cap
-        ),
-        "sliding_window": checks.optional_integer("sliding_window", sliding_window),
-    }
+    is_causal = checks.flag("is_causal", is_causal)
+    if flash_attention is not None:
+        flash_attention = checks.flag("flash_attention", flash_attention)
+    soft_cap = checks.optional_positive("attn_logits_soft_cap", attn_logits_soft_cap)
+    window = checks.optional_integer("sliding_window", sliding_window)
     query, key, value = map(as_tensor, (query, key, value))
     dtype = check_inputs(query, key, value)
     shape = (query.shape[0], query.shape[2], query.shape[1], key.shape[1])
@@ -116,41 +111,38 @@ def dot_product_attention(
         checks.refuse_shape("sinks", f"have one logit for each head, {shape[1:2]}", sinks.shape)
     tensors = query, key, value, bias, mask, scale, segment_ids
     if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((tensors, sinks))):
-        if position_bias is not None or dropout:
-            rule = "be left out on a `keras.Input`: call the function inside a layer of your own"
-            checks.refuse(
-                *(("dropout", rule, dropout) if dropout else ("position_bias", rule, position_bias))
-            )
-        return DotProductAttentionNode(**options)(*tensors, sinks=sinks)
+        for name, option in {"dropout": dropout or None, "position_bias": position_bias}.items():
+            if option is not None:
+                rule = "be left out on a `keras.Input`: use it inside a layer of your own"
+                checks.refuse(name, rule, option)
+        options: dict[str, Any] = {"is_causal": is_causal, "flash_attention": flash_attention}
+        node = DotProductAttentionNode(
+            **options, attn_logits_soft_cap=soft_cap, sliding_window=window
+        )
+        return node(*tensors, sinks=sinks)
 
     query, key, value = (swap_heads_and_length(ops.cast(x, dtype)) for x in (query, key, value))
-    (batch, heads, queries, _), keys = ops.shape(query), ops.shape(key)[2]
-    at, keys_at, shape = (
-        positions(queries),
-        transposed(positions(keys)),
-        (batch, heads, queries, keys),
-    )
-    modifiers: list[Modifier] = []
+    shape = (*ops.shape(query)[:3], ops.shape(key)[2])
+    mask, bias = (None if x is None else with_rank_4(x) for x in (mask, bias))
     if mask is not None:
-        mask = inputs.read_pairwise(with_rank_4(mask), "bool", shape)
-        modifiers.append(Mask(mask))
+        mask = inputs.read_pairwise(mask, "bool", shape)
         query, key, value = without_hidden(query, key, value, mask)
-    if is_causal or sliding_window:
-        modifiers.append(Band.of(at, keys_at, is_causal, sliding_window, from_zero=True))
-    if segment_ids is not None:
-        modifiers.append(read_segments(segment_ids, queries, keys))
-    if attn_logits_soft_cap:
-        modifiers.append(SoftCap(attn_logits_soft_cap))
-    if bias is not None:
-        modifiers.append(Bias(inputs.read_pairwise(with_rank_4(bias), wide_dtype(dtype), shape)))
-    biases = HeldBiases(position_bias)
-    biases.build_any_unbuilt(heads)
+    for unbuilt in (x for x in members(read_biases(position_bias)) if not x.built):
+        build_and_check(unbuilt, shape[1])
+    modifiers = modifiers_of(
+        QueryOptions(None, mask, bias, segment_ids=segment_ids, use_causal_mask=is_causal),
+        shape,
+        dtype,
+        sliding_window=window,
+        soft_cap=soft_cap,
+        position_bias=position_bias,
+    )
     attend = Attend(
         DotProduct(),
         True if scale is None else float(scale) if checks.is_number(scale) else scale,
-        (*modifiers, *biases.modifiers(at, keys_at)),
+        modifiers,
         draw_dropout(seed, checks.rate("dropout", dropout), shape),
-        IMPLEMENTATION[options["flash_attention"]],
+        IMPLEMENTATION[flash_attention],
         sinks=sinks,
     )
     return swap_heads_and_length(attend(query, key, value)[0])
@@ -192,10 +184,8 @@ def with_rank_4(x: Tensor) -> Tensor:
 def without_hidden(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> list[Tensor]:
     """Zeroes the queries, keys and values that `mask` hides completely, as they may hold NaN."""
     reads, is_read = ops.any(mask, 3, keepdims=True), ops.expand_dims(ops.any(mask, 2), 3)
-    if is_read.shape[1] not in (
-        1,
-        key.shape[1],
-    ):  # a key is read if any of its query heads reads it
+    if is_read.shape[1] not in (1, key.shape[1]):
+        # A key is read if any of its query heads reads it.
         batch, _, keys, _ = ops.shape(is_read)
         is_read = ops.broadcast_to(is_read, (batch, query.shape[1], keys, 1))
         is_read = ops.any(ops.reshape(is_read, (batch, key.shape[1], -1, keys, 1)), axis=2)

@@ -6,12 +6,12 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import Shape, Tensor
-from keras_attention._base.layer import Layer, register
+from keras_attention._base.layer import BaseLayer, register
 from keras_attention._base.seeds import draw_dropout, read_seed_option
 
 
 @register
-class HashedDropout(Layer):
+class HashedDropout(BaseLayer):
     """A replacement for `keras.layers.Dropout` that is faster under XLA on a CPU.
 
     XLA's random number generator is slow on a CPU. This layer avoids it: a hash of the seed and of

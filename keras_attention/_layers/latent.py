@@ -7,10 +7,10 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._arguments.inputs import output_batch, read_widths
+from keras_attention._arguments.inputs import read_widths
 from keras_attention._backend.tensors import Shape, Tensor, dtype_of
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import register
+from keras_attention._base.layer import attributes_of, register
 from keras_attention._base.projection import (
     HeadNorm,
     Projection,
@@ -62,21 +62,13 @@ class LatentAttention(AttentionBase):
         scale: How scores are scaled. `True` divides them by √(`key_dim` + `rotary_dim`), and
             `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
             factor a trainable weight.
-        dropout: The fraction of the attention weights that is dropped in training.
-        use_sinks: Whether each head gets an attention sink: a learned logit that takes part in the
-            softmax but has no value. A query's weights then sum to less than 1.
-        soft_cap: A number c that bounds the scores: each scaled score s becomes c·tanh(s/c).
-        sliding_window: A number w. Each query then attends only to the keys that are at most w - 1
-            positions away from it.
-        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
-            scaled scores.
         implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
             so memory grows linearly with the length. `"auto"` chooses by the input's size.
         kernel_initializer: The initializer of the projections' kernels.
         kernel_regularizer: The regularizer of the projections' kernels.
         kernel_constraint: The constraint on the projections' kernels.
-        seed: The random seed for dropout.
-        **kwargs: Standard layer arguments, such as `name` and `dtype`.
+        **kwargs: The other options of `AttentionBase`, such as `dropout`, `use_sinks` and
+            `sliding_window`, and standard layer arguments such as `name`.
 
     Examples:
         >>> layer, x = ka.LatentAttention(4, 16, latent_dim=24, rotary_dim=8), np.ones((2, 5, 64))
@@ -98,29 +90,17 @@ class LatentAttention(AttentionBase):
         rotary: Rotary | None = None,
         output_shape: int | Sequence[int] | None = None,
         scale: bool | float | str = True,
-        dropout: float = 0.0,
-        use_sinks: bool = False,
-        soft_cap: float | None = None,
-        sliding_window: int | None = None,
-        position_bias: Any = None,
         implementation: str = "auto",
         kernel_initializer: Any = "glorot_uniform",
         kernel_regularizer: Any = None,
         kernel_constraint: Any = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
             scale=scale,
-            dropout=dropout,
-            soft_cap=soft_cap,
-            sliding_window=sliding_window,
-            position_bias=position_bias,
             implementation=implementation,
-            seed=seed,
             num_heads=checks.integer("num_heads", num_heads),
             uses_positions=True,
-            use_sinks=use_sinks,
             **kwargs,
         )
         self.key_dim = checks.integer("key_dim", key_dim)
@@ -133,7 +113,6 @@ class LatentAttention(AttentionBase):
         self.query_latent_dim = checks.optional_integer("query_latent_dim", query_latent_dim)
         rotary = Rotary(interleaved=True) if rotary is None else rotary
         self.rotary: Any = read_rotary(rotary, None, self.rotary_dim)
-        self.use_sinks = bool(use_sinks)
         self._output_axes = read_output_shape(output_shape)
         self._options = WeightOptions(
             kernel=(kernel_initializer, kernel_regularizer, kernel_constraint)
@@ -206,24 +185,11 @@ class LatentAttention(AttentionBase):
         """Projects to (batch, heads, length, width). It casts, as `dense` may use another dtype."""
         return swap_heads_and_length(ops.cast(dense(x), self.compute_dtype))
 
-    def compute_output_shape(
-        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
-    ) -> Shape:
-        leading = output_batch(query_shape, value_shape), *query_shape[1:-1]
-        return (*leading, *(self._output_axes or query_shape[-1:]))
-
     def get_config(self) -> dict[str, Any]:
-        names = (
-            "num_heads",
-            "key_dim",
-            "value_dim",
-            "latent_dim",
-            "rotary_dim",
-            "query_latent_dim",
-        )
         return {
             **super().get_config(),
-            **{name: getattr(self, name) for name in names},
+            **attributes_of(self, "num_heads", "key_dim", "value_dim"),
+            **attributes_of(self, "latent_dim", "rotary_dim", "query_latent_dim"),
             "rotary": keras.saving.serialize_keras_object(self.rotary),
             "output_shape": tuple(self._output_axes) or None,
             **self._options.get_config(),

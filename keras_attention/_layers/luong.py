@@ -24,20 +24,11 @@ class LuongAttention(AttentionBase):
     W has the shape (query width, key width), so queries and keys may have different widths.
 
     Args:
-        scale: How scores are scaled. `True` divides them by the square root of the key width, and
-            `False` leaves them unscaled. A positive number multiplies them. `"learned"` makes the
-            factor a trainable weight.
-        dropout: The fraction of the attention weights that is dropped in training.
-        position_bias: A `PositionBias` such as `ALiBi`, or a list of them. Each adds a bias to the
-            scaled scores.
-        implementation: `"plain"` builds the whole matrix of scores. `"tiled"` computes it in parts,
-            so memory grows linearly with the length. `"auto"` chooses by the input's size.
         kernel_initializer: The initializer of W.
         kernel_regularizer: The regularizer of W.
         kernel_constraint: The constraint on W.
-        seed: The random seed for dropout.
-        **kwargs: `soft_cap`, `sliding_window` and `use_sinks`, which `AttentionBase` describes, and
-            standard layer arguments such as `name`.
+        **kwargs: The options of `AttentionBase`, such as `scale`, `dropout` and `implementation`,
+            and standard layer arguments such as `name`.
 
     Examples:
         >>> tuple(ka.LuongAttention()(np.ones((2, 5, 3)), np.ones((2, 7, 8))).shape)
@@ -47,26 +38,12 @@ class LuongAttention(AttentionBase):
     def __init__(
         self,
         *,
-        scale: bool | float | str = False,
-        dropout: float = 0.0,
-        position_bias: Any = None,
-        implementation: str = "plain",
         kernel_initializer: Any = "glorot_uniform",
         kernel_regularizer: Any = None,
         kernel_constraint: Any = None,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            scale=scale,
-            dropout=dropout,
-            position_bias=position_bias,
-            implementation=implementation,
-            seed=seed,
-            num_heads=1,
-            heads_axis=False,
-            **kwargs,
-        )
+        super().__init__(num_heads=1, heads_axis=False, **kwargs)
         self._options = WeightOptions(
             kernel=(kernel_initializer, kernel_regularizer, kernel_constraint)
         )
@@ -80,7 +57,4 @@ class LuongAttention(AttentionBase):
         return one_head(project(widen(query), self.kernel))
 
     def get_config(self) -> dict[str, Any]:
-        config = {**super().get_config(), **self._options.get_config()}
-        if self.implementation == "plain":  # a subclass's constructor may not accept it
-            del config["implementation"]
-        return config
+        return {**super().get_config(), **self._options.get_config()}

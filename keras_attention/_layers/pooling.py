@@ -9,10 +9,13 @@ from keras import ops
 from keras_attention._arguments import checks
 from keras_attention._arguments import inputs as arguments
 from keras_attention._arguments.axes import as_sequence
+from keras_attention._arguments.failures import nan_on_failure
+from keras_attention._arguments.options import by_name
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Shape, Tensor, wide_dtype, widen
 from keras_attention._base.attend import Attend
-from keras_attention._base.layer import Layer, register
+from keras_attention._base.layer import attributes_of, register
+from keras_attention._base.padding.layer import SequenceLayer
 from keras_attention._base.seeds import draw_dropout, read_seed_option
 from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.masks import clear_padding
@@ -22,7 +25,7 @@ from keras_attention._hooks.tap import tappable
 
 
 @register
-class AttentionPooling(Layer):
+class AttentionPooling(SequenceLayer):
     """Pools a sequence into one vector, by a weighted average with learned attention weights.
 
         output = softmax(vᵀ tanh(inputs·U + b)) · inputs
@@ -85,6 +88,7 @@ class AttentionPooling(Layer):
         self.score_vector = self._options.add(self, "score_vector", (units,))
 
     @tappable
+    @nan_on_failure
     def call(
         self,
         inputs: Tensor,
@@ -106,6 +110,7 @@ class AttentionPooling(Layer):
                 `(output, weights)`. The attention weights have the shape of `inputs` without the
                 last axis.
         """
+        mask = arguments.mask_of(inputs, mask) if self.find_masks else mask
         self._check_call(inputs, mask)
         x, mask = arguments.read_sequence(inputs, mask, self.compute_dtype)
         batch, *grid, width = ops.shape(x)
@@ -134,18 +139,13 @@ class AttentionPooling(Layer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], input_shape[-1])
 
-    def compute_output_spec(
-        self,
-        inputs: Tensor,
-        mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-    ) -> Any:
-        self._check_call(inputs, mask)
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(type(self).call, args, kwargs)
+        self._check_call(inputs := given["inputs"], given.get("mask"))
         output = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
         weights = keras.KerasTensor(inputs.shape[:-1], wide_dtype(self.compute_dtype))
-        return (output, weights) if return_attention_scores else output
+        return (output, weights) if given.get("return_attention_scores") else output
 
     def get_config(self) -> dict[str, Any]:
-        own = {"units": self.units, "dropout": self.dropout, "seed": self.seed}
+        own = attributes_of(self, "units", "dropout", "seed")
         return {**super().get_config(), **own, **self._options.get_config()}

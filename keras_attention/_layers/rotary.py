@@ -10,7 +10,8 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import Tensor
-from keras_attention._base.layer import register
+from keras_attention._base.layer import attributes_of, register
+from keras_attention._base.own_arguments import SavesOwnArguments
 from keras_attention._core.positions import rotate
 
 DEFAULT_BASE = 10000.0
@@ -29,7 +30,7 @@ IN_ANY_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 
 @register
-class Rotary:
+class Rotary(SavesOwnArguments):
     """Rotary position embedding (RoPE), which rotates queries and keys by their positions.
 
         angle of pair i = position / base^(2i / width)
@@ -61,8 +62,6 @@ class Rotary:
         >>> layer = ka.MultiHeadAttention(2, 16, rotary=rotary)
     """
 
-    _sections: tuple[int, ...] | None = None  # a subclass may have a `sections` of its own
-
     def __init__(
         self,
         base: float = DEFAULT_BASE,
@@ -83,9 +82,7 @@ class Rotary:
                     "base", f"be left out, as `scaling` sets `rope_theta` to {theta}", base
                 )
             self.base = float(theta)
-        self._sections = read_sections(sections, self._settings.get("mrope_section"))
-        if self._sections:
-            self.sections = self._sections
+        self.sections = read_sections(sections, self._settings.get("mrope_section"))
 
     def frequencies(self, key_dim: int) -> np.ndarray:
         """Computes the frequency of each pair of features, with any `scaling` applied.
@@ -125,10 +122,10 @@ class Rotary:
         """
         axes = positions.shape[-1]
         if axes not in (1, None):  # a single axis serves every section
-            if axes != len(self._sections or ()):
+            if axes != len(self.sections or ()):
                 rule = f"have one entry for each of the {axes} axes of `positions`"
-                checks.refuse("sections", rule, self._sections)
-            axis_of_pair = np.repeat(np.arange(axes, dtype="int32"), self._sections or 1)
+                checks.refuse("sections", rule, self.sections)
+            axis_of_pair = np.repeat(np.arange(axes, dtype="int32"), self.sections or 1)
             positions = ops.take(positions, axis_of_pair, axis=3)
         return rotate(x, positions, self.frequencies(x.shape[-1]), self.interleaved, self._gain())
 
@@ -153,16 +150,15 @@ class Rotary:
             name = "key_dim" if width == key_dim else "width"
             rule = "be even, because rotary embedding rotates pairs of features"
             checks.refuse(name, rule + f", and at most {key_dim}" * (name == "width"), width)
-        if self._sections and sum(self._sections) != width // 2:
+        if self.sections and sum(self.sections) != width // 2:
             checks.refuse(
-                "sections", f"add up to the {width // 2} pairs that are rotated", self._sections
+                "sections", f"add up to the {width // 2} pairs that are rotated", self.sections
             )
         return width
 
     def get_config(self) -> dict[str, Any]:
         """Returns the constructor's arguments as a dict, which the attention layer saves."""
-        config = {name: getattr(self, name) for name in ("base", "width", "interleaved", "scaling")}
-        return {**config, "sections": self._sections} if self._sections else config
+        return attributes_of(self, "base", "width", "interleaved", "scaling", "sections")
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Rotary":
@@ -185,10 +181,6 @@ def read_rotary(rotary: Any, base: float | None, key_dim: int) -> Rotary | None:
         checks.refuse("rotary", "be a `Rotary`, such as `Rotary(10_000.0)`", rotary)
     rotary.frequencies(key_dim)  # which checks the width
     return rotary
-
-
-def sections_of(rotary: Rotary | None) -> tuple[int, ...] | None:
-    return None if rotary is None else rotary._sections
 
 
 def read_sections(given: Any, in_scaling: Any) -> tuple[int, ...] | None:

@@ -224,15 +224,6 @@ def test_pooling_weights_sum_to_one_over_steps_or_are_zero_for_an_empty_row(dtyp
     assert all(np.isfinite(result).all() for result in results)
 
 
-@pytest.mark.parametrize("bidirectional", [False, True])
-def test_the_recipe_that_keeps_a_mask_past_a_gru_in_a_sequential_model(bidirectional):
-    gru = layers.GRU(4, return_sequences=True, zero_output_for_mask=True)
-    encoder = layers.Bidirectional(gru) if bidirectional else gru
-    embedding = layers.Embedding(9, 5, mask_zero=True, embeddings_initializer="he_normal")
-    model = keras.Sequential([embedding, encoder, layers.Masking(), ka.AttentionPooling()])
-    assert_close(model(np.array([[3, 4, 0, 0]])), model(np.array([[3, 4]])))
-
-
 @pytest.mark.parametrize("implementation", ["plain", "tiled"])
 @pytest.mark.parametrize("window", [2**31 - 1, 2**31, 2**40])
 @pytest.mark.parametrize("offset", [None, 2**30, np.array([-3, 0, 2**30])])

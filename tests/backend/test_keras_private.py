@@ -133,6 +133,7 @@ def test_no_other_file_uses_one():
         if uses := private_uses(path.read_text(encoding="utf-8"), private):
             found[path.relative_to(ROOT).as_posix()] = uses
     assert "keras.src" in found.pop("keras_attention/_backend/keras_private.py")
+    assert "keras.src" in found.pop("keras_attention/_backend/keras_graph.py")
     # keras-hub's layers have private names of Keras's, which that file may use.
     assert "keras.src" not in found.pop("keras_attention/_backend/keras_hub_private.py")
     assert not found, found

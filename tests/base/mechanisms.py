@@ -102,22 +102,3 @@ def language_model(mean=RunningMean):
     x = layers.Add()([x, mean(name="mean")(x)])
     x = layers.Add()([x, SharedKeys(models.WIDTH, name="mine")(x, x, use_causal_mask=True)])
     return models.finish(tokens, x)
-
-
-class Older(ka.AttentionBase):
-    """Written for a release whose base class had none of these names."""
-
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.num_heads, self.step, self.project_query = "many", 3, layers.Dense(11)
-
-    def project_output(self, x):
-        raise AssertionError("The base class must not call this.")
-
-    def score(self, query, key):
-        return self.step * ops.einsum("bqd,bkd->bqk", self.project_query(query), key)
-
-
-def as_it_was(older, query, value):
-    scores = 3 * ops.einsum("bqd,bkd->bqk", older.project_query(query), value)
-    return ops.matmul(ops.softmax(scores), value)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
-from tests.base.mechanisms import HEADS, Distances, Older, SharedKeys, as_it_was, by_formula
+from tests.base.mechanisms import HEADS, Distances, SharedKeys, by_formula
 from tests.helpers import (
     BATCH,
     KEYS,
@@ -103,21 +103,12 @@ def test_a_subclass_of_a_built_in_layer_can_change_one_projection():
     assert_close(weights, np.full((BATCH, 2, QUERIES, KEYS), 1 / KEYS))
 
 
-def test_subclasses_that_have_the_new_names_for_other_things_work_as_before():
-    class OlderHeads(ka.MultiHeadAttention):
-        def __init__(self):
-            super().__init__(2, 3)
-            self.project_memory, self.step = "unrelated", 0
+def test_a_call_goes_through_an_override_of_attend():
+    class Halved(ka.LuongAttention):
+        def attend(self, query, prepared, **options):
+            return super().attend(query, prepared, **options) / 2
 
-        def project_query(self, x):
-            raise AssertionError("The base class must not call this.")
-
-    older, (query, value) = Older(), sequences()
-    assert_close(older(query, value), as_it_was(older, query, value))
-    assert "num_heads" not in older.get_config()
-    assert_close(
-        built(OlderHeads)(query, value), built(lambda: ka.MultiHeadAttention(2, 3))(query, value)
-    )
+    assert_close(built(Halved)(*sequences()), built(ka.LuongAttention)(*sequences()) / 2)
 
 
 @pytest.mark.parametrize(

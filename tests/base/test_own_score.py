@@ -59,11 +59,9 @@ def test_mistakes_in_a_subclass_are_named():
         def score(self, query, key):
             return query
 
-    with pytest.raises(NotImplementedError, match="must define `score"):
-        ka.AttentionBase()(*sequences())
     with pytest.raises(ValueError, match=r"\(batch, queries, keys\), here \(3, 5, 7\)"):
         WrongShape()(*sequences())
-    with pytest.raises(TypeError, match="Subclass `AttentionBase`"):
+    with pytest.raises(TypeError, match="Override `score_heads`"):
         OverridesBuiltIn()
 
 

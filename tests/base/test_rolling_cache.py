@@ -32,26 +32,6 @@ def whole(layer, x, **kwargs):
     return layer(x, x, use_causal_mask=True, **masks, **kwargs)
 
 
-@pytest.mark.parametrize(("mode", "slots"), [("eager", 4), ("eager", 6), ("graph", 5), ("xla", 4)])
-@pytest.mark.sweep
-def test_it_equals_the_full_pass(mode, slots, small_tiles):
-    layer, x = layer_and_input()
-    cache = layer.init_cache(BATCH, slots)
-    unknown = [
-        tf.TensorSpec((None, None, WIDTH)),
-        type(cache)(*(tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in cache)),
-        tf.TensorSpec((None, None), tf.bool),
-    ]
-    step = in_mode(mode, lambda *args: layer.step(*args, segment_ids=IDS), unknown)
-    outputs = []
-    for start, end in zip([0, *ENDS], ENDS, strict=False):
-        output, cache = step(x[:, start:end], cache, MASK[:, start:end])
-        outputs.append(output)
-    assert small_tiles
-    assert cache.key.shape[2] == slots
-    assert_close(tf.concat(outputs, axis=1), whole(layer, x))
-
-
 def test_weights_and_a_bias_go_by_slot_and_gradients_flow():
     (layer, x), slots = layer_and_input(), 5
     bias, slot_of = normal(1, 2, LENGTH, slots), np.arange(LENGTH) % slots

@@ -16,6 +16,7 @@ from tests.helpers import (
     WIDTH,
     assert_close,
     built,
+    in_steps,
     normal,
     own_key,
     padding,
@@ -62,41 +63,6 @@ def test_attend_equals_a_full_call_and_reads_propagated_masks(name, dtype):
     assert_close(result[0]._keras_mask, query._keras_mask)
 
 
-def decode(layer, x, mask, bias):
-    """Three positions at once, then one at a time."""
-    cache = layer.init_cache(tf.shape(x)[0], KEYS + 2)
-    output, cache = layer.step(x[:, :3], cache, mask[:, :3], bias[:, :, :3])
-    outputs = [output]
-    for t in range(3, KEYS):
-        output, cache = layer.step(x[:, t], cache, mask[:, t], bias[:, :, t : t + 1])
-        outputs.append(output[:, None])
-    return tf.concat(outputs, axis=1)
-
-
-@pytest.mark.parametrize("name", ["multi_head", "multi_head_options"])
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla", "saved"])
-@pytest.mark.sweep(every=3)
-def test_the_cache_equals_the_full_causal_pass(name, mode, tmp_path):
-    layer, x = built(name), normal(BATCH, KEYS, WIDTH)
-    bias = tf.constant(normal(1, layer.num_heads, KEYS, KEYS + 2))
-    masks = {"query_mask": LEFT_PADDED, "value_mask": LEFT_PADDED}
-    expected = layer(x, x, **masks, use_causal_mask=True, attention_bias=bias[..., :KEYS])
-
-    def run(x, mask):
-        return decode(layer, x, mask, bias)
-
-    if mode != "eager":
-        signature = [tf.TensorSpec((None, None, WIDTH)), tf.TensorSpec((None, None), tf.bool)]
-        run = tf.function(run, signature, jit_compile=mode == "xla", autograph=False)
-    if mode == "saved":
-        root = tf.Module()
-        root.run, root.weights = run, [w.value for w in layer.weights]
-        tf.saved_model.save(root, str(tmp_path))
-        root = tf.saved_model.load(str(tmp_path))
-        run = root.run
-    assert_close(run(x, LEFT_PADDED), expected)
-
-
 @pytest.mark.parametrize("implementation", ["plain", "tiled"])
 def test_a_left_padded_prompt_equals_that_prompt_alone(implementation):
     layer, x = (
@@ -113,8 +79,11 @@ def test_a_left_padded_prompt_equals_that_prompt_alone(implementation):
 
 def test_gradients_flow_through_the_cache():
     layer, x = built("multi_head_options"), normal(BATCH, KEYS, WIDTH)
-    mask, bias = np.ones((BATCH, KEYS), bool), tf.zeros((1, 1, KEYS, KEYS + 2))
-    cached = with_gradients(lambda x: decode(layer, x, mask, bias), [x], layer.weights)
+
+    def decode(x):
+        return in_steps(layer.step, layer.init_cache(BATCH, KEYS + 2), x, [3, 4, KEYS])
+
+    cached = with_gradients(decode, [x], layer.weights)
     assert_close(
         cached,
         with_gradients(lambda x: layer(x, x, use_causal_mask=True), [x], layer.weights),

@@ -14,7 +14,7 @@ from keras_attention._core.kernels import costs
 from keras_attention._core.kernels.tiled.tiles import choose_grid
 from keras_attention._core.problem import Problem
 from keras_attention._core.scores import DotProduct
-from tests.helpers import WIDTH, assert_close, built, normal, positions, with_gradients
+from tests.helpers import ALL_OPTIONS, WIDTH, assert_close, built, normal, positions, with_gradients
 
 needs_gpu_kernels = pytest.mark.skipif(
     not tf.test.is_built_with_cuda(), reason="It has no GPU kernels to look up."
@@ -143,7 +143,8 @@ def stays_on_a_gpu(op):
 def test_whatever_is_large_has_a_gpu_kernel(implementation, gpu):
     biases = positions(4)["position_bias"]
     options = {"dropout": 0.1, "position_bias": biases, "implementation": implementation}
-    layer = built("multi_head_options", **options)
+    layer = ka.MultiHeadAttention(4, 72, **ALL_OPTIONS, **options)  # so wide that its angles count
+    layer.build(*[(None, None, WIDTH)] * 2)
     x, ids = normal(1, 64, WIDTH), np.arange(64, dtype="int32")[None] // 9
 
     def work(x):

@@ -25,7 +25,7 @@ def short_trials(monkeypatch):
 
 
 def self_attention(layer):
-    return lambda x, name: x + layer(name)(x, x, use_causal_mask=True)
+    return lambda x, name, **options: x + layer(name, **options)(x, x, use_causal_mask=True)
 
 
 def chain(*makers):
@@ -40,11 +40,11 @@ def chain(*makers):
 # For each kind of layer: what applies it, and how it must be stepped.
 PARTS = {
     "rotary": (
-        self_attention(lambda n: ka.MultiHeadAttention(2, 4, rotary_base=9.0, name=n)),
+        self_attention(lambda n, **kw: ka.MultiHeadAttention(2, 4, rotary_base=9.0, name=n, **kw)),
         CACHE,
     ),
     "window": (
-        self_attention(lambda n: ka.MultiHeadAttention(2, 3, sliding_window=3, name=n)),
+        self_attention(lambda n, **kw: ka.MultiHeadAttention(2, 3, sliding_window=3, name=n, **kw)),
         CACHE,
     ),
     "keras": (self_attention(lambda n: layers.MultiHeadAttention(2, 3, name=n)), CACHE),
@@ -84,8 +84,11 @@ def test_random_models_cut_at_random_equal_their_whole_call(seed):
     names = sorted(random.permutation([*PARTS][seed // 2 :: 3]), key=lambda name: name == "keras")
     given = models.ids() if on_tokens else keras.Input((None, 3))
     x = models.embed(given, mask_zero=True) if on_tokens else layers.Dense(8)(given)
-    for name in names:
-        x = PARTS[name][0](x, str(name))
+    for i, name in enumerate(names):
+        # Our attention would refuse a mask that an earlier part cannot use.
+        can_search = not {"padded", "sums"} & {*names[:i]} if on_tokens else i == 0
+        options = {"find_masks": can_search} if name in ("rotary", "window") else {}
+        x = PARTS[name][0](x, str(name), **options)
     model = randomize(models.finish(given, x))
     mask = (random.random((3, LENGTH)) < 0.8) & (np.arange(LENGTH) >= [[0], [3], [1]])
     data = random.integers(1, 11, mask.shape) * mask if on_tokens else normal(3, LENGTH, 3)

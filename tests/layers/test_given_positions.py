@@ -82,16 +82,6 @@ def test_they_can_be_an_input_of_a_model():
     assert_close(found, reference.attention(layer, X, X, positions=AT)[0], 1e-4)
 
 
-def test_a_subclass_may_have_its_own_argument_of_that_name():
-    class Older(ka.MultiHeadAttention):
-        def call(self, query, value, key=None, positions=None):
-            return super().call(query + positions, value)
-
-    x, layer = keras.Input((None, WIDTH)), Older(2, 3)
-    found = keras.Model(x, layer(x, x, positions=x))(X)
-    assert_close(found, reference.attention(layer, 2 * X, X)[0], 1e-4)
-
-
 GRID = normal(1, 2, 3, WIDTH)
 QWEN = {"rope_type": "default", "mrope_section": [1, 2]}
 

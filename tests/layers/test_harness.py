@@ -23,11 +23,10 @@ from tests.helpers import (
 
 
 def decoder(cell, attention, input_feeding):
-    def make(dropout=0.0, **kwargs):
-        attending = QUERY_KEY_LAYERS[attention](dropout=dropout, **kwargs)
-        return ka.AttentionRNN(
-            cell(dropout=dropout, **kwargs), attending, input_feeding=input_feeding, **kwargs
-        )
+    def make(dropout=0.0, seed=None, **kwargs):
+        options = {"dropout": dropout, "seed": seed, **kwargs}
+        attending = QUERY_KEY_LAYERS[attention](**options)
+        return ka.AttentionRNN(cell(**options), attending, input_feeding=input_feeding, **kwargs)
 
     return make
 

@@ -15,7 +15,6 @@ from tests.helpers import (
     built,
     normal,
     padding,
-    randomize,
     sequences,
     with_gradients,
 )
@@ -86,17 +85,6 @@ def test_the_norm_s_epsilon():
     layer = built("multi_head", qk_norm=True, qk_norm_epsilon=0.5)
     assert_close(layer(*sequences()), reference.attention(layer, *sequences())[0], 1e-4)
     assert layer.get_config()["qk_norm_epsilon"] == 0.5
-    assert not {"qk_norm_epsilon", "use_sinks"} & built("multi_head").get_config().keys()
-
-
-def test_a_subclass_may_have_the_new_names_for_other_things():
-    class Older(ka.MultiHeadAttention):
-        use_sinks, qk_norm_epsilon, sinks, attend_heads = "yes", "tiny", 4, None
-
-    older, usual = Older(2, 13, 17, qk_norm=True), built("multi_head", qk_norm=True)
-    older(*sequences())
-    assert_close(randomize(older)(*sequences()), usual(*sequences()), 0)
-    assert (older.use_sinks, older.qk_norm_epsilon, older.sinks) == ("yes", "tiny", 4)
 
 
 def test_refusals():

@@ -5,6 +5,7 @@ import inspect
 from unittest import mock
 
 import keras_attention as ka
+from keras_attention._arguments.options import QueryOptions
 from tests import helpers
 
 MODULES = [ka, ka.inspection, ka.ops, ka.plotting, ka.text]
@@ -24,10 +25,14 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 def parameters(function):
     """[name, kind, default], where a parameter that must be given has no default."""
-    return [
+    found = [
         [x.name, x.kind.name, *([] if x.default is x.empty else [repr(x.default)])]
         for x in inspect.signature(function).parameters.values()
     ]
+    if getattr(function, "__name__", "") == "attend":  # whose `**options` are these
+        options = QueryOptions._field_defaults.items()
+        found += [[name, "KEYWORD_ONLY", repr(default)] for name, default in options]
+    return found
 
 
 def flags(script):
@@ -60,6 +65,9 @@ def interface():
             public, path = getattr(module, name), f"{module.__name__}.{name}"
             if callable(public):
                 found[path] = parameters(public.__init__ if hasattr(public, "call") else public)
+            if inspect.isclass(public) and issubclass(public, ka.AttentionBase):
+                own = {name for name, *_ in found[path]}  # its `**kwargs` are the base's others
+                found[path] += [x for x in parameters(ka.AttentionBase.__init__) if x[0] not in own]
             if inspect.isclass(public):
                 for method, member in inspect.getmembers(public, inspect.isroutine):
                     ours = (getattr(member, "__module__", "") or "").startswith("keras_attention")

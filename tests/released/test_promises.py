@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import keras
 import numpy as np
@@ -10,11 +11,22 @@ import tensorflow as tf
 
 import keras_attention as ka
 from ka_examples.training import loop, translator
-from tests.helpers import assert_close
+from tests.helpers import ROOT, assert_close, run_page
 from tests.released import exports, models, runs, signatures
 
 every_release = pytest.mark.parametrize("release", models.RELEASES, ids=lambda path: path.name)
 LAYER_FILES = [path for release in models.RELEASES for path in sorted(release.glob("*.weights.h5"))]
+
+# Each break of a signature, with the words by which CHANGELOG.md names it.
+BREAKS = {
+    ("keras_attention.Generator", "end_id has another default"): "`Generator` requires `end_id`",
+    ("keras_attention.AttentionRNN", "seed is gone"): "`AttentionRNN` takes no `seed`",
+}
+# The last release's pages that have code, and what the changelog's steps change in them.
+LAST_RELEASE = "2f96a63"
+MANUAL = """README extending generation index inspection layers masks migration modern positions
+performance recipes runtimes saving stateful streaming""".split()  # noqa: SIM905
+UPGRADES = {"extending": {"end_id=None)": "end_id=None, pad_id=None)"}}
 
 
 def test_this_version_is_recorded():
@@ -63,10 +75,29 @@ def test_an_unfinished_run(release, name, tmp_path):
 
 
 @every_release
-def test_no_public_signature_or_flag_is_broken(release):
+def test_the_reference_s_signatures_and_flags_break_only_as_the_changelog_says(release):
     now, then = signatures.interface(), json.loads((release / "signatures.json").read_text())
+    then = {x: then[x] for x in then if not x.endswith(".compute_output_spec")}  # Keras calls it
     assert then.keys() - now.keys() == set()
-    assert [(x, why) for x in then for why in signatures.breaks(then[x], now[x])] == []
+    found = {(x, why) for x in then for why in signatures.breaks(then[x], now[x])}
+    assert found - {*BREAKS} == set()
+    changelog = (ROOT / "CHANGELOG.md").read_text("utf-8")
+    assert all(BREAKS[x] in changelog for x in found)
+
+
+@pytest.mark.further
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", MANUAL)
+def test_the_last_release_s_manual_runs_after_the_changelog_s_steps(name, tmp_path, monkeypatch):
+    path = "README.md" if name == "README" else f"docs/{name}.md"
+    command = ["git", "-C", ROOT, "show", f"{LAST_RELEASE}:{path}"]
+    text = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
+    for old, new in UPGRADES.get(name, {}).items():
+        assert old in text
+        text = text.replace(old, new)
+    monkeypatch.chdir(tmp_path)
+    (page := tmp_path / "page.md").write_text(text, "utf-8")
+    assert "ka" in run_page(page)
 
 
 @pytest.mark.parametrize(

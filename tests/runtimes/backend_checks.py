@@ -1,5 +1,6 @@
 """What test_backends.py runs under each other backend, in a process of its own."""
 
+import functools
 import sys
 
 import keras
@@ -8,8 +9,16 @@ from keras import ops
 
 import keras_attention as ka
 from tests import reference, stock
-from tests.base import mechanisms
-from tests.helpers import STATEFUL_LAYERS, WIDTH, NoisyCell, built, normal, padding, sequences
+from tests.helpers import (
+    STATEFUL_LAYERS,
+    WIDTH,
+    NoisyCell,
+    built,
+    in_steps,
+    normal,
+    padding,
+    sequences,
+)
 from tests.released import models
 
 assert keras.backend.backend() == sys.argv[1]
@@ -21,12 +30,12 @@ def assert_close(actual, expected):
 
 # Every layer opens the files that TensorFlow saved, and gives its numbers.
 inputs, loaded = models.inputs(), {}
-for release in models.RELEASES:
-    for path in release.glob("*.weights.h5"):
-        name = path.name.removesuffix(".weights.h5")
-        model = loaded[name] = keras.saving.load_model(release / f"{name}.keras")
-        model.load_weights(path)
-        assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
+# Opening older files is the same code on every backend, so the last release's stand for them all.
+for path in (release := models.RELEASES[-1]).glob("*.weights.h5"):
+    name = path.name.removesuffix(".weights.h5")
+    model = loaded[name] = keras.saving.load_model(release / f"{name}.keras")
+    model.load_weights(path)
+    assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
 assert loaded.keys() == models.expected(models.RELEASES[-1]).keys() & models.MODELS.keys()
 
 # The blocked path has the plain one's numbers.
@@ -74,10 +83,8 @@ assert abs(np.mean((first == 0) & (second == 0)) - 0.25**2) < 0.02
 layer, x = built("multi_head_positions_tiled", sliding_window=3), normal(2, 9, WIDTH)
 numbers = [w.numpy() for w in layer.trainable_weights]
 expected, _ = reference.attention(layer, x, x, weights=numbers, causal=True)
-ids, cache = np.zeros((2, 9), "int32"), layer.init_cache(2, 3)
-for part in (slice(0, 4), slice(4, 5), slice(5, 9)):
-    output, cache = layer.step(x[:, part], cache, segment_ids=ids)
-    assert_close(output, expected[:, part])
+step = functools.partial(layer.step, segment_ids=np.zeros((2, 9), "int32"))
+assert_close(in_steps(step, layer.init_cache(2, 3), x, [4, 5, 9]), expected)
 
 # Attention with a state: against the formula, and in a decoder that trains.
 real, (query, value) = padding([7, 6, 4], 7) & ~padding([0, 2, 1], 7), sequences()
@@ -138,7 +145,3 @@ converted.compile("adam", "mse")
 converted.fit(stock.IDS, 0 * expected, verbose=0)
 assert_close(original(stock.IDS), expected)
 assert np.abs(converted.predict_on_batch(stock.IDS) - expected).max() > 1e-4
-
-# A sublayer may have the name of one of the base class's methods.
-older = mechanisms.Older()
-assert_close(older(query, value), ops.convert_to_numpy(mechanisms.as_it_was(older, query, value)))

@@ -10,7 +10,7 @@ import keras_attention as ka
 from keras_attention._core.linear import chunked
 from tests import reference
 from tests.generation import models as decoding
-from tests.helpers import LINEAR_LAYERS, WIDTH, built, normal, padding, randomize
+from tests.helpers import LINEAR_LAYERS, WIDTH, built, in_steps, normal, padding, randomize
 
 assert keras.backend.backend() == sys.argv[1]
 chunked.LONGEST_CHUNK = 4
@@ -30,11 +30,8 @@ def compiled(function):
 
 
 def assert_steps(layer, expected, **by_position):
-    cache = layer.init_cache(2, 9)
-    for part in (slice(0, 8), slice(8, 9)):
-        given = {name: y[:, part] for name, y in by_position.items()}
-        output, cache = compiled(layer.step)(x[:, part], cache, **given)
-        assert_close(output, expected[:, part])
+    found = in_steps(compiled(layer.step), layer.init_cache(2, 9), x, [8, 9], **by_position)
+    assert_close(found, expected)
 
 
 # Against the formulas: whole, by steps, and as the second of two documents after padding.

@@ -21,9 +21,9 @@ def run_without_tensorflow(checks, backend, **settings):
     "checks",
     [
         *("backend_checks", "kernel_checks", "by_hand_checks", "mechanism_checks", "stream_checks"),
-        pytest.param(
-            "generator_checks", marks=pytest.mark.further
-        ),  # `stream_checks` has one model
+        "padding_checks",
+        # `stream_checks` has one model.
+        pytest.param("generator_checks", marks=pytest.mark.further),
     ],
 )
 def test_the_layers_load_agree_decode_and_train(checks, backend):

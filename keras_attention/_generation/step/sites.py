@@ -10,7 +10,11 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_attention._backend.keras_private import CHECK_OF_INPUTS, WEIGHING_METHODS, view
+from keras_attention._backend.keras_private import (
+    CHECK_OF_INPUTS,
+    WEIGHING_METHODS,
+    with_attributes,
+)
 from keras_attention._backend.modes import is_traced
 from keras_attention._backend.tensors import Nest
 from keras_attention._base.attention_base import AttentionBase
@@ -69,7 +73,9 @@ def with_cudnn_where_safe(inner_loop: Callable[..., Any]) -> Callable[..., Any]:
     def run(
         layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
     ) -> Any:
-        layer = layer if mask is None and not EXPORT.get() else view(layer, use_cudnn=False)
+        layer = (
+            layer if mask is None and not EXPORT.get() else with_attributes(layer, use_cudnn=False)
+        )
         return inner_loop(layer, sequences, initial_state, mask, training)
 
     return run

@@ -6,9 +6,9 @@ import numpy as np
 from keras import ops
 
 from keras_attention._arguments.inputs import read_mask
-from keras_attention._arguments.request import split_arguments
+from keras_attention._arguments.options import QueryOptions
 from keras_attention._arguments.segments import is_pair, sides
-from keras_attention._backend.keras_private import view, window_of
+from keras_attention._backend.keras_private import window_of, with_attributes
 from keras_attention._backend.nests import map_tensors
 from keras_attention._backend.portable import per_key, pick
 from keras_attention._backend.tensors import (
@@ -49,21 +49,20 @@ def joined_mask(call: Call, *names: str) -> Tensor | None:
 
 def stepping(call: Call) -> Any:
     """Its layer. An export's steps leave out the tiled path, which takes minutes to convert."""
-    return view(call.layer, implementation="plain") if EXPORT.get() else call.layer
+    return with_attributes(call.layer, implementation="plain") if EXPORT.get() else call.layer
 
 
 def prepare(call: Call) -> PreparedMemory:
     given, mask = call.arguments, joined_mask(call, "value_mask", "key_mask")
-    asked, _ = split_arguments(call.method, (), given)
-    named = {} if asked.positions is None else {"positions": asked.positions}
-    return call.layer.prepare(given["value"], given.get("key"), mask, **named)
+    positions = given.get("positions")
+    return call.layer.prepare(given["value"], given.get("key"), mask, positions=positions)
 
 
 def attend(call: Call, memory: PreparedMemory, position: Tensor, **changes: Any) -> Any:
-    asked, _ = split_arguments(call.method, (), call.arguments)
+    asked = QueryOptions.among(call.arguments)
     offset = 0 if asked.query_offset is None else ops.cast(as_tensor(asked.query_offset), "int32")
-    options = {**asked.by_name(), "query_offset": position + offset, **changes}
-    return stepping(call).attend(options.pop("query"), memory, **options)
+    options = {**asked._asdict(), "query_offset": position + offset, **changes}
+    return stepping(call).attend(call.arguments["query"], memory, **options)
 
 
 def pairs_of(call: Call) -> Tensor | None:
@@ -175,7 +174,7 @@ class SelfAttention(CachedAttention):
         return call.run(), SiteCache((cache, ids))
 
     def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
-        asked, new = split_arguments(call.method, (), call.arguments)
+        asked, given = QueryOptions.among(call.arguments), call.arguments
         own, ids = cache.state
         segments = None
         if ids is not None:
@@ -185,15 +184,15 @@ class SelfAttention(CachedAttention):
         every_row = ops.ones(ops.shape(at), "bool")
         output, own, *weights = AttentionBase.step(
             stepping(call),
-            asked.query,
+            given["query"],
             self.resumed(own, at),
             joined_mask(call, "query_mask"),
             asked.attention_bias,
             return_attention_scores=asked.return_attention_scores,
             segment_ids=segments,
             positions=asked.positions,
-            value=new.value,
-            key=new.key,
+            value=given["value"],
+            key=given.get("key"),
             value_mask=readable(
                 call, all_of(every_row, joined_mask(call, "value_mask", "key_mask"))
             ),

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import layers, ops
 
-from keras_attention._backend.keras_private import view
+from keras_attention._backend.keras_private import with_attributes
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._generation.step.sites import Record, Site
@@ -46,5 +46,5 @@ class Convolution(WithState):
 
     def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         x = ops.concatenate([cache.state, input_of(call)[0][:, self.given_padding :]], axis=1)
-        unpadded = call._replace(layer=view(call.layer, padding="valid"))
+        unpadded = call._replace(layer=with_attributes(call.layer, padding="valid"))
         return unpadded.run(args=(x,), kwargs={}), x[:, -self.kept :]

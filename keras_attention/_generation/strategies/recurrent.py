@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops, tree
 
-from keras_attention._backend.keras_private import set_keras_mask, view
+from keras_attention._backend.keras_private import set_keras_mask, with_attributes
 from keras_attention._backend.scan import scan
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of
 from keras_attention._core.masks import all_of, keep_rows
@@ -91,7 +91,7 @@ class Decoder(WithState):
     def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         given = call.arguments
         mask = up_to(read, given["inputs"], given.get("inputs_mask"))
-        output, *rest = call._replace(layer=view(call.layer, return_state=True)).run(
+        output, *rest = call._replace(layer=with_attributes(call.layer, return_state=True)).run(
             inputs_mask=mask
         )
         weights = [rest.pop()] if given.get("return_attention_scores") else []

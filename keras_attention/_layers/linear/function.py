@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.failures import expect, nan_on_failure
 from keras_attention._arguments.segments import check_own_segments, document_starts
-from keras_attention._backend.modes import require
 from keras_attention._backend.tensors import (
     Tensor,
     as_tensor,
@@ -20,6 +20,7 @@ from keras_attention._core.linear.attention import as_terms, mix
 from keras_attention._core.linear.recurrence import Terms
 
 
+@nan_on_failure
 def linear_attention(
     query: Tensor,
     key: Tensor,
@@ -80,6 +81,7 @@ def linear_attention(
     query, key, value = map(as_tensor, (query, key, value))
     log_decay, beta, state = (None if x is None else as_tensor(x) for x in (log_decay, beta, state))
     check_shapes(query, key, value, log_decay, beta, state)
+    mask = None if mask is True else mask
     inputs.check_padding_mask("mask", mask, tuple(value.shape[:3]))
     check_own_segments(segment_ids, *value.shape[:2])
     named = {"log_decay": log_decay, "beta": beta, "scale": scale, "state": state}
@@ -108,7 +110,7 @@ def linear_attention(
     if log_decay is not None:
         message = "`log_decay` must be at most 0: it is the log of the fraction of the state kept."
         fades = ops.logical_not(ops.any(ops.greater(terms.log_decay, 0)))
-        terms = terms._replace(log_decay=require(fades, message, then=terms.log_decay))
+        terms = terms._replace(log_decay=expect(fades, message, then=terms.log_decay))
     output, state = mix(terms, None if state is None else ops.cast(state, wide), delta_rule)
     return ops.cast(output * factor, dtype), state
 

@@ -8,6 +8,8 @@ import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.failures import nan_on_failure
+from keras_attention._arguments.options import by_name
 from keras_attention._arguments.segments import check_own_segments, document_starts
 from keras_attention._backend.keras_private import set_keras_mask
 from keras_attention._backend.modes import is_ragged, to_ragged
@@ -19,7 +21,8 @@ from keras_attention._backend.tensors import (
     static_shape,
     wide_dtype,
 )
-from keras_attention._base.layer import Layer, freeze_parts, register, require_built
+from keras_attention._base.layer import attributes_of, freeze_parts, register, require_built
+from keras_attention._base.padding.layer import SequenceLayer
 from keras_attention._base.projection import (
     NORM_EPSILON,
     HeadNorm,
@@ -42,7 +45,7 @@ FIRST_SPANS = (1000, 10)  # how far back the first and the last head remember be
 
 @register
 @with_policies_of(projections_by_name)
-class LinearAttention(Layer):
+class LinearAttention(SequenceLayer):
     """Causal self-attention whose time and memory grow linearly with the sequence's length.
 
     Each head sums up the past in a state matrix of fixed size, so the cache does not grow during
@@ -89,6 +92,8 @@ class LinearAttention(Layer):
         >>> tuple(cache[0].shape)
         (2, 4, 16, 16)
     """
+
+    _is_causal = True
 
     def __init__(
         self,
@@ -173,6 +178,7 @@ class LinearAttention(Layer):
         freeze_parts(self)
 
     @tappable
+    @nan_on_failure
     def call(
         self,
         x: Tensor,
@@ -218,6 +224,7 @@ class LinearAttention(Layer):
         require_built(self, "init_cache", batch_size)
         return self._empty_cache(checks.integer_or_tensor("batch_size", batch_size, minimum=0))
 
+    @nan_on_failure
     def step(self, x: Tensor, cache: Cache, mask: Tensor | None = None) -> tuple[Tensor, Cache]:
         """Computes the outputs for the next positions, continuing from a cache.
 
@@ -230,8 +237,7 @@ class LinearAttention(Layer):
             The pair `(output, cache)`, with the updated cache.
         """
         require_built(self, "step", x, cache, mask)
-        if is_ragged(x):
-            checks.refuse("x", "be dense: pad prompts on the left, and give `mask`", type(x))
+        inputs.check_dense("x", x)
         shape, mask = static_shape(x), self._check_call(x, mask, None, or_one_step=True)
         inputs.check_states("cache", cache, self._cache_shapes(shape[0]))
         x, mask = inputs.read_sequence(x, mask, self.compute_dtype)
@@ -314,27 +320,20 @@ class LinearAttention(Layer):
         """Returns the shape of the attention weights, for an input of this shape."""
         return (input_shape[0], self.num_heads, input_shape[1], input_shape[1])
 
-    def compute_output_spec(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        segment_ids: Tensor | None = None,
-        return_attention_scores: bool = False,
-    ) -> Any:
-        mask, dtype = self._check_call(x, mask, segment_ids), self.compute_dtype
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(type(self).call, args, kwargs)
+        x, dtype = given["x"], self.compute_dtype
+        mask = self._check_call(x, given.get("mask"), given.get("segment_ids"))
         output = keras.KerasTensor(self.compute_output_shape(x.shape), dtype, ragged=is_ragged(x))
         set_keras_mask(output, mask)
         weights = keras.KerasTensor(self.compute_weights_shape(x.shape), wide_dtype(dtype))
-        return (output, weights) if return_attention_scores else output
+        return (output, weights) if given.get("return_attention_scores") else output
 
     def get_config(self) -> dict[str, Any]:
-        names = (
-            *("num_heads", "key_dim", "value_dim", "decay", "delta_rule", "conv_size"),
-            *("num_key_heads", "use_gate", "scale"),
-        )
         return {
             **super().get_config(),
-            **{name: getattr(self, name) for name in names},
+            **attributes_of(self, "num_heads", "key_dim", "value_dim", "num_key_heads"),
+            **attributes_of(self, "decay", "delta_rule", "conv_size", "use_gate", "scale"),
             "output_shape": tuple(self._output_axes) or None,
             **self._options.get_config(),
         }

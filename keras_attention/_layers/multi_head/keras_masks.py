@@ -5,84 +5,80 @@ masks on its inputs, and mostly gives a query that can read nothing the mean of 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
 
 from keras_attention._arguments import inputs
-from keras_attention._arguments.axes import is_grid
-from keras_attention._arguments.request import MemoryArguments, QueryArguments
+from keras_attention._arguments.axes import is_grid, split_axes
+from keras_attention._arguments.options import QueryOptions
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import is_ragged
 from keras_attention._backend.tensors import Tensor, as_tensor, dtype_of, static_shape
-from keras_attention._base.attention_base import AttentionBase
 from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Mask
 from keras_attention._hooks.tap import ASKED_BY_LISTENER
 
-
-def take_masks(asked: QueryArguments, memory: MemoryArguments, dtype: str) -> QueryArguments:
-    """Takes the query's Keras mask in place of `query_mask`, and erases the inputs' masks.
-
-    An input that needs a cast keeps its mask, because Keras erases the mask of the cast copy only.
-    """
-    asked = asked._replace(query_mask=get_keras_mask(asked.query))
-    for x in (asked.query, memory.value, memory.key):
-        if x is not None and dtype_of(x) == dtype:
-            set_keras_mask(x, None)
-    return asked
+INPUTS, MASKS = ("query", "value", "key"), ("query_mask", "value_mask", "key_mask")
 
 
-def read_masks(
-    asked: QueryArguments, memory: MemoryArguments, axes: int
-) -> tuple[QueryArguments, MemoryArguments]:
-    """Converts masks from Keras's forms to ours. `axes` is the number of attention axes."""
-    pairs, queries, values, keys = (
-        None if x is None else ops.cast(as_tensor(x), "bool")
-        for x in (asked.attention_mask, asked.query_mask, memory.value_mask, memory.key_mask)
+def read(layer: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Converts a call's arguments, which are by name, from Keras's forms to ours."""
+    given = dict.fromkeys((*INPUTS, *MASKS, "attention_mask")) | given
+    if layer._erases_masks:
+        given["query_mask"] = get_keras_mask(given["query"])
+        # An input that needs a cast keeps its mask, as Keras erases that of the cast copy only.
+        for x in map(given.get, INPUTS):
+            if x is not None and dtype_of(x) == layer.compute_dtype:
+                set_keras_mask(x, None)
+    pairs, *masks = (
+        None if given[name] is None else ops.cast(as_tensor(given[name]), "bool")
+        for name in ("attention_mask", *MASKS)
     )
-    if is_grid(asked.query.shape):
+    if is_grid(given["query"].shape):
         # Keras lays padding masks along the last axis of a grid, whichever it attends over.
-        spread = zip((queries, values, keys), (-1, -2, -2), strict=True)
+        spread = zip(masks, (-1, -2, -2), strict=True)
         pairs = all_of(pairs, *(ops.expand_dims(x, axis) for x, axis in spread if x is not None))
-        queries = values = keys = None
-    while pairs is not None and len(pairs.shape) <= 2 * axes:
+        masks = [None] * 3
+    _, along = split_axes(layer.attention_axes, len(given["value"].shape))
+    while pairs is not None and len(pairs.shape) <= 2 * len(along):
         pairs = ops.expand_dims(pairs, 0)
-    asked = asked._replace(attention_mask=pairs, query_mask=queries)
-    return asked, memory._replace(value_mask=values, key_mask=keys)
+    given |= dict(zip(MASKS, masks, strict=True), attention_mask=pairs)
+    if given["key"] is given["value"]:
+        given["key"] = None
+    return for_whole_batch(given)
 
 
-def for_whole_batch(
-    asked: QueryArguments, memory: MemoryArguments
-) -> tuple[QueryArguments, MemoryArguments]:
+def for_whole_batch(given: dict[str, Any]) -> dict[str, Any]:
     """Repeats each input or mask whose batch size is 1, as Keras allows for a learned memory."""
-    given = [x for x in (asked.query, asked.query_mask, *memory) if x is not None]
-    sizes = {x.shape[0] for x in given}
-    is_self = memory.value is asked.query and (memory.key is None or memory.key is memory.value)
-    if (len(sizes) == 1 and (is_self or None not in sizes)) or any(map(is_ragged, given)):
-        return asked, memory
+    tensors = {name: given[name] for name in (*INPUTS, *MASKS) if given[name] is not None}
+    sizes = {x.shape[0] for x in tensors.values()}
+    is_self = given["value"] is given["query"] and given["key"] is None
+    if (len(sizes) == 1 and (is_self or None not in sizes)) or any(
+        map(is_ragged, tensors.values())
+    ):
+        return given
     batch = next((n for n in sizes if n not in (1, None)), None)
     if batch is None:  # which of them is 1 may be known only when the graph runs
-        batch = functools.reduce(ops.maximum, [ops.shape(x)[0] for x in given if x.shape[0] != 1])
-
-    def repeat(x: Tensor) -> Tensor:
-        if x is None or x.shape[0] not in (1, None):
-            return x
-        return ops.broadcast_to(x, (batch, *ops.shape(x)[1:]))
-
-    asked = asked._replace(query=repeat(asked.query), query_mask=repeat(asked.query_mask))
-    key = None if memory.key is memory.value else memory.key
-    return asked, MemoryArguments(*map(repeat, memory._replace(key=key)))
+        batches = [ops.shape(x)[0] for x in tensors.values() if x.shape[0] != 1]
+        batch = functools.reduce(ops.maximum, batches)
+    return given | {
+        name: ops.broadcast_to(x, (batch, *ops.shape(x)[1:]))
+        for name, x in tensors.items()
+        if x.shape[0] in (1, None)
+    }
 
 
-def attend(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
+def attend(layer: Any, given: dict[str, Any], call: Callable[..., Any]) -> Any:
     """Attends over sequences. The projections never see the padding masks, so none is zeroed."""
-    query_mask, key_mask = asked.query_mask, memory.joined_mask()
-    if all(x is None for x in (query_mask, key_mask, asked.attention_mask, layer.sliding_window)):
-        return AttentionBase.call(layer, **asked.by_name(), **memory._asdict())
-    inputs.check_padding_mask("query_mask", query_mask, static_shape(asked.query))
+    if layer.sliding_window is None and all(given[x] is None for x in (*MASKS, "attention_mask")):
+        return call(**given)
+    for name, x in zip(MASKS, ("query", "value", "value"), strict=True):
+        inputs.check_padding_mask(name, given[name], static_shape(given[x]))
+    options, query_mask = QueryOptions.among(given), given["query_mask"]
     # Keras's fused path gives an empty row the mean. Its other path gives zeros, as ours does.
-    wanted = asked.return_attention_scores
+    wanted = options.return_attention_scores
     averages = not (layer.dropout or (wanted and wanted is not ASKED_BY_LISTENER))
 
     def attention_fn(
@@ -95,13 +91,10 @@ def attend(layer: Any, asked: QueryArguments, memory: MemoryArguments) -> Any:
             return mix_or_mean(attend, query, key, value)
         return attend(query, key, value)
 
-    query, value, key = (
-        x if get_keras_mask(x) is None else ops.copy(x) for x in (asked.query, *memory[:2])
-    )
-    prepared = AttentionBase.prepare(layer, value, key, positions=asked.positions)
-    prepared = prepared._replace(mask=all_of(prepared.mask, key_mask))
-    options = asked._replace(query=query, query_mask=None).by_name()
-    return AttentionBase.attend(layer, prepared=prepared, attention_fn=attention_fn, **options)
+    prepared = layer.prepare(given["value"], given["key"], True, positions=options.positions)
+    prepared = prepared._replace(mask=all_of(prepared.mask, given["value_mask"], given["key_mask"]))
+    unmasked = options._replace(query_mask=True)._asdict()
+    return layer.attend(given["query"], prepared, attention_fn=attention_fn, **unmasked)
 
 
 def mix_or_mean(attend: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

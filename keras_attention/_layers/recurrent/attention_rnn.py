@@ -1,13 +1,15 @@
 """A recurrent decoder with attention inside its recurrence."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops, tree
 
 from keras_attention._arguments import checks
 from keras_attention._arguments import inputs as arguments
+from keras_attention._arguments.failures import nan_on_failure
+from keras_attention._arguments.options import by_name
 from keras_attention._backend.keras_private import deserialize_part, serialize_part, set_keras_mask
 from keras_attention._backend.modes import is_ragged, to_ragged
 from keras_attention._backend.tensors import (
@@ -19,10 +21,11 @@ from keras_attention._backend.tensors import (
     wide_dtype,
 )
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import Layer, freeze_parts, register, require_built
+from keras_attention._base.layer import attributes_of, freeze_parts, register, require_built
 from keras_attention._base.memory import PreparedMemory
-from keras_attention._base.seeds import read_seed_option
-from keras_attention._core.masks import all_of, clear_padding, keep_rows
+from keras_attention._base.own_score import overrides
+from keras_attention._base.padding.layer import SequenceLayer
+from keras_attention._core.masks import clear_padding, keep_rows
 from keras_attention._hooks.tap import tappable
 from keras_attention._layers.recurrent import cells
 from keras_attention._layers.recurrent.loop import by_step, run_steps
@@ -30,7 +33,7 @@ from keras_attention._layers.recurrent.state_shapes import state_specs
 
 
 @register
-class AttentionRNN(Layer):
+class AttentionRNN(SequenceLayer):
     """A recurrent decoder that attends to an encoder's output, its memory, at every step.
 
         context = attention(h, memory)
@@ -49,7 +52,6 @@ class AttentionRNN(Layer):
             cell then reads `[input, previous context]`, and its new output is the query. The
             context becomes one more state, after the cell's states.
         return_state: Whether to return the final states after the output.
-        seed: Has no effect. To seed dropout, give `cell` and `attention` seeds of their own.
         **kwargs: Standard layer arguments, such as `name` and `dtype`.
 
     Examples:
@@ -70,7 +72,6 @@ class AttentionRNN(Layer):
         *,
         input_feeding: bool = False,
         return_state: bool = False,
-        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -86,7 +87,6 @@ class AttentionRNN(Layer):
         self.attention = attention
         self.input_feeding = checks.flag("input_feeding", input_feeding)
         self.return_state = checks.flag("return_state", return_state)
-        self.seed, self.seed_generator = read_seed_option(seed, draws=False)
         freeze_parts(self)
 
     def build(self, inputs_shape: Any, memory_shape: Any, key_shape: Any = None) -> None:
@@ -134,6 +134,7 @@ class AttentionRNN(Layer):
         return [*states, *self.attention.get_initial_state(PreparedMemory.read(prepared))]
 
     @tappable
+    @nan_on_failure
     def call(
         self,
         inputs: Tensor,
@@ -173,16 +174,15 @@ class AttentionRNN(Layer):
                 attention weights, as requested. The weights are (batch, steps, keys), or
                 (batch, heads, steps, keys) if the attention has heads.
         """
-        for_attention = {
-            "key": key,
-            "key_mask": key_mask,
-            "attention_mask": attention_mask,
-            "attention_bias": attention_bias,
-        }
-        self._check_call(inputs, memory, initial_state, inputs_mask, memory_mask, for_attention)
+        if self.find_masks:  # Keras passes no masks to an override whose signature lacks them
+            inputs_mask = arguments.mask_of(inputs, inputs_mask)
+        masks = {"inputs_mask": inputs_mask, "memory_mask": memory_mask, "key_mask": key_mask}
+        pairwise = {"attention_mask": attention_mask, "attention_bias": attention_bias}
+        self._check_call(inputs, memory, initial_state, key=key, **masks, **pairwise)
         x, mask = arguments.read_sequence(inputs, inputs_mask, self.compute_dtype)
-        masks = (arguments.read_mask(mask) for mask in (memory_mask, key_mask) if mask is not None)
-        prepared = self.attention.prepare(memory, key, mask=all_of(*masks))
+        prepared = self.attention.prepare(
+            memory, key, arguments.joined_mask([memory_mask, key_mask])
+        )
         batch, steps, _ = ops.shape(x)
         states = self._read_states("initial_state", initial_state, batch, prepared)
 
@@ -301,7 +301,7 @@ class AttentionRNN(Layer):
 
     @property
     def _attention_has_state(self) -> bool:
-        return type(self.attention).get_initial_state is not AttentionBase.get_initial_state
+        return overrides(self.attention, "get_initial_state")
 
     def _state_widths(self) -> list[Nest]:
         """The widths of the cell's states and of any fed-back context."""
@@ -345,21 +345,15 @@ class AttentionRNN(Layer):
         )
 
     def _check_call(
-        self,
-        inputs: Tensor,
-        memory: Tensor,
-        initial_state: Nest,
-        inputs_mask: Tensor | None,
-        memory_mask: Tensor | None,
-        for_attention: dict[str, Any],
+        self, inputs: Tensor, memory: Tensor, initial_state: Nest = None, **given: Any
     ) -> Any:
         """Checks the arguments of `call`, and returns the weights' spec."""
         inputs_shape, memory_shape = tuple(inputs.shape), tuple(memory.shape)
         self._check_shapes(inputs_shape, memory_shape)
         arguments.check_width("inputs", inputs_shape, self._input_width)
         arguments.check_width("memory", memory_shape, self._memory_width)
-        arguments.check_padding_mask("inputs_mask", inputs_mask, inputs_shape)
-        arguments.check_padding_mask("memory_mask", memory_mask, memory_shape)
+        arguments.check_padding_mask("inputs_mask", given.get("inputs_mask"), inputs_shape)
+        arguments.check_padding_mask("memory_mask", given.get("memory_mask"), memory_shape)
         if inputs_shape[1] == 0:
             checks.refuse_shape("inputs", "have at least one step", inputs_shape)
         if initial_state is not None:
@@ -369,63 +363,42 @@ class AttentionRNN(Layer):
             query=keras.KerasTensor((*inputs_shape[:2], self._query_width)),
             value=memory,
             return_attention_scores=True,
-            **for_attention,
+            **{x: given.get(x) for x in ("key", "key_mask", "attention_mask", "attention_bias")},
         )
         return weights
 
-    def compute_output_spec(
-        self,
-        inputs: Tensor,
-        memory: Tensor,
-        initial_state: Nest = None,
-        inputs_mask: Tensor | None = None,
-        memory_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-        key: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        attention_bias: Tensor | None = None,
-    ) -> Any:
-        for_attention = {
-            "key": key,
-            "key_mask": key_mask,
-            "attention_mask": attention_mask,
-            "attention_bias": attention_bias,
-        }
-        weights = self._check_call(
-            inputs, memory, initial_state, inputs_mask, memory_mask, for_attention
-        )
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(type(self).call, args, kwargs)
+        inputs, weights = given["inputs"], self._check_call(**given)
         batch, steps, _ = inputs.shape
         shape = (batch, steps, cells.output_size(self.cell) + self._context_width)
         output = keras.KerasTensor(shape, self.compute_dtype, ragged=is_ragged(inputs))
-        set_keras_mask(output, inputs_mask)
+        set_keras_mask(output, given.get("inputs_mask"))
         states = tree.map_structure(
             lambda width: keras.KerasTensor((batch, width), self.compute_dtype),
             self._state_widths(),
         )
         if self._attention_has_state:
-            attention = self.attention
+            attention, memory, key = self.attention, given["memory"], given.get("key")
             states += infer_shapes(
                 lambda *x: [*attention.get_initial_state(attention.prepare(*x))], memory, key
             )
-        return self._result(output, states, [weights] if return_attention_scores else [])
+        return self._result(output, states, [weights] * bool(given.get("return_attention_scores")))
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
             "cell": serialize_part(self.cell),
             "attention": serialize_part(self.attention),
-            "input_feeding": self.input_feeding,
-            "return_state": self.return_state,
-            "seed": self.seed,
+            **attributes_of(self, "input_feeding", "return_state"),
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "AttentionRNN":
+    def from_config(cls, config: dict[str, Any]) -> Self:
         parts = {name: deserialize_part(config[name]) for name in ("cell", "attention")}
         thawed = [part for part in parts.values() if part.trainable]
-        rnn = cls(**{**config, **parts})
+        config = {name: x for name, x in config.items() if name != "seed"}  # of older files
+        rnn = super().from_config({**config, **parts})
         # In files from 0.1.0, both parts of a frozen layer are marked trainable. If only one part
         # is, the user unfroze it on purpose.
         if len(thawed) == 1 and not rnn.trainable:

@@ -9,6 +9,7 @@ from keras import ops, tree
 
 from keras_attention._backend.modes import in_nnx_mode, is_abstract
 from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._base.seeds import check_first_draw
 
 
 def members(cell: Any) -> list[Any]:
@@ -56,9 +57,11 @@ def advance(cell: Any, x: Tensor, states: list[Nest], training: bool | None) -> 
 def fresh_dropout_masks(cell: Any, training: bool | None, x: Tensor) -> Iterator[None]:
     """Resets the dropout masks that the cells cache, before and after the `with` block."""
     cached = members(cell)
+    rates = (getattr(c, name, 0) for c in cached for name in ("dropout", "recurrent_dropout"))
+    if drops := training and any(rates):
+        check_first_draw()
     if in_nnx_mode() and is_abstract(x):
-        rates = (getattr(c, name, 0) for c in cached for name in ("dropout", "recurrent_dropout"))
-        if training and any(rates):
+        if drops:
             raise ValueError(
                 "In Keras's NNX mode a cell cannot keep its dropout mask while JAX traces it. Give "
                 "the cell no `dropout` or `recurrent_dropout`, or turn NNX off."

@@ -5,8 +5,12 @@ from typing import Any
 from keras import ops
 
 from keras_attention._arguments import checks
+from keras_attention._arguments.options import with_signature_of
+from keras_attention._backend.gradients import refusing_gradient
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.tensors import Shape, Tensor
 from keras_attention._base.layer import register
+from keras_attention._base.memory import PreparedMemory
 from keras_attention._layers.recurrent.stateful_attention import (
     AttentionStep,
     State,
@@ -68,6 +72,20 @@ class MonotonicAttention(StatefulAttention):
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         super().build(query_shape, value_shape, key_shape)
         self.offset = self.add_weight(shape=(), initializer="zeros", name="offset")
+
+    @with_signature_of(StatefulAttention.attend)
+    def attend(self, query: Tensor, prepared: PreparedMemory, **options: Any) -> Any:
+        result = super().attend(query, prepared, **options)
+        if not self.hard or options.get("training") is not None:
+            return result
+        message = (
+            f"'{self.name}' makes hard choices outside training, and those have no gradient. To "
+            "train it, call it or its model with `training=True`. To take a gradient through its "
+            "hard choices, pass `training=False`."
+        )
+        output, *rest = result if isinstance(result, tuple) else (result,)
+        set_keras_mask(checked := refusing_gradient(output, message), get_keras_mask(output))
+        return (checked, *rest) if rest else checked
 
     def weigh(self, step: AttentionStep) -> tuple[Tensor, State]:
         (last,), logits = step.state, ops.add(step.scores, self.offset)

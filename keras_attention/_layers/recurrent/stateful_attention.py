@@ -8,26 +8,24 @@ import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
-from keras_attention._arguments.request import MemoryArguments, QueryArguments
 from keras_attention._backend.keras_private import sublayers
 from keras_attention._backend.portable import per_key, select, softmax
 from keras_attention._backend.tensors import Tensor, constant, dtype_of, wide_dtype, widen
 from keras_attention._base.attend import Attend
-from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import register
 from keras_attention._base.memory import PreparedMemory
 from keras_attention._base.seeds import next_seed
 from keras_attention._core.attention import attention, hide, mixed
 from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._core.heads import one_head
-from keras_attention._core.masks import keep_rows
+from keras_attention._core.masks import all_of, keep_rows
 from keras_attention._core.problem import (
     BY_QUERY,
     QUERIES,
     WHOLE,
-    Layout,
     Part,
     Problem,
+    TileAxes,
     modify,
     tensor,
 )
@@ -201,44 +199,6 @@ class StatefulAttention(BahdanauAttention):
         return tuple(ops.cast(x, wide_dtype(self.compute_dtype)) for x in state)
 
     @tappable
-    def call(
-        self,
-        query: Tensor,
-        value: Tensor,
-        key: Tensor | None = None,
-        query_mask: Tensor | None = None,
-        value_mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-        use_causal_mask: bool = False,
-        attention_bias: Tensor | None = None,
-        query_offset: Tensor | None = None,
-        segment_ids: Any = None,
-        positions: Tensor | None = None,
-    ) -> Any:
-        """Computes attention for one query after another, starting from the initial state.
-
-        The arguments and the result are the same as for `AttentionBase.call`.
-        """
-        asked = QueryArguments(
-            query,
-            query_mask=query_mask,
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
-            query_offset=query_offset,
-            segment_ids=segment_ids,
-            use_causal_mask=use_causal_mask,
-            return_attention_scores=return_attention_scores,
-            training=training,
-            positions=positions,
-        )
-        mask = MemoryArguments(value, key, value_mask, key_mask).joined_mask()
-        prepared = AttentionBase.prepare(self, value, key, mask, positions=positions)
-        return StatefulAttention.attend(self, prepared=prepared, **asked.by_name())
-
-    @tappable
     def attend(
         self,
         query: Tensor,
@@ -264,7 +224,7 @@ class StatefulAttention(BahdanauAttention):
         """
         dtype, last = wide_dtype(self.compute_dtype), state
 
-        def in_order(attend: Attend, *projected: Tensor) -> tuple[Tensor, Tensor]:
+        def query_by_query(attend: Attend, *projected: Tensor) -> tuple[Tensor, Tensor]:
             nonlocal last
             if state is None:
                 first = self.get_initial_state(prepared)
@@ -274,7 +234,7 @@ class StatefulAttention(BahdanauAttention):
             whole = StepInputs(
                 attend.problem(*projected), one_head(widen(attend.query)), (), (), None
             )
-            mix, weights, last = self._in_order(
+            mix, weights, last = self._scan_queries(
                 whole, first, attend.query_mask, bool(options.get("training"))
             )
             return one_head(mix), one_head(weights)
@@ -283,7 +243,7 @@ class StatefulAttention(BahdanauAttention):
             query,
             prepared,
             return_attention_scores=return_attention_scores,
-            attention_fn=in_order,
+            attention_fn=query_by_query,
             **options,
         )
         if state is None:
@@ -311,7 +271,7 @@ class StatefulAttention(BahdanauAttention):
             "from the start. Use `prepare`, `get_initial_state` and then `attend_step`."
         )
 
-    def _in_order(self, whole: StepInputs, state: State, real: Tensor, training: bool) -> Any:
+    def _scan_queries(self, whole: StepInputs, state: State, real: Tensor, training: bool) -> Any:
         """The mix and the weights, with no heads axis, and the last state."""
         problem = whole.problem
         if problem.query.shape[2] == 0:
@@ -320,12 +280,12 @@ class StatefulAttention(BahdanauAttention):
             state, outputs = self._one_step(whole, state, real, training)
             return *(ops.expand_dims(x, 1) for x in outputs), state
 
-        def moves(x: Tensor, layout: Layout) -> bool:
-            return QUERIES in layout and x.shape[2] != 1
+        def moves(x: Tensor, axes: TileAxes) -> bool:
+            return QUERIES in axes and x.shape[2] != 1
 
         def step(state: State, query_offset: Tensor, query_mask: Tensor = None, **row: Any) -> Any:
             parts = iter(row.values())
-            now = whole.map(lambda x, layout: next(parts) if moves(x, layout) else x)
+            now = whole.map(lambda x, axes: next(parts) if moves(x, axes) else x)
             return self._one_step(now, state, query_mask, training)
 
         batch, _, queries, _ = ops.shape(problem.query)
@@ -333,7 +293,7 @@ class StatefulAttention(BahdanauAttention):
             ((batch, problem.value.shape[-1]), self.compute_dtype),
             ((batch, ops.shape(problem.key)[2]), wide_dtype(self.compute_dtype)),
         ]
-        moving = [x for x, layout in whole.tensors() if moves(x, layout)]
+        moving = [x for x, axes in whole.tensors() if moves(x, axes)]
         rows = {str(i): by_step(x, dtype_of(x), queries) for i, x in enumerate(moving)}
         generator = self.seed_generator if training else None
         state, outputs = run_steps(
@@ -365,7 +325,7 @@ class StatefulAttention(BahdanauAttention):
             key = problem.key if terms is None else problem.key + one_head(terms)
             scores = problem.score(problem.query, key)
             logits, allowed = modify(scores, problem.modifiers)
-            allowed = ops.logical_and(allowed, ops.ones_like(scores, "bool"))
+            allowed = all_of(allowed, ops.ones_like(scores, "bool"))
             logits, allowed, query = (
                 ops.squeeze(x, (1, 2)) for x in (logits, allowed, given.query)
             )

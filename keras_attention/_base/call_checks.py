@@ -1,0 +1,131 @@
+"""Checks a call of an `AttentionBase` layer against what the layer was built for.
+
+They read shapes and dtypes only, so they also run on `keras.Input`s.
+"""
+
+from typing import Any
+
+from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.options import QueryOptions
+from keras_attention._arguments.positions import check_positions
+from keras_attention._arguments.segments import check_segments
+from keras_attention._backend.tensors import Shape, Tensor, same_shape, static_shape
+
+
+def without_heads(layer: Any, shape: Shape) -> Shape:
+    return (shape[0], *shape[2:]) if layer.heads_in_inputs and len(shape) == 4 else shape
+
+
+def heads_of_weights(layer: Any, query: Shape) -> int | None:
+    """The size of the attention weights' heads axis, or None if they have none."""
+    if layer.heads_in_inputs and len(query) == 4:
+        return query[1]
+    return layer.num_heads if layer.heads_axis else None
+
+
+def built_widths(layer: Any) -> tuple[int, int, int]:
+    """The widths of the query, the value and the key."""
+    widths: tuple[int, int, int] | None = layer.input_widths
+    if widths is None:
+        raise ValueError(
+            f"{type(layer).__name__}.build needs to end with "
+            "`super().build(query_shape, shape, key_shape)`."
+        )
+    return widths
+
+
+def check_memory(
+    layer: Any, value: Any, key: Any, masks: dict[str, Any], positions: Any, query: Any = None
+) -> Shape:
+    """Checks the keys and values, and their masks by name. Returns (batch, keys, width)."""
+    if layer.heads_in_inputs and query is not None:
+        inputs.check_heads(*map(static_shape, (query, value, value if key is None else key)))
+    shape, (_, value_width, key_width) = (
+        without_heads(layer, static_shape(value)),
+        built_widths(layer),
+    )
+    inputs.check_sequence("value", shape)
+    inputs.check_width("value", shape, value_width)
+    key_shape = shape if key is None else without_heads(layer, static_shape(key))
+    if key is not None:
+        inputs.check_sequence("key", key_shape)
+        inputs.check_keys_match(shape, key_shape)
+    inputs.check_width("key", key_shape, key_width)
+    for name, mask in masks.items():
+        inputs.check_padding_mask(name, mask, shape)
+    if positions is not None:
+        check_positions(positions, shape, layer.uses_positions)
+    return shape
+
+
+def check_query(layer: Any, whole: Shape, memory: Shape, options: QueryOptions) -> None:
+    """`whole` is the query's shape, and `memory` a shape that begins (batch, keys)."""
+    query, heads = without_heads(layer, whole), heads_of_weights(layer, whole)
+    inputs.check_sequence("query", query, or_one_step=True)
+    if query[0] != 1:  # which is used for every example
+        inputs.check_batch("query", query, "value", memory)
+    inputs.check_padding_mask("query_mask", options.query_mask, query)
+    batch, one_step = inputs.output_batch(query, memory), len(query) == 2
+    scores = (batch, heads or 1, 1 if one_step else query[1], memory[1])
+    if options.attention_mask is not None:
+        inputs.check_pairwise("attention_mask", options.attention_mask, scores, bool(heads))
+    if options.attention_bias is not None:
+        inputs.check_pairwise("attention_bias", options.attention_bias, scores, bool(heads))
+    if options.segment_ids is not None:
+        check_segments(options.segment_ids, batch, *scores[2:])
+    if options.positions is not None:
+        check_positions(options.positions, (batch, *query[1:]), layer.uses_positions)
+    if options.query_offset is not None:
+        inputs.check_offset(options.query_offset, batch)
+    elif one_step and needs_offset(layer, options):
+        rule = (
+            "give the position of a one-step query that uses a causal mask, a sliding window, "
+            "a position bias or rotary positions"
+        )
+        checks.refuse("query_offset", rule, None)
+    inputs.check_width("query", query, built_widths(layer)[0])
+
+
+def needs_offset(layer: Any, options: QueryOptions) -> bool:
+    """Whether the queries' positions change the result."""
+    has_bias = layer.position_bias is not None
+    return bool(options.use_causal_mask or layer.uses_positions or layer.sliding_window or has_bias)
+
+
+def check_step(
+    layer: Any, x: Tensor, value: Tensor, key: Tensor, masks: dict[str, Any], cache: Shape
+) -> None:
+    """Checks the new positions of a `step`. `cache` is the shape of the cache's mask."""
+    inputs.check_dense("x", x)
+    shape, *others = (without_heads(layer, static_shape(each)) for each in (x, value, key))
+    inputs.check_sequence("x", shape, or_one_step=True)
+    inputs.check_batch("x", shape, "cache", cache)
+    for name, mask in masks.items():
+        inputs.check_padding_mask(name, mask, shape)
+    names, widths = ("x", "value", "key"), built_widths(layer)
+    for name, own, width in zip(names, (shape, *others), widths, strict=True):
+        inputs.check_width("x" if own == shape else name, own, width)
+        if not same_shape(own[:-1], shape[:-1]):
+            checks.refuse_shape(name, f"have the batch size and length of `x`, {shape}", own)
+
+
+def projected_query(layer: Any, query: Tensor, positions: Tensor) -> Tensor:
+    """The result of the layer's `project_query`, which a subclass may have got wrong."""
+    heads = layer.project_query(query, positions)
+    if len(heads.shape) != 4 or not (layer.heads_in_inputs or heads.shape[1] == layer.num_heads):
+        rule = f"have shape (batch, {layer.num_heads} heads, queries, width)"
+        checks.refuse_shape("project_query(query, positions)", rule, heads.shape)
+    return heads
+
+
+def projected_memory(layer: Any, key: Tensor, value: Tensor, positions: Tensor) -> Any:
+    """The result of the layer's `project_memory`, which a subclass may have got wrong."""
+    memory = layer.project_memory(key, value, positions)
+    name = "project_memory(key, value, positions)"
+    if not isinstance(memory, tuple | list) or len(memory) != 2:
+        checks.refuse(name, "be a pair: the keys, and the values or None", type(memory))
+    for x in memory:
+        if x is not None and (len(x.shape) != 4 or x.shape[1] != memory[0].shape[1]):
+            rule = "give keys and values of shape (batch, heads, keys, width), with equal heads"
+            checks.refuse_shape(name, rule, x.shape)
+    return memory

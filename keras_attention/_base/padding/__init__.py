@@ -1,0 +1,1 @@
+"""Finds the padding masks that Keras drops, as after `x + y` or a recurrent layer."""

@@ -1,0 +1,95 @@
+"""The base class of the layers that take padding masks."""
+
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.options import by_name, with_changes
+from keras_attention._backend.keras_graph import node_of, set_arguments
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.modes import on_jax
+from keras_attention._base.layer import BaseLayer
+from keras_attention._base.padding.handing import CARRIERS, passing
+from keras_attention._base.padding.lost import LostMaskCheck
+from keras_attention._base.padding.search import found_masks
+from keras_attention._base.padding.state import mask_arguments
+
+
+class SequenceLayer(BaseLayer):
+    """In a functional model, it passes itself the masks that its inputs have lost.
+
+    Each comes by an edge of the model's graph, which Keras saves, clones and exports. The edge is
+    the mask itself, or a carrier: an earlier tensor that still has the mask.
+    """
+
+    def __init__(self, *, find_masks: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.find_masks = checks.flag("find_masks", find_masks)
+        self._lost_mask_check = LostMaskCheck()  # its name in weight files
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        carriers, call = kwargs.pop(CARRIERS, {}), type(self).call
+        given, masks = by_name(call, args, kwargs), mask_arguments(self)
+        if any(isinstance(given.get(name), keras.KerasTensor) for name in masks):
+            return self._add_to_graph(given, carriers, args, kwargs)
+        changes = as_tensors(given)
+        if carriers:
+            changes |= passing(self, given, masks, masks_on(carriers))
+        given |= changes
+        if self.find_masks:
+            self._lost_mask_check(self, given, masks)
+        for name, mask in masks.items():
+            if given.get(mask) is True:  # Keras would fill in the input's own mask for None
+                x = given.get(name)
+                changes |= {mask: None} | ({} if get_keras_mask(x) is None else {name: ops.copy(x)})
+        args, kwargs = with_changes(call, args, kwargs, changes)
+        return super().__call__(*args, **kwargs)
+
+    def _add_to_graph(self, given: dict[str, Any], before: Any, args: Any, kwargs: Any) -> Any:
+        masks = [given.get(name) for name in mask_arguments(self).values()]
+        for mask in masks:
+            if isinstance(mask, np.ndarray):  # whose values can be checked already
+                inputs.read_mask(mask)
+        changes, carriers = found_masks(self, given, before) if self.find_masks else ({}, {})
+        args, kwargs = with_changes(type(self).call, args, kwargs, changes)
+        outputs = super().__call__(*args, **kwargs)
+        output = tree.flatten(outputs)[0]
+        if masks[0] is True:
+            set_keras_mask(output, None)
+        if carriers:  # only now, as Keras would refuse an argument that `call` does not take
+            arguments = node_of(output).arguments
+            set_arguments(node_of(output), arguments.args, {**arguments.kwargs, CARRIERS: carriers})
+        return outputs
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "find_masks": self.find_masks}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """A file without `find_masks` holds a model that was trained with its masks lost."""
+        layer: Self = super().from_config({x: config[x] for x in config if x != "find_masks"})
+        layer.find_masks = config.get("find_masks", False)
+        return layer
+
+
+def masks_on(carriers: dict[str, Any]) -> dict[str, Any]:
+    """The masks that the carriers have, now that the model runs."""
+    found = {name: get_keras_mask(x) for name, (x, _) in carriers.items()}
+    for name, (_, refusal) in carriers.items():
+        if refusal and found[name] is not None:
+            raise ValueError(refusal)
+    return {name: mask for name, mask in found.items() if mask is not None}
+
+
+def as_tensors(given: dict[str, Any]) -> dict[str, Any]:
+    """Converts each array once, so that self-attention can be told by its having one input."""
+    tensors: dict[int, Any] = {}
+    for name, x in given.items():
+        if isinstance(x, np.ndarray) and id(x) not in tensors:
+            if on_jax() and x.dtype == "int64" and np.any(x != x.astype("int32")):
+                checks.refuse(name, "fit int32, to which JAX would wrap it", x)
+            tensors[id(x)] = ops.convert_to_tensor(x)
+    return {name: tensors[id(x)] for name, x in given.items() if id(x) in tensors}
