@@ -75,7 +75,7 @@ with_attention = trained(ka.BahdanauAttention(32, scale=SCALE))
 # %%
 starts = np.full((len(test), 1), START, "int32")
 for name, model in (("one vector", through_one_vector), ("attention", with_attention)):
-    generator = ka.Generator(model, end_id=END)
+    generator = ka.Generator(model, end_id=END, pad_id=None)
     copies = generator([test, starts], max_new_tokens=LENGTH).ids.numpy()
     print(f"With {name}, {np.mean(np.all(copies == test, axis=1)):.0%} of the copies are exact.")
     print("  ", "".join(SYMBOLS[test[0]]), "->", "".join(SYMBOLS[copies[0]]))

@@ -20,26 +20,25 @@ def build(
     """(source ids, target ids) to the logits of each next token. `width` is the embeddings'."""
     source = keras.Input((None,), dtype="int32", name="source")
     target = keras.Input((None,), dtype="int32", name="target")
-    # Masks go by name, because Keras's recurrent layers drop them from their outputs.
-    source_mask = ops.not_equal(source, 0)
     embedding = layers.ReversibleEmbedding(
         vocabulary_size,
         width,
         embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
+        mask_zero=True,
         name="embedding",
     )
 
     def embed(ids: Any) -> Any:
-        return ka.HashedDropout(dropout)(embedding(ids) * width**0.5)
+        return ka.HashedDropout(dropout)(layers.Rescaling(width**0.5)(embedding(ids)))
 
     results = {"return_sequences": True, "return_state": True}
     if bidirectional:
         encoder = layers.Bidirectional(layers.GRU(units // 2, **results), name="encoder")
     else:
         encoder = layers.GRU(units, **results, name="encoder")
-    # On a GPU, cuDNN refuses a row that is masked whole, so the encoder reads such a row's padding.
-    is_empty = ops.logical_not(ops.any(source_mask, axis=1, keepdims=True))
-    memory, *last_states = encoder(embed(source), mask=ops.logical_or(source_mask, is_empty))
+    # On a GPU, cuDNN refuses a row that is masked whole, so such a row is filled with a token.
+    words = ops.where(ops.any(source, axis=1, keepdims=True), source, 1)
+    memory, *last_states = encoder(embed(words))
     summary = layers.Concatenate(name="summary")(last_states)
     state = layers.Dense(units, activation="tanh", name="first_state")(summary)
 
@@ -53,7 +52,7 @@ def build(
     else:
         # Bahdanau et al. (2014): every step takes its own weighted average of the source.
         decoder = ka.AttentionRNN(layers.GRUCell(units), attention, name="decoder")
-        decoded = decoder(previous, memory, initial_state=[state], memory_mask=source_mask)
+        decoded = decoder(previous, memory, initial_state=[state])
 
     features = ka.HashedDropout(dropout)(ops.concatenate([decoded, previous], axis=-1))
     features = layers.Dense(width, name="readout")(features)

@@ -26,11 +26,11 @@ def build(
     """
     source = keras.Input((None,), dtype="int32", name="source")
     target = keras.Input((None,), dtype="int32", name="target")
-    source_mask = ops.not_equal(source, 0)
     embedding = layers.ReversibleEmbedding(
         vocabulary_size,
         width,
         embeddings_initializer=keras.initializers.RandomNormal(stddev=width**-0.5),
+        mask_zero=True,
         name="embedding",
     )
 
@@ -45,7 +45,7 @@ def build(
             last.kernel.assign(ops.zeros_like(last.kernel))
         return x + drop(branch)
 
-    def attend(x: Any, memory: Any, name: str, **masks: Any) -> Any:
+    def attend(x: Any, memory: Any, name: str, causal: bool = False) -> Any:
         """Self-attention if there is no `memory`."""
         attention = ka.MultiHeadAttention(
             heads,
@@ -58,7 +58,7 @@ def build(
             name=name,
         )
         query = norm(x, name)
-        output = attention(query, query if memory is None else memory, **masks)
+        output = attention(query, query if memory is None else memory, use_causal_mask=causal)
         return join(x, output, attention.output_dense)
 
     def feed_forward(x: Any, name: str) -> Any:
@@ -68,15 +68,14 @@ def build(
 
     x = drop(embedding(source) * width**0.5)
     for i in range(depth):
-        x = attend(x, None, f"encoder_{i}_self", value_mask=source_mask)
+        x = attend(x, None, f"encoder_{i}_self")
         x = feed_forward(x, f"encoder_{i}_feed")
     memory = norm(x, "encoder")
 
-    # The target's padding comes last, so the causal mask already hides it.
     y = drop(embedding(target) * width**0.5)
     for i in range(max(1, depth - quick)):
-        y = attend(y, None, f"decoder_{i}_self", use_causal_mask=True)
-        y = attend(y, memory, f"decoder_{i}_cross", value_mask=source_mask)
+        y = attend(y, None, f"decoder_{i}_self", causal=True)
+        y = attend(y, memory, f"decoder_{i}_cross")
         y = feed_forward(y, f"decoder_{i}_feed")
     logits = embedding(norm(y, "decoder"), reverse=True)
     return keras.Model((source, target), logits, name="transformer")
