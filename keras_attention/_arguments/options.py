@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,22 +31,21 @@ class QueryOptions(NamedTuple):
 
 @functools.cache
 def parameter_names(method: Callable[..., Any]) -> list[str]:
-    """Those that a class's method takes by name or by position, in their order."""
+    """Of a class's method, in their order. The name of any `*args` stands for the first of them."""
     _, *parameters = inspect.signature(method).parameters.values()
-    return [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    return [x.name for x in parameters if x.kind != x.VAR_KEYWORD]
 
 
 def by_name(method: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arguments of a call of a class's method, as keywords."""
-    return dict(zip(parameter_names(method), args, strict=False), **kwargs)
+    """The arguments of a call of a class's method, as keywords. Any others get numbers."""
+    names = itertools.chain(parameter_names(method), map(str, itertools.count()))
+    return dict(zip(names, args, strict=False), **kwargs)
 
 
 def with_changes(method: Any, args: Any, kwargs: Any, changes: dict[str, Any]) -> tuple[Any, Any]:
     """`args` and `kwargs`, with other values for some names. Each argument keeps its place."""
-    names = parameter_names(method)[: len(args)]
-    changed = [changes.get(name, x) for name, x in zip(names, args, strict=False)]
-    by_keyword = {name: x for name, x in changes.items() if name not in names}
-    return (*changed, *args[len(names) :]), {**kwargs, **by_keyword}
+    changed = by_name(method, args, kwargs) | changes
+    return tuple(changed.pop(name) for name in [*changed][: len(args)]), changed
 
 
 def with_signature_of(original: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -141,7 +141,7 @@ class AttentionPooling(SequenceLayer):
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         given = by_name(type(self).call, args, kwargs)
-        self._check_call(inputs := given["inputs"], given.get("mask"))
+        self._check_call(inputs := next(iter(given.values())), given.get("mask"))
         output = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
         weights = keras.KerasTensor(inputs.shape[:-1], wide_dtype(self.compute_dtype))
         return (output, weights) if given.get("return_attention_scores") else output

@@ -219,3 +219,44 @@ def test_a_mask_that_is_set_only_when_the_model_runs_is_found():
         ids, 2 * layers.Concatenate(axis=1)([layers.Embedding(9, WIDTH, mask_zero=True)(ids), x])
     )
     assert_close(model(PADDED), model(TEXT))
+
+
+def test_a_mask_for_the_keys_alone_leaves_the_queries_their_own():
+    (ids, x), keys = embedded(), keras.Input((None,), dtype="bool")
+    model = classifier([ids, keys], ka.LuongAttention()(x := 2 * x, x, value_mask=keys))
+    assert_close(model([PADDED, PADDED % 2 == 1]), model([TEXT, TEXT % 2 == 1]))
+
+
+def test_self_attention_that_is_given_a_mask_is_not_refused():
+    ids, x = embedded(8)
+    x, mask = layers.MaxPooling1D(2)(x), ops.not_equal(ids, 0)[:, ::2]
+    model = keras.Model(
+        ids, ka.LuongAttention()(x, x, value_mask=mask, return_attention_scores=True)
+    )
+    assert_close(np.any(model(PADDED)[1], axis=1), np.array([[1, 1, 1, 0]]))
+
+
+def test_a_mask_that_keras_s_attention_has_erased_is_found():
+    ids, x = embedded()
+    x = layers.MultiHeadAttention(2, 2)(x, x) + layers.Dense(WIDTH)(x)
+    y = layers.MultiHeadAttention(2, 2)(x, x)
+    model = classifier(ids, layers.Dense(WIDTH)(y))
+    assert_close(model(PADDED), model(TEXT))
+
+
+def test_layers_with_unusual_signatures_and_attributes():
+    class Variadic(layers.Layer):
+        strides = 1
+
+        def call(self, *inputs):
+            return inputs[0] + inputs[1]
+
+    class Renamed(ka.AttentionPooling):
+        def call(self, x, **options):
+            return super().call(x, **options)
+
+    ids, x = embedded()
+    model = randomize(keras.Model(ids, Renamed()(Variadic()(x, x))))
+    assert_close(model(PADDED), model(TEXT))
+    signal = keras.Input((4, WIDTH))
+    assert Renamed()(ops.max_pool(Variadic()(signal, signal), 2)).shape == (None, WIDTH)

@@ -39,9 +39,11 @@ def paddings_at(node: Any) -> dict[int, Padding]:
     for name, (_, refusal) in given.get(CARRIERS, {}).items():
         padding = None if refusal else padding_of(given[name])
         found[id(given[name])] = padding and padding._replace(is_carried=True)
-    pairs = [*mask_arguments(node.operation).items()]
-    pairs += [(next(iter(given)), name) for name in HUB_MASKS if name in given]
-    for name, mask_name in reversed(pairs):
+    first = next(iter(given))
+    pairs = [*mask_arguments(node.operation).items(), *((first, name) for name in HUB_MASKS)]
+    for name, mask_name in pairs:
+        if name != first and given.get(name) is given[first]:
+            continue  # a mask of the keys alone says nothing about the queries
         for x, mask in zip(*(tree.flatten(given.get(n)) for n in (name, mask_name)), strict=False):
             if mask is True:
                 found[id(x)] = None

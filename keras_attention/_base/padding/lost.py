@@ -24,9 +24,8 @@ class LostMaskCheck(SavedPart):
         self.is_on = True
 
     def __call__(self, layer: Any, given: dict[str, Any], masks: dict[str, str]) -> None:
-        x, *others = (given[name] for name in masks if given.get(name) is not None)
-        call = outermost_call()
-        if call is None or any(other is not x for other in others) or is_ragged(x):
+        call, (x, *others) = outermost_call(), map(given.get, masks)
+        if call is None or any(y is not x and y is not None for y in others) or is_ragged(x):
             return
         named = [given.get(mask) for mask in masks.values()]
         has_mask = any(mask_of(x, mask) is not None for mask in named)

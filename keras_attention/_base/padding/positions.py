@@ -10,7 +10,7 @@ from keras_attention._backend.keras_private import get_keras_mask
 from keras_attention._backend.tensors import Tensor
 from keras_attention._base.padding.handing import arguments_of, is_a_window, symbolic
 from keras_attention._base.padding.probe import changed_by_padding, probe_mask
-from keras_attention._base.padding.state import Padding, padding_of
+from keras_attention._base.padding.state import Padding
 from keras_attention._base.padding.with_mask import WithMask
 
 RECURRENT = (layers.RNN, layers.Bidirectional, layers.TimeDistributed)
@@ -74,14 +74,23 @@ class Passage:
         self.padding = paddings[id(self.x)]
         self.supports_masking = getattr(self.operation, "supports_masking", False)
         self.gets_all = all(paddings[id(x)].is_carried for x in sources)
+        # Keras hands on the masks that are on the inputs. This package's layers also hand on one
+        # that they have got by name, or have found.
+        self.is_ours = getattr(self.operation, "find_masks", False)
+        hands_on = self.gets_all and (self.is_ours or all(map(self.has_its_mask, sources)))
         # Keras's mask on the output, unless that was computed without one of the inputs' masks.
         has_all = len(sources) == 1 or all(get_keras_mask(x) is not None for x in sources)
-        self.keras_mask = get_keras_mask(self.output) if self.gets_all and has_all else None
+        self.keras_mask = get_keras_mask(self.output) if hands_on and has_all else None
         self.axes = self.padding.axes
         # One position, as `x[:, :1]` picks, is no sequence any more.
         self.is_sequence = self.output.ndim > 2 and (
             self.output.shape[1] != 1 or self.x.shape[1] == 1
         )
+
+    def has_its_mask(self, x: Tensor) -> bool:
+        """Whether the mask is on the tensor, and is not passed beside it."""
+        padding = self.paddings.get(id(x))
+        return bool(padding and padding.is_carried and padding.carrier is not None)
 
     def result(self) -> Padding | None:
         operation, padding = self.operation, self.padding
@@ -114,7 +123,7 @@ class Passage:
         if self.padding.is_certain:
             return False
         # For a mask that may never come, nothing is run that could take long.
-        window = (*getattr(operation, "kernel_size", ()), *getattr(operation, "strides", ()))
+        window = tree.flatten([getattr(operation, name, 1) for name in ("kernel_size", "strides")])
         if not self.has_masks or (not is_own and any(size != 1 for size in window)):
             raise Obstacle("mixes padding into other positions")
         return is_own or bool(getattr(operation, "weights", ()))
@@ -126,12 +135,8 @@ class Passage:
             raise Obstacle("changes the number of positions")
         if self.keras_mask is not None and self.padding.is_certain:
             return Padding.on(self.output, self.keras_mask)
-        # Keras hands on the masks that are on the inputs. This package's layers also hand on one
-        # that they have got by name, or have found.
-        inputs = [padding_of(x, self.node) for x in followed(self.node)]
-        by_keras = all(x and x.is_carried for x in inputs) and self.padding.carrier is not None
-        is_ours = hasattr(self.operation, "find_masks") and self.output.ndim == self.axes + 1
-        if self.supports_masking and (by_keras or (is_ours and self.gets_all)):
+        by_us = self.is_ours and self.gets_all and self.output.ndim == self.axes + 1
+        if by_us or (self.supports_masking and all(map(self.has_its_mask, followed(self.node)))):
             return Padding.on(self.output, self.padding.mask)
         return self.padding._replace(is_carried=False)
 

@@ -36,6 +36,8 @@ def found_masks(layer: Any, given: dict[str, Any], before: dict[str, Any]) -> tu
         x, padding = given[name], padding_of(given[name])
         if padding is None or (padding.is_carried and not padding.obstacle):
             continue
+        if padding.obstacle and any(given.get(other) is x for other in masks.keys() - unnamed):
+            continue  # the caller has named a mask for this tensor, and so knows of the obstacle
         fits = x.ndim == padding.axes + 1
         obstacle = padding.obstacle or (
             not (fits or padding.is_certain) and "its axes have changed"

@@ -60,7 +60,9 @@ def mask_arguments(operation: Any) -> dict[str, str]:
 
     A subclass of one of this package's layers takes the masks that its parent takes.
     """
-    ours = (x for x in type(operation).__mro__ if x.__module__.startswith("keras_attention."))
-    names = parameter_names(next(ours, type(operation)).call)
+    kinds: Any = type(operation).__mro__
+    parent = next((x for x in kinds if x.__module__.startswith("keras_attention.")), kinds[0])
+    names = parameter_names(parent.call)
     found = {name: f"{name}_mask" for name in names if f"{name}_mask" in names}
-    return {names[0]: "mask"} | found if "mask" in names else found
+    # A subclass may have renamed its one input.
+    return {parameter_names(kinds[0].call)[0]: "mask"} | found if "mask" in names else found

@@ -322,7 +322,7 @@ class LinearAttention(SequenceLayer):
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         given = by_name(type(self).call, args, kwargs)
-        x, dtype = given["x"], self.compute_dtype
+        x, dtype = next(iter(given.values())), self.compute_dtype
         mask = self._check_call(x, given.get("mask"), given.get("segment_ids"))
         output = keras.KerasTensor(self.compute_output_shape(x.shape), dtype, ragged=is_ragged(x))
         set_keras_mask(output, mask)
