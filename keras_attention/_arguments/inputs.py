@@ -3,7 +3,7 @@
 The `check_` functions read shapes and dtypes only, so they also run on `keras.Input`s.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -224,11 +224,11 @@ def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]
 
 
 def read_memory(
-    value: Any, key: Any, masks: Iterable[Any], dtype: str
+    value: Any, key: Any, masks: Collection[Any], dtype: str
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Dense keys and values, with zeros for padding, and their (batch, keys) mask."""
     is_shared = key is None or key is value
-    value, mask = read_sequence(value, joined_mask(masks), dtype)
+    value, mask = read_sequence(value, joined_mask(masks) if masks else None, dtype)
     if is_shared:
         value = clear_padding(value, mask)
         return value, value, mask

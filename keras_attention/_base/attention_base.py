@@ -131,9 +131,8 @@ class AttentionBase(SequenceLayer):
         shapes = [tuple(x) for x in (query_shape, value_shape, key_shape or value_shape)]
         if self.heads_in_inputs:
             inputs.check_heads(*shapes)
-        self.input_widths = inputs.read_widths(
-            *(call_checks.without_heads(self, x) for x in shapes)
-        )
+        sequences = (call_checks.without_heads(self, x) for x in shapes)
+        self.input_widths = inputs.read_widths(*sequences)
         self._input_key_heads = shapes[2][1] if len(shapes[2]) == 4 else 1
         heads = call_checks.heads_of_weights(self, shapes[0]) or 1
         for bias in (held := biases.members(self.position_bias)):
@@ -339,7 +338,8 @@ class AttentionBase(SequenceLayer):
             value_mask, key_mask = inputs.mask_of(value, value_mask), inputs.mask_of(key, key_mask)
         elif query_mask is None:
             query_mask = True
-        masks = {"value_mask": value_mask, "key_mask": key_mask}
+        named = {"value_mask": value_mask, "key_mask": key_mask}
+        masks = {name: mask for name, mask in named.items() if mask is not None}
         call_checks.check_memory(self, value, key, masks, positions, query)
         keys, values, mask = self._project_memory(value, key, masks, None, positions)
         memory = WholeMemory(keys, values, full_mask(keys) if mask is None else mask)
@@ -654,11 +654,8 @@ class AttentionBase(SequenceLayer):
     def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
         """Returns the shape of the attention weights, for a query and a value of these shapes."""
         heads = (self.num_heads,) if self.heads_axis else ()
-        batch, keys = (
-            inputs.output_batch(query_shape, value_shape),
-            call_checks.without_heads(self, value_shape)[1],
-        )
-        return (batch, *heads, *query_shape[1:-1], keys)
+        keys = call_checks.without_heads(self, value_shape)[1]
+        return (inputs.output_batch(query_shape, value_shape), *heads, *query_shape[1:-1], keys)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         given = by_name(type(self).call, args, kwargs)
@@ -670,20 +667,12 @@ class AttentionBase(SequenceLayer):
         return output_spec(self, given, None if len(query.shape) == 4 else options.query_mask)
 
     def get_config(self) -> dict[str, Any]:
-        names = (
-            "scale",
-            "dropout",
-            "soft_cap",
-            "sliding_window",
-            "implementation",
-            "use_sinks",
-            "seed",
-        )
         # A subclass usually fixes these three, so they are saved only if its constructor got them.
         fixed = {"num_heads", "heads_axis", "uses_positions"} & {*self.constructor_arguments}
         return {
             **super().get_config(),
-            **attributes_of(self, *names),
+            **attributes_of(self, "scale", "dropout", "soft_cap", "sliding_window"),
+            **attributes_of(self, "implementation", "use_sinks", "seed"),
             "position_bias": biases.serialize_biases(self.position_bias),
             **{name: self.constructor_arguments[name] for name in sorted(fixed)},
         }

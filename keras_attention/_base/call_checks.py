@@ -11,6 +11,8 @@ from keras_attention._arguments.positions import check_positions
 from keras_attention._arguments.segments import check_segments
 from keras_attention._backend.tensors import Shape, Tensor, same_shape, static_shape
 
+FLAGS = ("use_causal_mask", "return_attention_scores", "training")
+
 
 def without_heads(layer: Any, shape: Shape) -> Shape:
     return (shape[0], *shape[2:]) if layer.heads_in_inputs and len(shape) == 4 else shape
@@ -60,30 +62,36 @@ def check_memory(
 
 def check_query(layer: Any, whole: Shape, memory: Shape, options: QueryOptions) -> None:
     """`whole` is the query's shape, and `memory` a shape that begins (batch, keys)."""
-    query, heads = without_heads(layer, whole), heads_of_weights(layer, whole)
+    query = without_heads(layer, whole)
     inputs.check_sequence("query", query, or_one_step=True)
     if query[0] != 1:  # which is used for every example
         inputs.check_batch("query", query, "value", memory)
-    inputs.check_padding_mask("query_mask", options.query_mask, query)
-    batch, one_step = inputs.output_batch(query, memory), len(query) == 2
-    scores = (batch, heads or 1, 1 if one_step else query[1], memory[1])
-    if options.attention_mask is not None:
-        inputs.check_pairwise("attention_mask", options.attention_mask, scores, bool(heads))
-    if options.attention_bias is not None:
-        inputs.check_pairwise("attention_bias", options.attention_bias, scores, bool(heads))
-    if options.segment_ids is not None:
-        check_segments(options.segment_ids, batch, *scores[2:])
-    if options.positions is not None:
-        check_positions(options.positions, (batch, *query[1:]), layer.uses_positions)
-    if options.query_offset is not None:
-        inputs.check_offset(options.query_offset, batch)
-    elif one_step and needs_offset(layer, options):
+    inputs.check_width("query", query, built_widths(layer)[0])
+    if len(query) == 2 and options.query_offset is None and needs_offset(layer, options):
         rule = (
             "give the position of a one-step query that uses a causal mask, a sliding window, "
             "a position bias or rotary positions"
         )
         checks.refuse("query_offset", rule, None)
-    inputs.check_width("query", query, built_widths(layer)[0])
+    for name, x in options._asdict().items():
+        if x is not None and name not in FLAGS:
+            check_option(layer, name, x, whole, memory)
+
+
+def check_option(layer: Any, name: str, x: Any, whole: Shape, memory: Shape) -> None:
+    query, heads = without_heads(layer, whole), heads_of_weights(layer, whole)
+    batch = inputs.output_batch(query, memory)
+    scores = (batch, heads or 1, 1 if len(query) == 2 else query[1], memory[1])
+    if name == "query_mask":
+        inputs.check_padding_mask(name, x, query)
+    elif name == "segment_ids":
+        check_segments(x, batch, *scores[2:])
+    elif name == "positions":
+        check_positions(x, (batch, *query[1:]), layer.uses_positions)
+    elif name == "query_offset":
+        inputs.check_offset(x, batch)
+    else:
+        inputs.check_pairwise(name, x, scores, bool(heads))
 
 
 def needs_offset(layer: Any, options: QueryOptions) -> bool:
