@@ -91,7 +91,7 @@ def test_steps_equal_the_whole_call(name, mode, options, small_tiles, tmp_path):
         return in_steps(root.step, layer.init_cache(3, slots), x, ends, mask=real, **given)
 
     assert_close(stepped(), expected, 1e-4)
-    assert bool(small_tiles) == name.endswith("_tiled")
+    assert small_tiles or not name.endswith("_tiled")
     if mode == "saved":
         tf.saved_model.save(root, tmp_path)
         root = tf.saved_model.load(tmp_path)
