@@ -19,6 +19,8 @@ FILES = [
     "test_keras_private.py",
     "test_projections.py",
     "test_start.py",
+    "test_inside_a_call.py",
+    "test_finding.py",
     "test_text.py",
 ]
 FUNCTIONS = [
@@ -32,7 +34,6 @@ FUNCTIONS = [
     "test_a_call_leaves_masks_on_its_inputs_and_nothing_on_the_layer",
     "test_a_named_mask_replaces_the_propagated_one",
     "test_a_named_query_mask_reaches_the_next_layer_of_a_functional_model",
-    "test_the_recipe_that_keeps_a_mask_past_a_gru_in_a_sequential_model",
     "test_attend_equals_a_full_call_and_reads_propagated_masks",
     # Generation, which reads the insides of Keras's layers
     *(

@@ -21,7 +21,8 @@ class WithMask(keras.Operation):
 
     def call(self, x: Tensor, mask: Tensor) -> Tensor:
         if not self.clears:
-            set_keras_mask(copy := ops.copy(x), mask)
+            copy = ops.copy(x)
+            set_keras_mask(copy, mask)
             return copy
         mask = ops.cast(mask, "bool")
         while len(mask.shape) < len(x.shape):

@@ -84,7 +84,8 @@ class MonotonicAttention(StatefulAttention):
             "hard choices, pass `training=False`."
         )
         output, *rest = result if isinstance(result, tuple) else (result,)
-        set_keras_mask(checked := refusing_gradient(output, message), get_keras_mask(output))
+        checked = refusing_gradient(output, message)
+        set_keras_mask(checked, get_keras_mask(output))
         return (checked, *rest) if rest else checked
 
     def weigh(self, step: AttentionStep) -> tuple[Tensor, State]:
