@@ -54,6 +54,18 @@ def frozen_survivors():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def graph_optimizer(request):
+    """Optimizing a small graph takes longer than running it, so only some folders' graphs are.
+
+    Those have the kernels, the manual's code and the scripts, which run as they do for users.
+    """
+    is_optimized = {"core", "test_docs.py", "examples", "runtimes"} & {
+        *request.path.relative_to(request.config.rootpath).parts
+    }
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_optimized})
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     with mock.patch.object(tf.random, "set_seed"):  # which would drop every compiled kernel

@@ -21,12 +21,12 @@ FILES = [
     "test_start.py",
     "test_inside_a_call.py",
     "test_finding.py",
-    "test_text.py",
 ]
 FUNCTIONS = [
     # Saving and loading
     "test_config_round_trip",
-    "test_layers_inside_a_user_s_own_layer_load_in_a_new_process",
+    "test_a_quantized_block_loads",
+    "test_every_weight_is_restored",
     "test_a_score_s_own_sublayers_are_built_saved_and_loaded",
     "test_a_shared_attention_loads_as_one_layer",
     "test_twins_of_one_name_load_as_two_and_a_thawed_part_stays_thawed",
@@ -38,17 +38,19 @@ FUNCTIONS = [
     # Generation, which reads the insides of Keras's layers
     *(
         f"test_it_gives_the_whole_model_s_text_and_caches_what_it_can[{case}]"
-        for case in ("keras.io", "recurrent", "converted", "convolutional")
+        for case in ("keras.io", "recurrent", "convolutional")
     ),
     "test_the_loop_does_no_work_on_weights_alone_and_follows_new_weights",
     "test_products_of_few_rows_equal_the_plain_ones",
-    "test_a_reloaded_model_with_lora_and_then_quantized",
     "test_a_dict_has_the_inputs_names_or_the_model_s_own_keys",
     "test_padding_that_is_generated_is_treated_as_keras_s_layer_treats_it",
     "test_cudnn_never_gets_a_mask_that_it_refuses",
     "test_a_declared_step_and_a_mechanism_of_one_s_own_are_cached",
     "test_its_shapes_are_inferred_and_it_saves_shows_maps_and_decodes",
-    "test_the_export_takes_any_batch_and_lengths_without_this_package",
+    # The tokenizer, which is tensorflow-text's
+    "test_as_a_keras_layer",
+    "test_it_saves_alone_and_inside_a_model",
+    "test_an_empty_string_does_not_fail_the_others_in_its_call",
 ]
 
 sources = {path: path.read_text("utf-8") for path in sorted(Path("tests").rglob("test_*.py"))}

@@ -191,6 +191,7 @@ def test_a_frozen_layer_stays_frozen_until_it_is_thawed(name, when, tmp_path):
 
 # Saving. One model holds every layer, so that few new processes are needed.
 
+ONE_OF_EACH_KIND = {"multi_head_positions_tiled", "latent", "rnn", "coverage", "linear", "pooling"}
 WRAPPER = """
 import keras
 
@@ -218,9 +219,17 @@ for i, output in enumerate(outputs):
 
 
 @pytest.mark.processes
-def test_saved_models_load_in_new_processes_and_take_other_shapes(tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    [
+        ONE_OF_EACH_KIND,
+        pytest.param({*LAYERS} - {"custom", *ONE_OF_EACH_KIND}, marks=pytest.mark.further),
+    ],
+    ids=["one of each kind", "the others"],
+)
+def test_saved_models_load_in_new_processes_and_take_other_shapes(names, tmp_path):
     inputs = [keras.Input((None, WIDTH)) for _ in range(2)]
-    nested = [model_of(make(dropout=0.1)) for name, make in LAYERS.items() if name != "custom"]
+    nested = [model_of(make(dropout=0.1)) for name, make in LAYERS.items() if name in names]
     model = randomize(keras.Model(inputs, [inner(inputs) for inner in nested]))
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "saved_model", verbose=False)

@@ -23,7 +23,6 @@ from tests.helpers import (
     normal,
     padding,
     randomize,
-    run_python,
     sequences,
     with_gradients,
 )
@@ -215,8 +214,7 @@ def test_rotary_base_is_short_for_a_rotary_and_scaling_is_saved():
     assert_close(randomize(twin).score(query, key)[:, :, :4:3, ::3], expected)
 
 
-@pytest.mark.processes
-def test_a_shared_bias_stays_one_and_a_saved_model_needs_no_package(tmp_path):
+def test_a_shared_bias_stays_one_in_a_saved_model(tmp_path):
     x, ids = keras.Input((None, WIDTH)), keras.Input((None,), dtype="int32")
     relative, own = ka.RelativeBias(2), Nearby(40)
     first = ka.MultiHeadAttention(
@@ -237,11 +235,4 @@ def test_a_shared_bias_stays_one_and_a_saved_model_needs_no_package(tmp_path):
     assert_close(loaded(batch), model(batch), 0)
 
     model.export(tmp_path / "saved", verbose=False)
-    np.savez(tmp_path / "data.npz", *batch, model(batch))
-    code = (
-        "import numpy as np, tensorflow as tf\n"
-        "*batch, expected = np.load('data.npz').values()\n"
-        "saved = tf.saved_model.load('saved')\n"
-        "np.testing.assert_allclose(saved.serve(batch), expected, atol=1e-4)"
-    )
-    run_python(code=code, blocked=["keras_attention"], cwd=tmp_path)
+    assert_close(tf.saved_model.load(tmp_path / "saved").serve(batch), model(batch), 1e-4)

@@ -132,8 +132,14 @@ def other_model(kind):
     return randomize(keras.Model(x, latent(x, x, use_causal_mask=True)))
 
 
-@pytest.mark.parametrize("kind", ["linear", "latent"])
-@pytest.mark.parametrize("change", ["LoRA", "int8"])
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        *(("linear", "LoRA"), ("latent", "int8")),
+        pytest.param("linear", "int8", marks=pytest.mark.further),
+        pytest.param("latent", "LoRA", marks=pytest.mark.further),
+    ],
+)
 @pytest.mark.usefixtures("small_chunks")  # whose graphs are smaller
 def test_linear_and_latent_attention_through_the_cache_saving_and_export(kind, change, tmp_path):
     model, plain = other_model(kind), other_model(kind)

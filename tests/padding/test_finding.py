@@ -153,7 +153,7 @@ def test_the_mask_of_an_embedding_inside_a_user_s_layer_is_found():
 def test_a_layer_s_own_rule_for_its_mask_is_applied_to_a_lost_one():
     class WithStart(layers.Layer):
         def call(self, x):
-            return ops.pad(x, ((0, 0), (1, 0), (0, 0)), constant_values=1.0)
+            return ops.concatenate([ops.ones_like(x[:, :1]), x], axis=1)
 
         def compute_mask(self, x, mask=None):
             return None if mask is None else ops.concatenate([mask[:, :1] | True, mask], axis=1)

@@ -70,8 +70,9 @@ def test_an_unfinished_run(release, name, tmp_path):
     run.release()
     assert {state.progress.steps, *(int(x.iterations) for x in runner.optimizers)} == {3}
     model.set_weights(state.best_weights)
-    for version in (model, keras.saving.load_model(out / "model.keras")):
-        assert_close(runs.scores(version, tokenizer), models.expected(release)[f"translate-{name}"])
+    loaded, ids = keras.saving.load_model(out / "model.keras"), tokenizer(runs.SENTENCES[:2])
+    assert_close(runs.scores(loaded, tokenizer), models.expected(release)[f"translate-{name}"])
+    assert_close(model((ids, ids))[ids != 0], loaded((ids, ids))[ids != 0])
 
 
 @every_release

@@ -89,7 +89,7 @@ def test_unknown_lengths_named_masks_over_nan_and_a_bias_of_minus_infinity(conve
         assert_close(run(*inputs), model(inputs), 1e-4)
 
 
-@every_runtime
+@pytest.mark.parametrize("convert", [litert, pytest.param(onnx, marks=pytest.mark.further)])
 def test_the_choice_of_the_tiled_path_at_run_time(convert, tmp_path, small_budget):
     query, value = (keras.Input((None, models.WIDTH), name=name) for name in ("query", "value"))
     real = keras.ops.any(query != 0, axis=-1)
