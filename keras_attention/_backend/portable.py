@@ -80,9 +80,10 @@ def project(x: Tensor, kernel: Tensor, bias: Tensor | None = None, axes: int = 1
 def with_bias(y: Tensor, bias: Tensor) -> Tensor:
     """The bias's gradient is a sum over all positions, which needs more than 16 bits."""
     dtype = dtype_of(y)
-    if dtype in ("float32", "float64"):
-        return y + ops.cast(bias, dtype)
-    return ops.cast(widen(y) + widen(bias), dtype)
+    if dtype not in ("float32", "float64"):
+        return ops.cast(with_bias(widen(y), bias), dtype)
+    # In a graph, `ops.add` makes an operation that is fused with the product before it.
+    return y + ops.cast(bias, dtype) if is_eager(y) else ops.add(y, ops.cast(bias, dtype))
 
 
 def matmul_transposed(x: Tensor, y: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from keras_attention._arguments.failures import nan_on_failure, nan_unless
 from keras_attention._arguments.options import QueryOptions, by_name
 from keras_attention._arguments.positions import read_positions
 from keras_attention._backend.keras_private import put_last, set_keras_mask, sublayers
-from keras_attention._backend.modes import is_ragged, to_ragged
+from keras_attention._backend.modes import is_ragged, is_taped, on_tensorflow, to_ragged
 from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, static_shape, wide_dtype
 from keras_attention._base import call_checks
 from keras_attention._base import position_bias as biases
@@ -702,7 +702,7 @@ def full_mask(keys: Tensor) -> Tensor:
 
 def without_nan(query: Any, mask: Tensor, dtype: str) -> Tensor:
     """If only the keys have a mask, padding makes queries, whose NaN would reach the gradients."""
-    if is_ragged(query) or len(query.shape) == 2:
+    if is_ragged(query) or len(query.shape) == 2 or (on_tensorflow() and not is_taped()):
         return query
     return clear_overflow(ops.convert_to_tensor(query, dtype), mask)
 
