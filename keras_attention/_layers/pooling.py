@@ -47,7 +47,8 @@ class AttentionPooling(SequenceLayer):
         kernel_constraint: The constraint on U and v.
         bias_constraint: The constraint on b.
         seed: The random seed for dropout.
-        **kwargs: Standard layer arguments, such as `name` and `dtype`.
+        **kwargs: `find_masks`, which `AttentionBase` describes, and standard layer arguments such
+            as `name`.
 
     Examples:
         >>> layer = ka.AttentionPooling()

@@ -69,8 +69,8 @@ class SequenceLayer(BaseLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """A file without `find_masks` holds a model that was trained with its masks lost."""
         layer: Self = super().from_config({x: config[x] for x in config if x != "find_masks"})
+        # A file without this key holds a model that may have been trained with its masks lost.
         layer.find_masks = config.get("find_masks", False)
         return layer
 

@@ -82,7 +82,8 @@ class LinearAttention(SequenceLayer):
         kernel_initializer: The initializer of the projections' kernels.
         kernel_regularizer: The regularizer of the projections' kernels.
         kernel_constraint: The constraint on the projections' kernels.
-        **kwargs: Standard layer arguments, such as `name` and `dtype`.
+        **kwargs: `find_masks`, which `AttentionBase` describes, and standard layer arguments such
+            as `name`.
 
     Examples:
         >>> layer, x = ka.LinearAttention(num_heads=4, key_dim=16), np.ones((2, 5, 64))

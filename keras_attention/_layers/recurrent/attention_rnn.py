@@ -52,7 +52,8 @@ class AttentionRNN(SequenceLayer):
             cell then reads `[input, previous context]`, and its new output is the query. The
             context becomes one more state, after the cell's states.
         return_state: Whether to return the final states after the output.
-        **kwargs: Standard layer arguments, such as `name` and `dtype`.
+        **kwargs: `find_masks`, which `AttentionBase` describes, and standard layer arguments such
+            as `name`.
 
     Examples:
         >>> rnn = ka.AttentionRNN(keras.layers.GRUCell(16), ka.BahdanauAttention(16))
