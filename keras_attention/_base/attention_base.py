@@ -76,10 +76,6 @@ class AttentionBase(SequenceLayer):
             the layer uses only the masks that reach it, and does not look for those that Keras
             has dropped on the way.
 
-    Attributes:
-        position_bias: The `PositionBias`, or the list of them, that the layer was given. It is None
-            if the layer has no position bias.
-
     Examples:
         >>> class Nearest(ka.AttentionBase):
         ...     def score(self, query, key):
@@ -668,13 +664,13 @@ class AttentionBase(SequenceLayer):
 
     def get_config(self) -> dict[str, Any]:
         # A subclass usually fixes these three, so they are saved only if its constructor got them.
-        fixed = {"num_heads", "heads_axis", "uses_positions"} & {*self.constructor_arguments}
+        fixed = {"num_heads", "heads_axis", "uses_positions"} & {*self._constructor_arguments}
         return {
             **super().get_config(),
             **attributes_of(self, "scale", "dropout", "soft_cap", "sliding_window"),
             **attributes_of(self, "implementation", "use_sinks", "seed"),
             "position_bias": biases.serialize_biases(self.position_bias),
-            **{name: self.constructor_arguments[name] for name in sorted(fixed)},
+            **{name: self._constructor_arguments[name] for name in sorted(fixed)},
         }
 
     @classmethod

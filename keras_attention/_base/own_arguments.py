@@ -13,7 +13,7 @@ from keras import tree
 class SavesOwnArguments:
     # A value that a config cannot hold is kept as `NotImplemented`. Were it a layer, Keras would
     # save its weights under this attribute's name.
-    constructor_arguments: dict[str, Any]
+    _constructor_arguments: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         new = super().__new__
@@ -21,7 +21,7 @@ class SavesOwnArguments:
         named = named_parameters(cls)
         given = {x.name: x.default for x in named} | kwargs
         given |= {x.name: value for x, value in zip(named, args, strict=False)}
-        vars(self)["constructor_arguments"] = {name: plain(x) for name, x in given.items()}
+        vars(self)["_constructor_arguments"] = {name: plain(x) for name, x in given.items()}
         return self
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -33,8 +33,8 @@ class SavesOwnArguments:
         def get_config(self: Any) -> dict[str, Any]:
             config: dict[str, Any] = super(kind, self).get_config()  # type: ignore[misc]
             is_last_word = type(self).get_config is get_config  # or an override may add the rest
-            for name in {x.name for x in named_parameters(cls)} & {*self.constructor_arguments}:
-                value = self.constructor_arguments[name]
+            for name in {x.name for x in named_parameters(cls)} & {*self._constructor_arguments}:
+                value = self._constructor_arguments[name]
                 if value is not NotImplemented:
                     config[name] = value
                 elif name not in config and is_last_word:

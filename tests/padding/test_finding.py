@@ -159,7 +159,7 @@ def test_a_layer_s_own_rule_for_its_mask_is_applied_to_a_lost_one():
             return None if mask is None else ops.concatenate([mask[:, :1] | True, mask], axis=1)
 
     ids, x = embedded()
-    model = classifier(ids, WithStart()(2 * x))
+    model = classifier(ids, WithStart()(ops.sin(x)))
     assert_close(model(PADDED), model(TEXT))
 
 
