@@ -123,6 +123,7 @@ NOT_SERVED = {
     "centred": lambda: lambda x: x - ops.mean(x, axis=1, keepdims=True),
     "reverse": Reverse,
 }
+BY_DISTANCE = {"attention", "linear", "convolution", "causal_convolution"}
 STEPS = SERVED | NOT_SERVED
 TEXT = np.array([[3, 8, 4, 5, 7]], "int32")
 
@@ -173,6 +174,9 @@ def check(names, nest=None, paddings=((0, 3), (2, 1))):
 def check_a_random_model(seed):
     random = np.random.default_rng(seed)
     names = [*random.choice([*SERVED], random.integers(2, 5))]
+    # Joining leaves padding between the texts, and that counts as distance, as the manual says.
+    if BY_DISTANCE & {*names}:
+        names.sort(key=lambda name: name == "joined")
     if random.random() < 0.2:
         names.insert(random.integers(len(names)), random.choice([*NOT_SERVED]))
     start = random.integers(len(names))
