@@ -112,3 +112,17 @@ def test_phi3_past_its_pretraining_length_gives_the_right_text_and_warns(phi3):
     with pytest.warns(UserWarning, match="changes its earlier outputs .* over 24 tokens"):
         result = generator(prompts, 24)
     decoding.assert_same(result, decoding.by_definition(phi3, prompts, None, 24))
+
+
+def test_pooling_finds_the_padding_mask_of_a_backbone():
+    backbone = keras_hub.models.BertBackbone(20, 1, 2, 8, 16, dropout=0.0)
+    inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in backbone.input}
+    model = randomize(
+        keras.Model(inputs, ka.AttentionPooling()(backbone(inputs)["sequence_output"]))
+    )
+
+    def pooled(*ids):
+        ids = np.array([ids], "int32")
+        return model({"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": np.sign(ids)})
+
+    assert_close(pooled(3, 4, 5, 0, 0), pooled(3, 4, 5))
