@@ -2,12 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 from keras import ops
 
-from keras_attention._backend.modes import is_taped, on_jax, on_tensorflow, on_torch, tf
+from keras_attention._backend.modes import (
+    is_abstract,
+    is_taped,
+    on_jax,
+    on_tensorflow,
+    on_torch,
+    tf,
+)
 from keras_attention._backend.tensors import Tensor
 
 Function = Callable[..., list[Tensor]]
@@ -93,13 +100,21 @@ def is_recomputing() -> bool:
 
 
 def refusing_gradient(x: Tensor, message: str) -> Tensor:
-    """Returns x, but raises if its gradient is taken."""
+    """Returns x, but raises if its gradient is taken. Under `jax.jit`, the gradient is NaN."""
     if on_tensorflow():  # where saving a SavedModel would run a custom gradient
         if is_taped():
             raise ValueError(message)
         return x
 
-    def refuse(*_: Any, **__: Any) -> NoReturn:
+    def refuse(*given: Any, **_: Any) -> tuple[Tensor]:
+        if on_jax() and is_abstract(given):  # `export` traces a gradient that nobody asked for
+            return (given[-1] * float("nan"),)
         raise ValueError(message)
 
-    return ops.custom_gradient(lambda x: (ops.copy(x), refuse))(x)
+    if not on_jax():
+        return ops.custom_gradient(lambda x: (ops.copy(x), refuse))(x)
+    import jax
+
+    same = jax.custom_vjp(lambda x: x)  # not `ops.custom_gradient`, which always traces `refuse`
+    same.defvjp(lambda x: (x, None), refuse)
+    return same(x)

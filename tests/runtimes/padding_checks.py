@@ -29,6 +29,7 @@ if sys.argv[1] == "jax":
 
     with pytest.raises(ValueError, match="`training=True`"):
         jax.grad(lambda x: monotonic(x, x).sum())(x)
+    assert np.isnan(jax.jit(jax.grad(lambda x: monotonic(x, x).sum()))(x)).all()
     layer = ka.MultiHeadAttention(1, 2, rotary_base=9.0)
     with pytest.raises(ValueError, match="`positions` must fit int32"):
         layer(x, x, positions=np.array([[0, 1, 2**31]]))

@@ -35,6 +35,21 @@ def test_the_numpy_backend_and_nnx_mode(backend, nnx):
     run_without_tensorflow("other_mode_checks", backend, KERAS_NNX_ENABLED=nnx)
 
 
+def test_a_model_without_a_gradient_exports_from_jax(tmp_path):
+    code = """
+import sys, keras, numpy as np, tensorflow as tf, keras_attention as ka
+inputs, x = keras.Input((4, 3)), np.random.default_rng(0).normal(size=(2, 4, 3)).astype("float32")
+keras.utils.set_random_seed(0)
+model = keras.Model(inputs, ka.MonotonicAttention(2)(inputs, inputs))
+expected = model(x)
+assert keras.backend.backend() == "jax" and np.any(expected)
+model.export(sys.argv[1], verbose=False)
+loaded = tf.saved_model.load(sys.argv[1])
+np.testing.assert_allclose(loaded.serve(x), expected, atol=1e-6)
+"""
+    run_python(str(tmp_path), code=code, env={**os.environ, "KERAS_BACKEND": "jax"})
+
+
 @WITH_TORCH
 def test_the_manual_s_way_from_pytorch():
     import torch
