@@ -235,4 +235,5 @@ def test_a_shared_bias_stays_one_in_a_saved_model(tmp_path):
     assert_close(loaded(batch), model(batch), 0)
 
     model.export(tmp_path / "saved", verbose=False)
-    assert_close(tf.saved_model.load(tmp_path / "saved").serve(batch), model(batch), 1e-4)
+    saved = tf.saved_model.load(tmp_path / "saved")  # `serve` alone does not keep the variables
+    assert_close(saved.serve(batch), model(batch), 1e-4)

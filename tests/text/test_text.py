@@ -91,7 +91,8 @@ def test_it_saves_alone_and_inside_a_model(tokenizer, tmp_path):
 import keras, keras_attention, tensorflow as tf
 x = tf.constant({SENTENCES})
 assert keras.saving.load_model("model.keras")(x).numpy().tolist() == {expected}
-assert tf.saved_model.load("saved_model").serve(x).numpy().tolist() == {expected}
+saved = tf.saved_model.load("saved_model")
+assert saved.serve(x).numpy().tolist() == {expected}
 """
     run_python(code=code, cwd=tmp_path)
 
@@ -180,7 +181,8 @@ def test_two_tokenizers_in_one_export(tokenizer, tmp_path):
     model = keras.Model(strings, [tokenizer(strings), other(strings)])
     model.export(tmp_path / "model", verbose=False)
     x = tf.constant(SENTENCES)
-    assert_close(tf.saved_model.load(str(tmp_path / "model")).serve(x), model(x))
+    saved = tf.saved_model.load(str(tmp_path / "model"))
+    assert_close(saved.serve(x), model(x))
 
     def first_ids_of_both(ids):
         both = tf.stack([x[:, 0] for x in model(tokenizer.detokenize(ids))], axis=1)
@@ -240,9 +242,8 @@ def test_an_export_ends_its_text_where_the_search_did(tokenizer, tmp_path):
 
     text.export_generator(tmp_path, [], tokenizer, recite)
     assert len({*ids}) == len(ids) > 1
-    assert tf.saved_model.load(str(tmp_path)).serve(["a"])["text"][0] == tokenizer.detokenize(
-        ids[:-1]
-    )
+    saved = tf.saved_model.load(str(tmp_path))
+    assert saved.serve(["a"])["text"][0] == tokenizer.detokenize(ids[:-1])
 
 
 def test_ids_that_are_not_whole_are_refused(tokenizer):
