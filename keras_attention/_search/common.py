@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops, tree
 
 from keras_attention._arguments import checks
-from keras_attention._backend.modes import require
+from keras_attention._arguments.inputs import in_int32
 from keras_attention._backend.nests import map_tensors, tensors_of, with_tensors
 from keras_attention._backend.portable import is_minus_infinity
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of, same_shape, widen
@@ -157,8 +157,7 @@ def read_start(state: Nest, start_ids: Any) -> tuple[Nest, Tensor]:
         checks.refuse_shape("start_ids", "have shape (batch,)", given.shape)
     if "int" not in dtype_of(given):
         checks.refuse("start_ids", "hold integers", given)
-    ids = ops.cast(given, "int32")
-    ids = require(ops.all(ops.equal(ids, given)), "`start_ids` must fit int32.", then=ids)
+    ids = in_int32(given, "`start_ids` must fit int32.")
     return map_tensors(ops.convert_to_tensor, state), ids
 
 
