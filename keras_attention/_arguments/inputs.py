@@ -257,11 +257,9 @@ def read_offset(offset: Any, length: Tensor, name: str = "query_offset") -> Tens
     message = f"`{name}` must leave every position within ±{LAST_POSITION:,}."
     if isinstance(offset, Integral) and int(offset) > LAST_POSITION:
         raise ValueError(message)
-    if isinstance(length, int) and length <= 1:
-        return in_int32(ops.convert_to_tensor(offset), message)
-    return in_int32(
-        ops.convert_to_tensor(offset), message, LAST_POSITION - ops.maximum(length - 1, 0)
-    )
+    is_one_step = isinstance(length, int) and length <= 1
+    most = None if is_one_step else LAST_POSITION - ops.maximum(length - 1, 0)
+    return in_int32(ops.convert_to_tensor(offset), message, most)
 
 
 def in_int32(given: Tensor, message: str, most: Tensor | None = None) -> Tensor:

@@ -92,9 +92,9 @@ def is_recomputing() -> bool:
 
     JAX runs it only once. The other two give no sign of it but their own frames on the stack.
     """
-    names = ("inner_recompute_grad",) if on_tensorflow() else ("recompute_fn",)
+    name = "inner_recompute_grad" if on_tensorflow() else "recompute_fn"
     frame: Any = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in names:
+    while frame is not None and frame.f_code.co_name != name:
         frame = frame.f_back
     return frame is not None
 

@@ -47,9 +47,11 @@ def set_arguments(node: Any, args: Any, kwargs: Any) -> None:
 
 def is_finished(node: Any) -> bool:
     """Whether a model has been made of the node. Keras keeps no link from a node to its models."""
+    if hasattr(node, "is_a_copy"):
+        return True
     graphs = (x for x in gc.get_objects() if issubclass(type(x), keras.Function))
     levels = (level for x in graphs for level in vars(x).get("_nodes_by_depth", {}).values())
-    return hasattr(node, "is_a_copy") or any(node in level for level in levels)
+    return any(node in level for level in levels)
 
 
 def copy_graph(model: Any, inputs: Callable[[], Any]) -> Any:

@@ -31,7 +31,7 @@ def built_widths(layer: Any) -> tuple[int, int, int]:
     if widths is None:
         raise ValueError(
             f"{type(layer).__name__}.build needs to end with "
-            "`super().build(query_shape, shape, key_shape)`."
+            "`super().build(query_shape, value_shape, key_shape)`."
         )
     return widths
 
@@ -42,10 +42,8 @@ def check_memory(
     """Checks the keys and values, and their masks by name. Returns (batch, keys, width)."""
     if layer.heads_in_inputs and query is not None:
         inputs.check_heads(*map(static_shape, (query, value, value if key is None else key)))
-    shape, (_, value_width, key_width) = (
-        without_heads(layer, static_shape(value)),
-        built_widths(layer),
-    )
+    shape = without_heads(layer, static_shape(value))
+    _, value_width, key_width = built_widths(layer)
     inputs.check_sequence("value", shape)
     inputs.check_width("value", shape, value_width)
     key_shape = shape if key is None else without_heads(layer, static_shape(key))

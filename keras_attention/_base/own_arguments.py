@@ -32,12 +32,12 @@ class SavesOwnArguments:
 
         def get_config(self: Any) -> dict[str, Any]:
             config: dict[str, Any] = super(kind, self).get_config()  # type: ignore[misc]
-            is_last_word = type(self).get_config is get_config  # or an override may add the rest
+            is_overridden = type(self).get_config is not get_config  # and may add the rest
             for name in {x.name for x in named_parameters(cls)} & {*self._constructor_arguments}:
                 value = self._constructor_arguments[name]
                 if value is not NotImplemented:
                     config[name] = value
-                elif name not in config and is_last_word:
+                elif name not in config and not is_overridden:
                     raise ValueError(
                         f"{cls.__name__} cannot be saved, because its argument `{name}` is not a "
                         "number, a string or a list of them. Give the class a `get_config` and a "

@@ -99,11 +99,8 @@ class MixFinder:
 
 def is_attention(path: WeightsPath, mix: Tensor) -> bool:
     """Whether the sizes fit, and several rows of the weights, or one query, share the values."""
-    shape, values = (
-        np.swapaxes(np.broadcast_to(0, path.scores.shape), path.axis, -1).shape,
-        path.values,
-    )
-    rows, keys = math.prod(shape[:-1]), shape[-1]
+    shape = np.swapaxes(np.broadcast_to(0, path.scores.shape), path.axis, -1).shape
+    rows, keys, values = math.prod(shape[:-1]), shape[-1], path.values
     width, spare = divmod(count(mix), rows)
     if spare or not width or width not in tuple(values.shape):
         return False

@@ -27,10 +27,10 @@ def tokens_of(
         has_labels = is_self or (info.has_queries and of_queries != of_keys)
         return tokens[of_keys], tokens[of_queries] if has_labels else None
     # Where none of the model's inputs could be followed, a map is like one of the user's own.
-    is_traced = info and (info.keys or info.is_folded)
-    if target is None and (source is None or not is_traced):
+    was_followed = info and (info.keys or info.is_folded)
+    if target is None and (source is None or not was_followed):
         return source, source if is_self else None
-    if not is_traced and (fitting := tokens_by_shape(key, maps, source, target)):
+    if not was_followed and (fitting := tokens_by_shape(key, maps, source, target)):
         return fitting
     raise ValueError(
         f"`view` cannot tell which tokens belong to the map {key!r}. Give two dicts, as in "

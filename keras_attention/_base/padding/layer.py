@@ -28,7 +28,7 @@ class SequenceLayer(BaseLayer):
     def __init__(self, *, find_masks: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.find_masks = checks.flag("find_masks", find_masks)
-        self._lost_mask_check = LostMaskCheck()  # its name in weight files
+        self._lost_mask_check = LostMaskCheck()  # weight files hold it under this name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         carriers, call = kwargs.pop(CARRIERS, {}), type(self).call

@@ -90,10 +90,8 @@ def changed_by_padding(node: Any, paddings: dict[int, Padding]) -> list[np.ndarr
 
 def reaches_embedding(layer: Any, embedding: Any, ids: Tensor, output: int) -> bool:
     """Whether `layer` gives its ids to `embedding` as they are, and has an output for each."""
-    seen, given = (
-        [],
-        np.random.default_rng(0).integers(embedding.input_dim, size=probe_shape(ids.shape)),
-    )
+    given = np.random.default_rng(0).integers(embedding.input_dim, size=probe_shape(ids.shape))
+    seen = []
 
     def note(method: Any, called: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         seen.append(called is embedding and np.array_equal(to_floats(x), given))
