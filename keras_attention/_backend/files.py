@@ -9,6 +9,8 @@ from typing import Any
 
 from keras_attention._backend.modes import on_tensorflow, tf
 
+GRAPH_FILE = "saved_model.pb"
+
 
 def write_file(path: str | os.PathLike[str], content: bytes) -> None:
     scratch = Path(path).with_name(f".{uuid.uuid4().hex}")
@@ -27,16 +29,20 @@ def write_file(path: str | os.PathLike[str], content: bytes) -> None:
 def staged(folder: str) -> Iterator[str]:
     """Gives a scratch folder, whose files then move to the same places in `folder`.
 
-    It goes through TensorFlow, as a SavedModel may be written to a `gs://` address.
+    A server loads a folder as soon as it has a `saved_model.pb`, so that file is there only while
+    the rest is whole. All goes through TensorFlow, as `folder` may be a `gs://` address.
     """
     files, scratch = tf.io.gfile, os.path.join(folder, f".{uuid.uuid4().hex}")
     try:
         files.makedirs(scratch)
         yield scratch
+        if files.exists(graph := os.path.join(folder, GRAPH_FILE)):
+            files.remove(graph)
         for parent, _, names in list(files.walk(scratch)):
             files.makedirs(home := folder + parent.removeprefix(scratch))
-            for name in names:
+            for name in {*names} - {GRAPH_FILE}:
                 files.rename(os.path.join(parent, name), os.path.join(home, name), overwrite=True)
+        files.rename(os.path.join(scratch, GRAPH_FILE), graph)
     except (OSError, tf.errors.OpError) as error:
         cause = getattr(error, "strerror", None) or getattr(error, "message", str(error))
         raise OSError(getattr(error, "errno", None), cause.rpartition("; ")[2], folder) from error
@@ -88,7 +94,7 @@ def save_served(
         setattr(root, "serve" if name == "serving_default" else name, function)
     with staged(os.fspath(path)) as scratch:
         tf.saved_model.save(root, scratch, signatures=signatures)
-        tell_inputs_from_outputs(os.path.join(scratch, "saved_model.pb"))
+        tell_inputs_from_outputs(os.path.join(scratch, GRAPH_FILE))
 
 
 def tell_inputs_from_outputs(path: str) -> None:

@@ -1,1 +1,1 @@
-"""The tokenizer and the string-to-string export. Both need TensorFlow itself."""
+"""Strings: the tokenizer, and the export from text to text. Using them needs TensorFlow."""

@@ -9,6 +9,12 @@ from keras_attention._arguments import checks
 from keras_attention._backend.extras import import_extra
 from keras_attention._backend.modes import tf
 
+# tensorflow-text's SentencePiece logs a line, at any log level, when it opens a model whose
+# normalizer has no table of rules. So such a model is opened with a table that matches nothing: the
+# size of its trie, a trie without keys, and no replacements. Appending it sets that one field.
+NO_TABLE = b"\n\x08identity\x12\x00"
+EMPTY_TABLE = b"\x1a\x88\x08\x12\x85\x08" + (1024).to_bytes(4, "little") + bytes(1024) + b"\0"
+
 
 def is_whole(model: bytes) -> bool:
     """Whether the model is complete. One cut between two fields parses, but tokenizes wrongly."""
@@ -46,6 +52,7 @@ def load(model: bytes) -> Any:
     damaged = "`model` is not a whole SentencePiece model: it is cut off or damaged"
     if not is_whole(model):
         raise ValueError(f"{damaged}.")
+    model += EMPTY_TABLE if NO_TABLE in model else b""
     try:
         tokenizer = tensorflow_text.SentencepieceTokenizer(model)
         tokenizer._model_resource = SentencePieceResource(model)

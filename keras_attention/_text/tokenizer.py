@@ -10,13 +10,15 @@ import keras
 import numpy as np
 
 from keras_attention._arguments import checks
+from keras_attention._arguments.inputs import in_int32
 from keras_attention._backend.files import write_file
 from keras_attention._backend.keras_private import take_inputs_unconverted
 from keras_attention._backend.modes import on_tensorflow, require, tf
-from keras_attention._backend.tensors import Shape, Tensor, sizes_differ
+from keras_attention._backend.tensors import Shape, Tensor, sizes_differ, to_numpy
 from keras_attention._base.layer import register
 from keras_attention._text import vocabulary
-from keras_attention._text.vocabulary import END_ID, ESCAPES, PAD_ID, START_ID
+from keras_attention._text.tokens import Token, characters, piece_of
+from keras_attention._text.vocabulary import END_ID, ESCAPES, PAD_ID, START_ID, unescaped
 
 
 @register
@@ -104,7 +106,10 @@ class Tokenizer(keras.layers.Layer):
     def get_vocabulary(self) -> list[str]:
         """Returns every token as a string, in the order of the ids."""
         with tf.init_scope():
-            return self.tokens(np.arange(self.vocabulary_size))
+            return self._names(np.arange(self.vocabulary_size))
+
+    def _names(self, ids: Tensor) -> list[str]:
+        return [x.decode() for x in self._sentencepiece.id_to_string(as_ids(ids)).numpy()]
 
     def __call__(self, strings: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not isinstance(strings, keras.KerasTensor):
@@ -121,9 +126,38 @@ class Tokenizer(keras.layers.Layer):
             The int32 ids, (batch, length), padded with 0 on the right. A single string gives the
                 shape (length,).
         """
-        shape = self.compute_output_shape(tuple(strings.shape))
-        rows = tf.squeeze(strings, 1) if strings.shape.rank == 2 else tf.reshape(strings, [-1])
-        ids = with_a_column(self.tokenize(rows).to_tensor(PAD_ID))
+        return self._padded(self._rows(strings), strings)
+
+    def teacher_forcing(self, texts: Any) -> tuple[Tensor, Tensor]:
+        """Turns texts into the inputs and the labels that train a decoder or a language model.
+
+        The label at each position is the token that follows the input there. Both are padding at
+        the same positions. So if the model masks id 0, Keras's loss and metrics count only real
+        tokens. The method also works in a `tf.data` pipeline.
+
+        Args:
+            texts: Strings of shape (batch,) or (batch, 1), or a single string.
+
+        Returns:
+            `(inputs, labels)`, each of int32 ids, (batch, length). The inputs begin with
+                `start_id`, and the labels end with `end_id`.
+        """
+        texts = as_strings(texts)
+        ids = self._rows(texts)
+        column = tf.ones((ids.nrows(), 1), tf.int32)
+        inputs, labels = (
+            tf.concat([START_ID * column, ids], 1),
+            tf.concat([ids, END_ID * column], 1),
+        )
+        return self._padded(inputs, texts), self._padded(labels, texts)
+
+    def _rows(self, strings: Tensor) -> Tensor:
+        self.compute_output_shape(tuple(strings.shape))  # which checks the shape
+        is_column = strings.shape.rank == 2
+        return self.tokenize(tf.squeeze(strings, 1) if is_column else tf.reshape(strings, [-1]))
+
+    def _padded(self, rows: Tensor, strings: Tensor) -> Tensor:
+        shape, ids = (*strings.shape[:1], None), with_a_column(rows.to_tensor(PAD_ID))
         ids = tf.ensure_shape(ids if len(shape) == 2 else ids[0], shape)
         # Under another backend, `tf.data` still wants TensorFlow's tensors.
         stays = on_tensorflow() or not tf.executing_eagerly()
@@ -157,10 +191,7 @@ class Tokenizer(keras.layers.Layer):
         rows = tf.reshape(ids, (tf.reduce_prod(shape[:-1]), shape[-1]))
         ended = tf.cumsum(tf.cast(rows == END_ID, tf.int32), axis=1) > 0
         kept = tf.ragged.boolean_mask(rows, ~ended & (rows > END_ID))
-        strings = self._sentencepiece.detokenize(kept)
-        for plain, escaped in reversed(ESCAPES):
-            strings = tf.strings.regex_replace(strings, escaped, plain.lstrip("^"))
-        return tf.reshape(strings, shape[:-1])
+        return tf.reshape(unescaped(self._sentencepiece.detokenize(kept)), shape[:-1])
 
     def tokens(self, ids: Tensor) -> list[str]:
         """Looks up the token of each id, for example to label a plot.
@@ -169,10 +200,16 @@ class Tokenizer(keras.layers.Layer):
             ids: The ids of one text, (length,).
 
         Returns:
-            A list of strings. A token that starts a word begins with ▁.
+            A list of strings. A token that starts a word begins with ▁. The functions of
+                `ka.plotting` show these tokens as plain text, without that sign.
         """
-        pieces = self._sentencepiece.id_to_string(as_ids(np.asarray(ids)))
-        return [piece.decode() for piece in pieces.numpy()]
+        ids = to_numpy(ids)
+        names = self._names(ids)
+        texts = characters(map(piece_of, names))
+        return [
+            Token.of(name, text) if x > END_ID else name
+            for x, name, text in zip(ids, names, texts, strict=False)
+        ]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) > 2 or any(sizes_differ(size, 1) for size in input_shape[1:]):
@@ -198,9 +235,12 @@ def with_a_column(ids: Tensor) -> Tensor:
 
 def as_ids(ids: Any) -> Tensor:
     ids = ids.to_tensor(PAD_ID) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
+    message = "`ids` must hold whole numbers that fit int32."
+    if on_tensorflow():
+        return in_int32(ids, message)
+    # Another backend cannot read a `tf.data` graph's tensors, and JAX would wrap int64 unseen.
     whole = tf.cast(ids, tf.int32)
-    is_same = tf.reduce_all(tf.cast(whole, ids.dtype) == ids)
-    return require(is_same, "`ids` must hold whole numbers that fit int32.", then=whole)
+    return require(tf.reduce_all(tf.cast(whole, ids.dtype) == ids), message, then=whole)
 
 
 def as_strings(strings: Any) -> Tensor:

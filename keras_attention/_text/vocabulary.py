@@ -11,13 +11,15 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.extras import import_extra
 from keras_attention._backend.modes import tf
+from keras_attention._backend.tensors import Tensor
 
 PAD_ID, UNKNOWN_ID, START_ID, END_ID = range(4)
 RESERVED = 4 + 256  # the four special ids, and one piece for each byte
 
 # SentencePiece would read U+2581, its sign for a space, back as a space, and would drop a leading
 # space. Both are escaped with a noncharacter, itself escaped first. Saved ids depend on this.
-ESCAPES = (("\ufdd0", "\ufdd00"), ("\u2581", "\ufdd01"), ("^ ", "\ufdd02"))
+ESCAPE = "\ufdd0"
+ESCAPES = ((ESCAPE, f"{ESCAPE}0"), ("\u2581", f"{ESCAPE}1"), ("^ ", f"{ESCAPE}2"))
 # The learner skips a line with U+2585, gives no piece to a NUL or a tab, and ends the process on a
 # word of 65,536 characters. So those characters become spaces, and spaces break up long runs.
 UNLEARNABLE = re.compile("[\u2585\0\t\ud800-\udfff]")
@@ -89,3 +91,9 @@ def without_rare_characters(lines: list[str], room: int) -> list[str]:
     counts = Counter(character for line in lines for character in line if character != " ")
     blanks = {ord(character): " " for character, _ in counts.most_common()[room:]}
     return [line.translate(blanks) for line in lines]
+
+
+def unescaped(strings: Tensor) -> Tensor:
+    for plain, escaped in reversed(ESCAPES):
+        strings = tf.strings.regex_replace(strings, escaped, plain.lstrip("^"))
+    return strings

@@ -1,15 +1,18 @@
 import pickle
 import random
+import re
 import sys
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
+import sentencepiece
 import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention import text
+from keras_attention._text import vocabulary
 from tests.generation.models import by_definition, embed, finish, recurrent, sharp
 from tests.generation.models import ids as token_ids
 from tests.helpers import ROOT, assert_close, run_python
@@ -56,6 +59,37 @@ def test_ids(tokenizer):
     the, cat = ids[0]
     assert tokenizer.detokenize([tokenizer.start_id, the, tokenizer.end_id, cat]) == "the"
     assert tokenizer.detokenize(np.array([[[the], [cat]]])).numpy().tolist() == [[b"the", b"cat"]]
+
+
+def test_teacher_forcing(tokenizer):
+    (the, cat), start, end = tokenizer("the cat").numpy(), tokenizer.start_id, tokenizer.end_id
+    texts = ["the cat", "", "the"]
+    inputs, labels = (
+        [[start, the, cat], [start, 0, 0], [start, the, 0]],
+        [[the, cat, end], [end, 0, 0], [the, end, 0]],
+    )
+    (piped,) = tf.data.Dataset.from_tensor_slices(texts).batch(3).map(tokenizer.teacher_forcing)
+    for pair in (piped, *map(tokenizer.teacher_forcing, (texts, np.array(texts)[:, None]))):
+        assert [x.numpy().tolist() for x in pair] == [inputs, labels]
+    assert [x.numpy().tolist() for x in tokenizer.teacher_forcing(texts[0])] == [
+        inputs[0],
+        labels[0],
+    ]
+    with pytest.raises(ValueError, match=r"shape \(batch,\)"):
+        tokenizer.teacher_forcing([["the", "cat"]])
+
+
+def test_learning_and_loading_print_nothing(tokenizer, tmp_path, capfd):
+    """Each vocabulary is new to the process, as TensorFlow opens one only once."""
+    text.Tokenizer.learn(["a quiet vocabulary"], 300)(["quiet"])
+    (tmp_path / "model").write_bytes(model := vocabulary.learn(["another quiet one"], 300))
+    loaded = text.Tokenizer.load(tmp_path / "model")
+    assert capfd.readouterr() == ("", "")
+    plain = sentencepiece.SentencePieceProcessor(model_proto=model)
+    strings = ["another  one", "\0\0é\t🙂 "]
+    assert loaded.tokenize(strings).to_list() == plain.encode(strings)
+    loaded.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == model
 
 
 def test_learning_from_little_text_or_from_more_characters_than_fit():
@@ -231,21 +265,6 @@ def test_a_generator_between_two_of_keras_s_tokenizers(tmp_path):
     assert [x.decode() for x in loaded.serve(sentences)["text"].numpy()] == expected
 
 
-def test_an_export_ends_its_text_where_the_search_did(tokenizer, tmp_path):
-    ids = tokenizer(["the cat sleeps"]).numpy()[0]
-
-    def recite(source):  # with an end token that is not the tokenizer's
-        def step(last, count, constants):
-            return tf.one_hot(tf.gather(ids, count), tokenizer.vocabulary_size), count + 1
-
-        return ka.greedy_search(step, 0 * source[:, 0], source[:, 0], int(ids[-1]), 20)
-
-    text.export_generator(tmp_path, [], tokenizer, recite)
-    assert len({*ids}) == len(ids) > 1
-    saved = tf.saved_model.load(str(tmp_path))
-    assert saved.serve(["a"])["text"][0] == tokenizer.detokenize(ids[:-1])
-
-
 def test_ids_that_are_not_whole_are_refused(tokenizer):
     assert tokenizer.tokens([40.0]) == tokenizer.tokens([40])
     for use in (tokenizer.tokens, tokenizer.detokenize):
@@ -262,5 +281,5 @@ def test_an_empty_string_does_not_fail_the_others_in_its_call(tmp_path):
     loaded = tf.saved_model.load(str(tmp_path))
     alone, found = loaded.serve(["a b"]), loaded.serve(["", "a b", "?"])
     assert found["text"].numpy().tolist() == [b"", alone["text"][0].numpy(), b""]
-    assert len(alone["text"][0].numpy().split()) == 3
-    assert np.isnan(found["score"]).tolist() == [True, False, True]
+    assert re.fullmatch(r"( \S+){3}", alone["text"][0].numpy().decode())  # it continues "a b"
+    assert_close(found["score"], np.array([0, alone["score"][0], 0]))

@@ -36,6 +36,7 @@ class SavedTranslator:
         found = [p for p in (folder / "saved_model", folder) if (p / "saved_model.pb").is_file()]
         if not found:
             sys.exit(f"{folder} holds no SavedModel. Give the --out folder of a finished run.")
+        # The tokenizer in an export of release 0.3.0 or earlier logs a line as it loads.
         with exit_if_unreadable(found[0]) as path, silenced_stderr():
             self._loaded = tf.saved_model.load(str(path))
         if "text" not in getattr(
@@ -70,5 +71,5 @@ def load_parts(folder: Path, flag: str) -> tuple[keras.Model, text.Tokenizer]:
         )
     with exit_if_unreadable(folder / "model.keras") as path:
         model = keras.saving.load_model(path)
-    with exit_if_unreadable(folder / "tokenizer.model") as path, silenced_stderr():
+    with exit_if_unreadable(folder / "tokenizer.model") as path:
         return model, text.Tokenizer.load(path)
