@@ -10,6 +10,8 @@ from keras_attention._backend.tensors import to_floats, wide_dtype, widen
 from keras_attention._hooks.tap import Call
 from keras_attention._inspection.by_hand import HandWritten
 from keras_attention._inspection.inspector import Inspector, LayerSelection
+from keras_attention._inspection.labelled import with_tokens
+from keras_attention._inspection.strings import sentences_of, with_string_tensors
 from keras_attention._inspection.weights import attention_of, run_with_weights, shape_of_weights
 
 MAX_BYTES = 2**30
@@ -35,7 +37,8 @@ def attention_maps(
     Args:
         model: A built Keras model or layer that contains attention.
         inputs: One batch, in the form that the model takes. If the model's `call` has several
-            arguments, pass a tuple of them, or a dict by argument name.
+            arguments, pass a tuple of them, or a dict by argument name. If a list of strings is
+            the only input, and the model holds its tokenizer, the maps carry their tokens.
         layers: The layers to read, as keys or as layer objects. A block selects every layer inside
             it. The default is all layers.
         max_bytes: The limit on the total size of the maps. A `ValueError` is raised before a map
@@ -51,6 +54,7 @@ def attention_maps(
         >>> ka.inspection.attention_maps(model, np.ones((1, 4, 8)))
         {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}
     """
+    inputs = with_string_tensors(model, inputs)
     inspector, max_bytes = Inspector(model, inputs, layers), checks.integer("max_bytes", max_bytes)
     maps, sizes = {}, []
 
@@ -78,5 +82,8 @@ def attention_maps(
         maps[key] = attention.weights()
 
     _, lineage = inspector.run(read, read_by_hand)
+    # Each map must own its memory, so that a slice of it has the map itself as its `base`.
+    maps = {key: np.require(x, requirements="O") for key, x in maps.items()}
     lineage.annotate(maps)
-    return maps
+    sentences = sentences_of(model, inputs)
+    return with_tokens(maps, *sentences) if sentences else maps

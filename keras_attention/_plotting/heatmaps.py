@@ -8,7 +8,7 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import to_floats
 from keras_attention._plotting.figures import colour_range, new_axes
-from keras_attention._plotting.tokens import LabelledMap, Tokens, read_sides, without_padding
+from keras_attention._plotting.tokens import LabelledMap, Tokens, one_map
 
 FONT_SIZES = (7, 10)
 MOST_INCHES = (12, 18)  # of one head's cells, and of a whole row or column of heads
@@ -41,8 +41,9 @@ def plot_alignment(
     Args:
         weights: One example's weights, (queries, keys). Weights of shape (keys,), as from
             `AttentionPooling`, are drawn as a single row.
-        source_tokens: The labels of the keys. By default, the keys are numbered.
-        target_tokens: The labels of the queries. By default, the queries are numbered.
+        source_tokens: The labels of the keys. The default is the tokens that the weights carry,
+            or else numbers.
+        target_tokens: The labels of the queries, with the same default.
         ax: The matplotlib axes to draw on. By default, a new figure is sized to fit the tokens.
             That figure is created without pyplot, so `plt.show()` does not show it.
 
@@ -53,15 +54,13 @@ def plot_alignment(
         >>> ax = ka.plotting.plot_alignment([[0, 1], [1, 0]], ["red", "car"], ["voiture", "rouge"])
         >>> ax.figure.savefig("alignment.png")
     """
-    weights = to_floats(weights)
-    if weights.ndim not in (1, 2):
+    if len(shape := to_floats(weights).shape) not in (1, 2):
         rule = (
             "have shape (queries, keys) or (keys,): pick one example, as `weights[0]`, and for "
             "several heads use `plot_heads`"
         )
-        checks.refuse_shape("weights", rule, weights.shape)
-    weights = np.atleast_2d(weights)[None]
-    picture = Heatmaps(*without_padding(weights, read_sides(weights, source_tokens, target_tokens)))
+        checks.refuse_shape("weights", rule, shape)
+    picture = Heatmaps(*one_map(weights, source_tokens, target_tokens))
     if ax is None:
         (ax,) = picture.sized_axes(1, 1)
     picture.add_scale(picture.draw(ax, 0), ax)
@@ -80,8 +79,9 @@ def plot_heads(
 
     Args:
         weights: One example's weights, (heads, queries, keys).
-        source_tokens: The labels of the keys. By default, the keys are numbered.
-        target_tokens: The labels of the queries. By default, the queries are numbered.
+        source_tokens: The labels of the keys. The default is the tokens that the weights carry,
+            or else numbers.
+        target_tokens: The labels of the queries, with the same default.
         ax: The matplotlib axes to draw on: one for each head, or a single one whose area is divided
             among the heads. By default, a new figure is created.
 
@@ -93,12 +93,11 @@ def plot_heads(
         >>> _, weights = ka.MultiHeadAttention(4, 2)(x, x, return_attention_scores=True)
         >>> ka.plotting.plot_heads(weights[0], words, words).savefig("heads.png")
     """
-    weights = to_floats(weights)
-    if weights.ndim != 3 or len(weights) == 0:
+    if len(shape := to_floats(weights).shape) != 3 or shape[0] == 0:
         rule = "have shape (heads, queries, keys): pick one example, as `weights[0]`"
-        checks.refuse_shape("weights", rule, weights.shape)
-    picture = Heatmaps(*without_padding(weights, read_sides(weights, source_tokens, target_tokens)))
-    heads = len(weights)
+        checks.refuse_shape("weights", rule, shape)
+    picture = Heatmaps(*one_map(weights, source_tokens, target_tokens))
+    heads = shape[0]
     columns = min(
         heads, 2 if picture.weights.shape[2] > 20 and heads <= 4 else max(4, math.isqrt(heads))
     )

@@ -1,6 +1,5 @@
 """`view`: all of a model's maps in one page, which needs no network."""
 
-import base64
 import html
 import json
 import os
@@ -14,25 +13,34 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.files import write_file
 from keras_attention._backend.tensors import to_floats
+from keras_attention._inspection.labelled import LabelledWeights
 from keras_attention._inspection.lineage import MAP_INFO
 from keras_attention._plotting.sides import tokens_of
-from keras_attention._plotting.tokens import LabelledMap, Tokens, read_sides, without_padding
+from keras_attention._plotting.tokens import (
+    LabelledMap,
+    Tokens,
+    check_finite,
+    read_sides,
+    without_padding,
+)
 
-MOST_WEIGHTS = 8_000_000  # about 11 MB
+MOST_WEIGHTS = 8_000_000  # about 16 MB
 
 
 @dataclass(frozen=True)
 class Page:
-    """The interactive HTML page that `view` returns. A notebook displays it as a cell's result.
+    """The HTML page that `view` or `highlight` returns. A notebook displays it as a cell's result.
 
     Attributes:
         html: The page's complete HTML, as a string.
+        height: The page's height in a notebook, in pixels.
 
     Examples:
         >>> ka.plotting.view({"pool": [[0.9, 0.1]]}, ["good", "film"]).save("pool.html")
     """
 
     html: str = field(repr=False)
+    height: int = 640
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the page as one HTML file, which opens in a browser without a network connection.
@@ -46,13 +54,14 @@ class Page:
         # A frame keeps each page's script and styles from the notebook's, and from each other's.
         return (
             f'<iframe srcdoc="{html.escape(self.html)}" sandbox="allow-scripts" '
-            'title="Attention weights" style="width: 100%; height: 640px; border: 0"></iframe>'
+            f'title="Attention weights" style="width: 100%; height: {self.height}px; border: 0">'
+            "</iframe>"
         )
 
 
 def view(
     maps: Mapping[str, Any],
-    source_tokens: Tokens | Mapping[str, Tokens],
+    source_tokens: Tokens | Mapping[str, Tokens] | None = None,
     target_tokens: Tokens | Mapping[str, Tokens] | None = None,
     example: int = 0,
 ) -> Page:
@@ -62,7 +71,9 @@ def view(
     a token to see what it attends to. Negative weights are red. If rows sum to less than 1, a bar
     beside each row shows the rest, which is the share that an attention sink took.
 
-    For an encoder-decoder model, pass `target_tokens` too. The encoder's maps then get the source
+    Maps that carry their tokens need no other argument. Positions without tokens are numbered.
+
+    For an encoder-decoder model, pass both lists of tokens. The encoder's maps then get the source
     tokens, the decoder's maps get the target tokens, and cross-attention gets both. `view` knows
     which map is which from `attention_maps`, or else from the shapes. If neither settles it, it
     raises a `ValueError`.
@@ -97,7 +108,9 @@ def view(
         for key, x in chosen.items()
     }
     every_side = [side for pair in sides.values() for side in pair]
-    shown = {key: without_padding(x, sides[key], every_side) for key, x in chosen.items()}
+    shown = {
+        key: without_padding(np.asarray(x), sides[key], every_side) for key, x in chosen.items()
+    }
     if (count := sum(x.weights.size for x in shown.values())) > MOST_WEIGHTS:
         raise ValueError(
             f"These maps have {count:,} weights, and a page holds at most {MOST_WEIGHTS:,}. Pick "
@@ -105,46 +118,51 @@ def view(
             "or give fewer tokens."
         )
     data = [packed(str(key), x) for key, x in shown.items()]
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     # With no "<" in it, no token can end the script that holds it.
-    return Page(template.replace("MAPS_AS_JSON", json.dumps(data).replace("<", "\\u003c")))
+    return Page(filled("page.html", json.dumps(data).replace("<", "\\u003c")))
 
 
-def one_example(key: str, weights: Any, example: int) -> np.ndarray:
+def filled(template: str, content: str) -> str:
+    text = resources.files(__package__).joinpath(template).read_text(encoding="utf-8")
+    return text.replace("CONTENT", content)
+
+
+def one_example(key: str, weights: Any, example: int) -> Any:
     """Checks a map, and returns one example's weights as (heads, queries, keys)."""
-    info, weights = MAP_INFO.get(weights), to_floats(weights)
+    info = MAP_INFO.get(weights)
+    weights = weights if isinstance(weights, LabelledWeights) else to_floats(weights)
     if weights.ndim not in (2, 3, 4) or 0 in weights.shape or (info and info.pools_a_grid):
         rule = "be a batch of weights over sequences. For a grid, use `plot_overlay`"
         checks.refuse_shape(f"maps[{key!r}]", rule, weights.shape)
     if checks.integer("example", example, minimum=-len(weights)) >= len(weights):
         checks.refuse("example", f"be below the batch size, {len(weights)}", example)
-    if not np.isfinite(weights[example]).all():
-        rule = "be finite. Check whether the inputs hold NaN or training has diverged"
-        checks.refuse(f"maps[{key!r}]", rule, np.nan)
-    is_one_row = info and not info.has_queries
-    return np.array(weights[example][..., None, :] if is_one_row else weights[example], ndmin=3)
+    check_finite(f"maps[{key!r}]", chosen := weights[example])
+    if info and not info.has_queries:
+        chosen = chosen[..., None, :]
+    return chosen[(None,) * (3 - chosen.ndim)]
 
 
 def packed(name: str, shown: LabelledMap) -> dict[str, Any]:
-    """Encodes a map for the page, with a byte for each weight: √(|weight| / the row's largest).
-
-    The square root keeps small weights distinct. If any weight is negative, each also gets a sign
-    bit.
-    """
-    sizes, is_negative = np.abs(shown.weights), shown.weights < 0
-    tops = sizes.max(axis=-1, keepdims=True)
-    levels = np.round(255 * np.sqrt(sizes / np.where(tops > 0, tops, 1)))
+    # A share below this is the rounding error of a row's sum.
+    sink = None if shown.sink is None else encoded(np.where(shown.sink < 1e-4, 0, shown.sink))
     return {
         "name": name,
-        "shape": sizes.shape,
+        "shape": shown.weights.shape,
         "keys": shown.columns,
         "queries": shown.rows,
-        "tops": as_text(tops.astype("<f4")),
-        "sink": "" if shown.sink is None else as_text(shown.sink.astype("<f4")),
-        "signs": as_text(np.packbits(is_negative, bitorder="little")) if is_negative.any() else "",
-        "bytes": as_text(levels.astype("uint8")),
+        "weights": encoded(shown.weights),
+        "sink": sink,
     }
 
 
-def as_text(array: np.ndarray) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+def encoded(numbers: np.ndarray) -> dict[str, str]:
+    """The numbers to two significant digits: a table of `values`, and each number's place in it.
+
+    A place takes two characters of six bits. That is enough for 20 powers of ten, of either sign.
+    """
+    numbers = numbers.ravel().astype(float)
+    numbers[np.abs(numbers) < 1e-20 * np.abs(numbers).max()] = 0
+    unit = 10 ** (np.floor(np.log10(np.abs(np.where(numbers == 0, 1, numbers)))) - 1)
+    values, places = np.unique(np.round(numbers / unit) * unit, return_inverse=True)
+    characters = ord("?") + np.stack(np.divmod(places, 64), axis=1).astype("uint8")
+    return {"values": " ".join(f"{x:.2g}" for x in values), "places": characters.tobytes().decode()}

@@ -13,6 +13,4 @@ def sink_shares(weights: np.ndarray) -> np.ndarray | None:
     sums = weights.sum(axis=-1)
     shares = np.where(sums > 0, np.maximum(1 - sums, 0), 0)
     are_shares = np.all(weights >= 0) and np.all(sums < 1 + SUM_TOLERANCE)
-    # Pooling over a grid has one softmax for all its rows.
-    pools_a_grid = np.allclose(sums.sum(axis=-1), 1, atol=1e-4)
-    return shares if are_shares and not pools_a_grid and np.any(shares > SUM_TOLERANCE) else None
+    return shares if are_shares and np.any(shares > SUM_TOLERANCE) else None

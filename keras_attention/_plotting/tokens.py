@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import to_numpy
+from keras_attention._backend.tensors import to_floats, to_numpy
+from keras_attention._inspection.labelled import carried
+from keras_attention._inspection.lineage import MAP_INFO
 from keras_attention._inspection.statistics import keys_with_weight
 from keras_attention._plotting.sinks import sink_shares
+from keras_attention._text.tokens import Token, readable
 
 Tokens = Sequence[str | bytes]
 PADDING_LABEL = re.compile(r"|[<\[]pad[>\]]", re.IGNORECASE)
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def read_labels(name: str, tokens: Any, room: int) -> list[str]:
@@ -23,11 +25,17 @@ def read_labels(name: str, tokens: Any, room: int) -> list[str]:
     if isinstance(tokens, str | bytes):
         checks.refuse(name, "be a list of tokens, not one string", tokens)
     tokens = to_numpy(tokens) if hasattr(tokens, "shape") else tokens
-    labels = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in tokens]
+    texts = [t.decode(errors="replace") if isinstance(t, bytes) else t for t in tokens]
+    labels = [readable(t if isinstance(t, Token) else str(t)) for t in texts]
     if not 0 < len(labels) <= room:
         checks.refuse(name, f"have from 1 to {room} tokens, to match the weights", labels)
-    # No font draws a control character, so each is shown as Python writes it.
-    return [CONTROL.sub(lambda found: repr(found[0])[1:-1], label) for label in labels]
+    return labels
+
+
+def check_finite(name: str, weights: np.ndarray) -> None:
+    if not np.isfinite(weights).all():
+        rule = "be finite. Check whether the inputs hold NaN or training has diverged"
+        checks.refuse(name, rule, np.nan)
 
 
 class MapAxis(NamedTuple):
@@ -40,14 +48,15 @@ class MapAxis(NamedTuple):
 KeysAndQueries = tuple[MapAxis, MapAxis]
 
 
-def read_sides(weights: np.ndarray, source_tokens: Any, target_tokens: Any) -> KeysAndQueries:
-    """`weights` is (heads, queries, keys)."""
-    _, queries, keys = weights.shape
-    return (
-        MapAxis(read_labels("source_tokens", source_tokens, keys), keys_with_weight(weights)),
-        MapAxis(
-            read_labels("target_tokens", target_tokens, queries), np.any(weights != 0, axis=(0, 2))
-        ),
+def read_sides(given: Any, keys: Any, queries: Any, name: str = "source_tokens") -> KeysAndQueries:
+    """The axes of one example's weights. Tokens that are None give way to those that it carries."""
+    weights, (own_keys, own_queries) = np.array(to_floats(given), ndmin=3), carried(given)
+    columns = read_labels(name, own_keys if keys is None else keys, weights.shape[2])
+    rows = read_labels(
+        "target_tokens", own_queries if queries is None else queries, weights.shape[1]
+    )
+    return MapAxis(columns, keys_with_weight(weights)), MapAxis(
+        rows, np.any(weights != 0, axis=(0, 2))
     )
 
 
@@ -102,6 +111,16 @@ def without_padding(
         across = span(is_read[kept] | ~marks_padding(columns))
         weights, columns = weights[:, :, kept[across]], columns[across]
     return LabelledMap(weights, columns, rows[down], sink_shares(weights))
+
+
+def one_map(given: Any, keys: Any, queries: Any, name: str = "source_tokens") -> LabelledMap:
+    """What to show of one example's weights, which have one to three axes."""
+    shown = without_padding(
+        np.array(to_floats(given), ndmin=3), read_sides(given, keys, queries, name)
+    )
+    # A slice of a map has that map as its base. A pooled grid has one softmax for all its rows.
+    info = MAP_INFO.get(getattr(given, "base", None))
+    return shown._replace(sink=None) if info and info.pools_a_grid else shown
 
 
 def marks_padding(labels: list[str]) -> np.ndarray:

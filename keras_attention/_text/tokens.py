@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from keras_attention._text.vocabulary import ESCAPE, ESCAPES
 
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 UNSPACED = "\u0e00-\u0eff\u3000-\u9fff"  # Thai, Lao, Japanese and Chinese put no space after a word
 
 
@@ -46,24 +47,24 @@ def characters(pieces: Iterable[bytes]) -> Iterator[str]:
 
 
 def readable(token: str) -> str:
-    """The token's label in a picture."""
+    """The token's label in a picture. No font draws a control character, so it is spelled out."""
     if not isinstance(token, Token):
-        return token
-    return Token.of(token.text.strip(" ") or ("␣" if token.text else "…"), token.text)
+        return CONTROL.sub(lambda found: repr(found[0])[1:-1], token)
+    return Token.of(readable(token.text.strip(" ")) or ("␣" if token.text else "…"), token.text)
 
 
 def words_of(tokens: Sequence[str]) -> tuple[list[str], list[int]]:
-    """The words that the tokens spell, and the position of each word's first token."""
+    """The words that the tokens spell, and the number of each token's word."""
     words: list[str] = []
-    starts = []
-    for i, token in enumerate(tokens):
+    numbers = []
+    for token in tokens:
         last = words[-1] if words else None
         if isinstance(last, Token) and isinstance(token, Token) and is_one_word(last, token):
             words[-1] = Token.of(last + token, last.text + token.text)
         else:
             words.append(token)
-            starts.append(i)
-    return [*map(readable, words)], starts
+        numbers.append(len(words) - 1)
+    return [*map(readable, words)], numbers
 
 
 def is_one_word(first: Token, second: Token) -> bool:

@@ -1,4 +1,3 @@
-import base64
 import io
 import itertools
 import json
@@ -82,9 +81,21 @@ def shown_in(page):
 
 
 def weights_in(shown):
-    tops = np.frombuffer(base64.b64decode(shown["tops"]), "<f4")
-    levels = np.frombuffer(base64.b64decode(shown["bytes"]), "uint8").reshape(len(tops), -1)
-    return ((levels / 255) ** 2 * tops[:, None]).ravel()
+    bits = np.frombuffer(shown["weights"]["places"].encode(), "uint8").reshape(-1, 2) - ord("?")
+    return np.array(shown["weights"]["values"].split(), float)[bits @ [64, 1]].tolist()
+
+
+def to_two_digits(weights):
+    return [float(f"{x:.1e}") for x in np.ravel(weights)]
+
+
+def test_a_page_holds_two_right_digits_of_every_weight():
+    rng = np.random.default_rng(0)
+    weights = rng.choice([-1, 1], (1, 200, 200)) * 10 ** rng.uniform(-17, 2.9, (1, 200, 200))
+    weights[0, 0, :2] = 0, 1e-30
+    found = weights_in(shown_in(view({"linear": weights}))[0])
+    assert len({*found}) > 3500  # nearly every code
+    assert found == [0, 0, *to_two_digits(weights)[2:]]
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +113,7 @@ def test_labels_stand_on_the_real_positions(ids, maps_of):
     padded, alone = maps_of(ids), maps_of([3, 4, 5])
     for shown, expected in zip(shown_in(view(padded, WORDS)), alone.values(), strict=True):
         assert shown["keys"] == WORDS
-        assert_close(weights_in(shown), expected.ravel(), 0.004)
+        assert weights_in(shown) == to_two_digits(expected)
     for plot, key, pick in ((plot_heads, "self", 0), (plot_alignment, "self", (0, 0))):
         image = plot(padded[key][pick], WORDS, WORDS).figure.findobj(AxesImage)[0]
         assert_close(image.get_array(), alone[key][0, 0])
@@ -114,7 +125,7 @@ def test_a_map_that_reads_the_padding_takes_its_positions_from_one_that_does_not
     unmasked = np.arange(25).reshape(1, 5, 5) / 25
     shown, _ = shown_in(view({"unmasked": unmasked, "pool": [[0, 0, 0.2, 0.3, 0.5]]}, WORDS))
     assert (shown["queries"], shown["keys"]) == (WORDS, ["", "", *WORDS])
-    assert_close(weights_in(shown), unmasked[0, 2:].ravel(), 0.004)
+    assert weights_in(shown) == to_two_digits(unmasked[0, 2:])
 
 
 @pytest.mark.parametrize("weights", [[0, 0, 0.25, 0, 0.75], [0.25, 0, 0.75, 0, 0]])
@@ -235,13 +246,19 @@ def test_the_share_of_a_sink_stands_beside_each_row():
     ("weights", "tokens"),
     [
         ([[0.5, 0.496], [0, 0]], None),  # rounding, and a query that reads nothing
-        ([[0.1, 0.2], [0.3, 0.4]], None),  # pooling over a grid
         ([[0.1, 0.2], [1.3, 0.4]], None),  # linear attention
         ([[0.7, 0.3, 0.0]], [*"ab"]),  # a key that is left out
     ],
 )
 def test_no_sink_is_shown_where_there_is_none(weights, tokens):
     assert sink_bars(plot_alignment(weights, tokens)) is None
+
+
+def test_only_its_origin_tells_a_pooled_grid_from_rows_with_a_sink():
+    model = keras.Sequential([keras.Input((2, 3, 4)), ka.AttentionPooling(name="pool")])
+    grid = ka.inspection.attention_maps(model, np.ones((1, 2, 3, 4)))["pool"][0]
+    assert sink_bars(plot_alignment(grid)) is None
+    assert sink_bars(plot_alignment(grid.copy())) == pytest.approx([0.5, 0.5])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """The picture of where a translator looked in one sentence."""
 
-import codecs
 import json
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,22 +14,10 @@ from ka_examples.models.decoding import attention_layers, draw_alignment
 from ka_examples.serving.saved_model import BEAM_SIZE, decoder_of, load_parts
 
 
-def labels(tokenizer: Any, ids: Any) -> list[str]:
-    """Tokens as text. A character that is spelled in bytes stands at the last of them."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def label(token: str) -> str:
-        if byte := re.fullmatch(r"<0x(\w\w)>", token):
-            return decoder.decode(bytes.fromhex(byte[1])) or "…"
-        return token.lstrip("▁") or token
-
-    return [label(token) for token in tokenizer.tokens(ids)]
-
-
 def draw(path: Path, model: keras.Model, tokenizer: Any, ids: list[int], beam_size: int) -> str:
     """Draws the alignment of one source sentence, and returns its translation."""
     decode = decoder_of(model, tokenizer, beam_size)
-    figure, output = draw_alignment(decode, ids, lambda x: labels(tokenizer, x))
+    figure, output = draw_alignment(decode, ids, tokenizer.tokens)
     save_figure(path, figure)
     return str(tokenizer.detokenize(output).numpy().decode())
 

@@ -1,8 +1,6 @@
 import pytest
 
-from ka_examples.serving import alignment
 from ka_examples.serving.bleu import score_bleu
-from keras_attention.text import Tokenizer
 
 
 @pytest.mark.parametrize(
@@ -21,8 +19,3 @@ def test_a_perfect_translation_scores_100(sentence, tokenizer):
     assert score == pytest.approx(100)
     assert f"tok:{tokenizer}|" in signature
     assert score_bleu([sentence[:-2]], [sentence])[0] < 99
-
-
-def test_characters_outside_the_vocabulary_are_labelled_as_text():
-    tokenizer = Tokenizer.learn(["cat"], 300)
-    assert alignment.labels(tokenizer, tokenizer("cat $é")) == ["cat", "▁", "$", "…", "é"]
