@@ -11,8 +11,10 @@ from keras_attention._convert.convert import convert
 from keras_attention._generation.generator import Generator
 from keras_attention._generation.prompt_cache import PromptCache
 from keras_attention._generation.stepper import Stepper
+from keras_attention._layers.absolute_positions import LearnedPositions, SinusoidalPositions
 from keras_attention._layers.alibi import ALiBi
 from keras_attention._layers.bahdanau import BahdanauAttention
+from keras_attention._layers.block import TransformerBlock
 from keras_attention._layers.dot_product import ScaledDotProductAttention
 from keras_attention._layers.hashed_dropout import HashedDropout
 from keras_attention._layers.latent import LatentAttention
@@ -45,6 +47,7 @@ __all__ = [
     "HashedDropout",
     "KeyValueCache",
     "LatentAttention",
+    "LearnedPositions",
     "LinearAttention",
     "LocationSensitiveAttention",
     "LuongAttention",
@@ -57,8 +60,10 @@ __all__ = [
     "Rotary",
     "ScaledDotProductAttention",
     "SearchResult",
+    "SinusoidalPositions",
     "StatefulAttention",
     "Stepper",
+    "TransformerBlock",
     "beam_search",
     "convert",
     "greedy_search",

@@ -98,6 +98,11 @@ LINEAR_LAYERS = {
 }
 
 
+def takes_one_input(layer):
+    is_query_key = isinstance(layer, ka.AttentionBase | ka.AttentionRNN)
+    return not is_query_key and getattr(layer, "cross_attention", None) is None
+
+
 def own_key(layer, key):
     """`key`, for a layer that takes one apart from its values."""
     return None if isinstance(layer, ka.LatentAttention) else key

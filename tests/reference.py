@@ -1,5 +1,6 @@
 """The papers' formulas in float64 NumPy, one query at a time. It shares no code with the layers."""
 
+import math
 from fractions import Fraction
 
 import numpy as np
@@ -279,6 +280,57 @@ def gru(weights, x, h):
     hz, hr, hh = np.split(h @ recurrent + bias[1], 3, axis=-1)
     z, r = 1 / (1 + np.exp(-xz - hz)), 1 / (1 + np.exp(-xr - hr))
     return z * h + (1 - z) * np.tanh(xh + r * hh)
+
+
+def numbered(real, ids=None):
+    """Each position's distance from the first real position of its document."""
+    ids, numbers = np.zeros(real.shape) if ids is None else ids, np.zeros(real.shape, int)
+    for b, t in zip(*np.nonzero(real), strict=True):
+        numbers[b, t] = t - np.flatnonzero(real[b] & (ids[b] == ids[b, t]))[0]
+    return numbers
+
+
+def sinusoids(x, real, ids=None, base=10_000.0):
+    feature = np.arange(x.shape[-1])
+    angles = numbered(real, ids)[..., None] / base ** (feature // 2 * 2 / len(feature))
+    waves = np.where(feature % 2, np.cos(angles), np.sin(angles))
+    return np.where(real[..., None], x * np.sqrt(len(feature)) + waves, 0)
+
+
+def block(layer, x, real, memory=None, memory_real=None):
+    """A `TransformerBlock`, whose own weights are taken in the order that the manual gives."""
+    parts = [x for x in (layer.attention, layer.cross_attention) if x is not None]
+    own = [w.astype("float64") for w in layer.get_weights()][sum(len(x.weights) for x in parts) :]
+
+    def take(has_bias):
+        return own.pop(0), own.pop(0) if has_bias else 0
+
+    norms = [take(layer.use_bias and layer.norm == "layer") for _ in range(len(parts) + 1)]
+    *inner, last = (take(layer.use_bias) for _ in range(2 + layer.gated))
+    assert not own
+
+    def norm(y, gain, bias):
+        y = y - y.mean(axis=-1, keepdims=True) if layer.norm == "layer" else y
+        return rms_norm(y, gain, layer.epsilon) + bias
+
+    def attending(part, keys, value=None, causal=False):
+        given = {"weights": part.get_weights(), "allowed": keys[:, None, None], "causal": causal}
+        return lambda y: attention(part, y, y if value is None else value, **given)[0]
+
+    def feed_forward(y):
+        first, *gated = (y @ kernel + bias for kernel, bias in inner)
+        open_share = {
+            "gelu": (1 + np.vectorize(math.erf)(first / np.sqrt(2))) / 2,
+            "silu": 1 / (1 + np.exp(-first)),
+            "relu": first > 0,
+        }[layer.get_config()["activation"]]
+        return math.prod([first, open_share, *gated]) @ last[0] + last[1]
+
+    crossing = [attending(part, memory_real, memory) for part in parts[1:]]
+    branches = [attending(parts[0], real, causal=layer.causal), *crossing, feed_forward]
+    for branch, weights in zip(branches, norms, strict=True):
+        x = x + branch(norm(x, *weights)) if layer.norm_first else norm(x + branch(x), *weights)
+    return x
 
 
 def directional_derivatives(function, arrays, directions, step=1e-6):

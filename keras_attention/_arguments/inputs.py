@@ -13,8 +13,8 @@ from keras import ops
 from keras_attention._arguments import checks
 from keras_attention._arguments.checks import refuse, refuse_shape
 from keras_attention._arguments.failures import expect
-from keras_attention._backend.keras_private import get_keras_mask
-from keras_attention._backend.modes import is_ragged, to_padded
+from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.modes import is_ragged, to_padded, to_ragged
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
@@ -223,6 +223,32 @@ def read_sequence(x: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor | None]
     return x, all_of(present, mask)
 
 
+def shaped_like(given: Any, output: Tensor, mask: Tensor | None) -> Tensor:
+    """The inverse of `read_sequence`: an output in the form of the input that was `given`."""
+    if is_ragged(given):
+        return to_ragged(output, like=given)
+    if len(static_shape(given)) == 2:
+        output, mask = ops.squeeze(output, 1), None if mask is None else ops.squeeze(mask, 1)
+    if mask is not None:
+        set_keras_mask(output, mask)
+    return output
+
+
+def spec_like(given: Any, shape: Shape, dtype: str, mask: Tensor | None) -> Tensor:
+    """The symbolic result of `shaped_like`."""
+    output = keras.KerasTensor(shape, dtype, ragged=is_ragged(given))
+    set_keras_mask(output, mask)
+    return output
+
+
+def read_query(query: Any, mask: Any, dtype: str, examples: Tensor) -> tuple[Tensor, Any]:
+    """Dense queries for each of the memory's examples, with zeros for padding, and their mask."""
+    query, mask = read_sequence(query, mask, dtype)
+    if query.shape[0] == 1:
+        query, mask = for_each_example(query, examples), for_each_example(mask, examples)
+    return clear_padding(query, mask), mask
+
+
 def read_memory(
     value: Any, key: Any, masks: Collection[Any], dtype: str
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -259,7 +285,7 @@ def read_offset(offset: Any, length: Tensor, name: str = "query_offset") -> Tens
         raise ValueError(message)
     is_one_step = isinstance(length, int) and length <= 1
     most = None if is_one_step else LAST_POSITION - ops.maximum(length - 1, 0)
-    return in_int32(ops.convert_to_tensor(offset), message, most)
+    return in_int32(as_tensor(offset), message, most)
 
 
 def in_int32(given: Tensor, message: str, most: Tensor | None = None) -> Tensor:

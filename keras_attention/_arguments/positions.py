@@ -7,8 +7,15 @@ from keras import ops
 from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import in_int32
 from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.tensors import Shape, Tensor, as_tensor, dtype_of, sizes_differ
-from keras_attention._core.positions import LAST_POSITION
+from keras_attention._backend.tensors import (
+    Shape,
+    Tensor,
+    as_tensor,
+    dtype_of,
+    sizes_differ,
+    static_shape,
+)
+from keras_attention._core.positions import LAST_POSITION, positions
 
 NAME = "positions"
 
@@ -47,8 +54,14 @@ def check_positions(given: Any, of: Shape, are_used: bool) -> None:
         checks.refuse_shape(NAME, rule, getattr(given, "shape", shape))
 
 
-def read_positions(given: Any, length: Tensor, one_step: bool) -> Tensor:
-    """Returns the positions as int32, of shape (batch or 1, 1, length, axes)."""
+def read_positions(given: Any, offset: Tensor | None, of: Any, length: Tensor) -> Tensor:
+    """The positions of the input `of`: int32, of shape (batch or 1, 1, length, axes).
+
+    Unless they are `given`, they count from `offset`.
+    """
+    if given is None:
+        return positions(length, offset)
+    one_step = len(static_shape(of)) == 2
     x = in_int32(with_axes(given, one_step), f"`{NAME}` must be within ±{LAST_POSITION:,}.")
     # The reshape fails on a wrong length at run time. Otherwise a length of 1 would broadcast.
     return ops.reshape(x, (ops.shape(x)[0], 1, length, x.shape[2]))

@@ -62,9 +62,7 @@ def check_own_segments(ids: Any, batch: int | None, length: int | None) -> None:
     if ids is None:
         return
     if is_pair(ids):
-        checks.refuse(
-            NAME, "be one (batch, length) tensor: linear attention takes no pair", type(ids)
-        )
+        checks.refuse(NAME, "be one (batch, length) tensor: this layer takes no pair", type(ids))
     check_segments(ids, batch, length, length)
 
 

@@ -26,8 +26,6 @@ class Attend(NamedTuple):
     attend_heads: Callable[..., tuple[Tensor, Tensor]] | None = None  # a layer's, to go through
     is_whole_call: bool = False  # or else the memory is a cache, or was prepared
     only_scores: bool = False  # whether the scores come back in place of the weights
-    query: Tensor = None  # before its projection, with zeros for padding
-    query_mask: Tensor | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor | None) -> tuple[Tensor, Tensor]:
         """All are (batch, heads, length, width). The weights may be None unless they are needed."""

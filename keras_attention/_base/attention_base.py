@@ -4,23 +4,22 @@ import re
 from collections.abc import Callable
 from typing import Any, Self
 
-import keras
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.failures import nan_on_failure, nan_unless
 from keras_attention._arguments.options import QueryOptions, by_name
 from keras_attention._arguments.positions import read_positions
-from keras_attention._backend.keras_private import put_last, set_keras_mask, sublayers
-from keras_attention._backend.modes import is_ragged, is_taped, on_tensorflow, to_ragged
-from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, static_shape, wide_dtype
+from keras_attention._backend.keras_private import put_last, sublayers
+from keras_attention._backend.modes import is_ragged, is_taped, on_tensorflow
+from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, static_shape
 from keras_attention._base import call_checks
 from keras_attention._base import position_bias as biases
 from keras_attention._base.attend import Attend
 from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
-from keras_attention._base.layer import attributes_of, freeze_parts, require_built
+from keras_attention._base.layer import attributes_of, freeze_parts, require_built, weights_spec
 from keras_attention._base.masking import modifiers_of
-from keras_attention._base.memory import PreparedMemory, WholeMemory
+from keras_attention._base.memory import PreparedMemory, WholeMemory, with_full_mask
 from keras_attention._base.own_score import OwnScore, computed_by, overrides, score_of
 from keras_attention._base.padding.layer import SequenceLayer
 from keras_attention._base.scale import LearnedScale, check_scale
@@ -29,7 +28,7 @@ from keras_attention._base.shapes import build_sublayers, projected_shapes
 from keras_attention._base.sinks import Sinks
 from keras_attention._core.heads import join_heads, split_heads
 from keras_attention._core.kernels import IMPLEMENTATIONS
-from keras_attention._core.masks import clear_overflow, clear_padding
+from keras_attention._core.masks import clear_overflow
 from keras_attention._core.positions import positions as count_from
 from keras_attention._core.scores import DotProduct
 from keras_attention._hooks.tap import tappable
@@ -264,12 +263,9 @@ class AttentionBase(SequenceLayer):
     # The methods that a subclass inherits.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and "value" not in kwargs:
-            raise ValueError(
-                "`query` and `value` must be separate arguments: `layer(query, value)`, or "
-                "`layer(x, x)` for self-attention. Received: one argument, of type "
-                f"{type(args[0]).__name__}"
-            )
+        if len(args) + ("query" in kwargs) == 1 and "value" not in kwargs:
+            x = args[0] if args else kwargs.pop("query")
+            args, kwargs = (x, x), call_checks.self_attention_options(x, kwargs)
         return super().__call__(*args, **kwargs)
 
     @tappable
@@ -292,6 +288,9 @@ class AttentionBase(SequenceLayer):
         positions: Tensor | None = None,
     ) -> Any:
         """Computes attention: for each query, a weighted average of the values.
+
+        `layer(x)` is self-attention. It is `layer(x, x)`, with one padding mask for the queries and
+        the keys, which you may pass as `mask`.
 
         A query that is padding, or whose keys are all masked, gets attention weights of zero. Each
         padding mask may also be `True`, which says that nothing in that input is padding.
@@ -337,11 +336,10 @@ class AttentionBase(SequenceLayer):
         named = {"value_mask": value_mask, "key_mask": key_mask}
         masks = {name: mask for name, mask in named.items() if mask is not None}
         call_checks.check_memory(self, value, key, masks, positions, query)
-        keys, values, mask = self._project_memory(value, key, masks, None, positions)
-        memory = WholeMemory(keys, values, full_mask(keys) if mask is None else mask)
-        memory.has_padding = mask is not None
-        if query is value and mask is not None and inputs.mask_of(query, query_mask) is None:
-            query = without_nan(query, mask, self.compute_dtype)
+        memory = WholeMemory(*self._project_memory(value, key, masks, None, positions))
+        memory.has_padding = bool(masks) or is_ragged(value) or is_ragged(key)
+        if query is value and masks and inputs.mask_of(query, query_mask) is None:
+            query = without_nan(query, memory.mask, self.compute_dtype)
         return self.attend(
             query,
             memory,
@@ -390,8 +388,7 @@ class AttentionBase(SequenceLayer):
         offset = None
         if key_offset is not None:
             offset = inputs.read_offset(key_offset, inputs.length_of(value), "key_offset")
-        keys, values, mask = self._project_memory(value, key, masks, offset, positions)
-        return PreparedMemory(keys, values, full_mask(keys) if mask is None else mask)
+        return self._project_memory(value, key, masks, offset, positions)
 
     @tappable
     @nan_on_failure
@@ -544,18 +541,16 @@ class AttentionBase(SequenceLayer):
         call_checks.check_step(self, x, value, value if key is None else key, masks, slots)
         call_checks.check_query(self, static_shape(x), slots, options._replace(query_mask=None))
 
-        keys, values, real = self._project_memory(
-            value, key, {"value_mask": value_mask}, cache.index, positions
-        )
+        new = self._project_memory(value, key, {"value_mask": value_mask}, cache.index, positions)
         for bias in filter(biases.hides, biases.members(self.position_bias)):
-            keys = biases.expect_no_lookahead(bias, ops.shape(cache.mask)[1], then=keys)
-        new = PreparedMemory(keys, values, full_mask(keys) if real is None else real)
+            length = ops.shape(cache.mask)[1]
+            new = new._replace(key=biases.expect_no_lookahead(bias, length, then=new.key))
         view = CacheView(cache, new, self.sliding_window)
         options = options._replace(
             attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
         )
-        if x is value and real is not None and mask is None:
-            x = without_nan(x, real, self.compute_dtype)
+        if x is value and value_mask is not None and mask is None:
+            x = without_nan(x, new.mask, self.compute_dtype)
         result = self._attend(x, view.memory, options, view.positions)
         output, *weights = result if return_attention_scores else (result,)
         return nan_unless(view.fits, output), view.after, *map(view.by_slot, weights)
@@ -564,17 +559,11 @@ class AttentionBase(SequenceLayer):
 
     def _project_memory(
         self, value: Any, key: Any, masks: dict[str, Any], offset: Tensor, positions: Any
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The projected keys and values, and their mask, which is None if nothing is padding."""
-        one_step = len(static_shape(value)) == 2
-        key, value, mask = inputs.read_memory(value, key, masks.values(), self.compute_dtype)
-        length = dynamic_shape(key)[-2]
-        if positions is None:
-            at = count_from(length, offset)
-        else:
-            at = read_positions(positions, length, one_step)
-        keys, values = call_checks.projected_memory(self, key, value, at)
-        return keys, values, mask
+    ) -> PreparedMemory:
+        keys, values, mask = inputs.read_memory(value, key, masks.values(), self.compute_dtype)
+        at = read_positions(positions, offset, value, dynamic_shape(keys)[-2])
+        keys, values = call_checks.projected_memory(self, keys, values, at)
+        return with_full_mask(keys, values, mask)
 
     def _attend(
         self,
@@ -584,14 +573,11 @@ class AttentionBase(SequenceLayer):
         key_positions: Tensor | None,
         attention_fn: Any = None,
     ) -> Any:
-        one_step = len(static_shape(query)) == 2
-        x, mask = inputs.read_sequence(query, options.query_mask, self.compute_dtype)
         examples, _, keys, _ = dynamic_shape(memory.key)
-        if x.shape[0] == 1:
-            x, mask = (inputs.for_each_example(each, examples) for each in (x, mask))
-        x, heads = clear_padding(x, mask), call_checks.heads_of_weights(self, x.shape)
+        x, mask = inputs.read_query(query, options.query_mask, self.compute_dtype, examples)
         batch, *_, queries, _ = dynamic_shape(x)
-        shape, offset = (batch, heads or 1, queries, keys), options.query_offset
+        heads = call_checks.heads_of_weights(self, x.shape)
+        shape = (batch, heads or 1, queries, keys)
 
         attend = Attend(
             score_of(self),
@@ -612,27 +598,16 @@ class AttentionBase(SequenceLayer):
             sinks=self.sinks.logits if self.use_sinks else None,
             attend_heads=self.attend_heads if overrides(self, "attend_heads") else None,
             is_whole_call=isinstance(memory, WholeMemory),
-            query=x,
-            query_mask=mask,
         )
-        if options.positions is None:
-            at = count_from(queries, offset)
-        else:
-            at = read_positions(options.positions, queries, one_step)
+        at = read_positions(options.positions, options.query_offset, query, queries)
         projected = call_checks.projected_query(self, x, at), memory.key, memory.value
         mix, weights = attention_fn(attend, *projected) if attention_fn else attend(*projected)
         output = ops.cast(self.project_output(mix, x), self.compute_dtype)
-
-        # The output takes the query's form: one step, ragged, or masked.
-        if one_step:
-            output, mask = ops.squeeze(output, 1), None if mask is None else ops.squeeze(mask, 1)
-        if is_ragged(query):
-            output = to_ragged(output, like=query)
-        elif mask is not None and len(x.shape) == 3:  # later layers would misread a heads axis
-            set_keras_mask(output, mask)
+        # Later layers would misread the mask of an output that has a heads axis.
+        output = inputs.shaped_like(query, output, mask if len(x.shape) == 3 else None)
         if not options.return_attention_scores:
             return output
-        weights = ops.squeeze(weights, 2) if one_step else weights
+        weights = ops.squeeze(weights, 2) if len(static_shape(query)) == 2 else weights
         return output, weights if heads else ops.squeeze(weights, 1)
 
     # The methods that Keras calls.
@@ -690,12 +665,6 @@ class AttentionBase(SequenceLayer):
                 config = {name: x for name, x in config.items() if name != fixed[1]}
 
 
-def full_mask(keys: Tensor) -> Tensor:
-    """The mask of projected keys that have no padding."""
-    batch, _, length, _ = dynamic_shape(keys)
-    return ops.ones((batch, length), "bool")
-
-
 def without_nan(query: Any, mask: Tensor, dtype: str) -> Tensor:
     """If only the keys have a mask, padding makes queries, whose NaN would reach the gradients."""
     if is_ragged(query) or len(query.shape) == 2 or (on_tensorflow() and not is_taped()):
@@ -706,8 +675,7 @@ def without_nan(query: Any, mask: Tensor, dtype: str) -> Tensor:
 def output_spec(layer: Any, given: dict[str, Any], mask: Any) -> Any:
     """The symbolic result of calling `layer` with these arguments."""
     shapes, dtype = (tuple(given["query"].shape), tuple(given["value"].shape)), layer.compute_dtype
-    shape, ragged = layer.compute_output_shape(*shapes), is_ragged(given["query"])
-    set_keras_mask(output := keras.KerasTensor(shape, dtype, ragged=ragged), mask)
-    if not given.get("return_attention_scores"):
-        return output
-    return output, keras.KerasTensor(layer.compute_weights_shape(*shapes), wide_dtype(dtype))
+    output = inputs.spec_like(given["query"], layer.compute_output_shape(*shapes), dtype, mask)
+    return (
+        (output, weights_spec(layer, *shapes)) if given.get("return_attention_scores") else output
+    )

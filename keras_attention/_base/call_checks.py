@@ -12,6 +12,7 @@ from keras_attention._arguments.segments import check_segments
 from keras_attention._backend.tensors import Shape, Tensor, same_shape, static_shape
 
 FLAGS = ("use_causal_mask", "return_attention_scores", "training")
+PADDING_MASKS = ("mask", "query_mask", "value_mask", "key_mask")
 
 
 def without_heads(layer: Any, shape: Shape) -> Shape:
@@ -34,6 +35,20 @@ def built_widths(layer: Any) -> tuple[int, int, int]:
             "`super().build(query_shape, value_shape, key_shape)`."
         )
     return widths
+
+
+def self_attention_options(x: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The options of `layer(x)` as those of `layer(x, x)`. One mask serves queries and keys."""
+    if isinstance(x, list | tuple | dict) or given.get("key") is not None:
+        raise ValueError(
+            "`query` and `value` must be separate arguments: `layer(query, value)`, or `layer(x)` "
+            f"for self-attention. Received: no `value`, and a `query` of type {type(x).__name__}"
+        )
+    options = {name: option for name, option in given.items() if name not in PADDING_MASKS}
+    mask, *others = [given[name] for name in PADDING_MASKS if given.get(name) is not None] or [None]
+    if any(other is not mask for other in others):
+        raise ValueError("`layer(x)` takes one padding mask. For several, call `layer(x, x, ...)`.")
+    return options if mask is None else {**options, "query_mask": mask, "value_mask": mask}
 
 
 def check_memory(

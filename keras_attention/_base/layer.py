@@ -9,6 +9,7 @@ import keras
 from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import check_concrete
 from keras_attention._backend.keras_private import TracksListedParts, sublayers
+from keras_attention._backend.tensors import Shape, Tensor, wide_dtype
 from keras_attention._base.own_arguments import SavesOwnArguments
 
 LayerType = TypeVar("LayerType", bound=type)
@@ -54,6 +55,12 @@ def require_built(layer: Any, method: str, *arguments: Any) -> None:
             f"`{method}` needs a built layer, and '{layer.name}' has not been built. "
             "Call it once, or call its `build` with the inputs' shapes."
         )
+
+
+def weights_spec(attention: Any, *shapes: Shape) -> Tensor:
+    """The symbolic attention weights of a layer, for inputs of these shapes."""
+    shape = attention.compute_weights_shape(*shapes)
+    return keras.KerasTensor(shape, wide_dtype(attention.compute_dtype))
 
 
 def check_model(model: Any) -> None:

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from keras import ops
+
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.tensors import Tensor, dynamic_shape
 
 
 class PreparedMemory(NamedTuple):
@@ -41,4 +43,12 @@ class PreparedMemory(NamedTuple):
 class WholeMemory(PreparedMemory):
     """What a layer's `call` has prepared for its own queries, all of which come at once."""
 
-    has_padding = True  # if not, attention can skip the mask, which is all True
+    # Without padding, the kernels are spared the mask. It is still there, all True, for a subclass
+    # whose `attend` reads it. A copy by `_replace` may have another, and so falls back to this.
+    has_padding = True
+
+
+def with_full_mask(key: Tensor, value: Tensor | None, mask: Tensor | None) -> PreparedMemory:
+    """A prepared memory always has a mask, so that a compiled loop has one structure to carry."""
+    batch, _, length, _ = dynamic_shape(key)
+    return PreparedMemory(key, value, ops.ones((batch, length), "bool") if mask is None else mask)

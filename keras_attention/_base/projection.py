@@ -144,8 +144,8 @@ def own_policy(layer: Any, part: str | None = None) -> Any:
     return policy[layer.path if part is None else f"{layer.path}/{part}"]
 
 
-class HeadNorm(BaseLayer):
-    """RMS normalization of each head's vectors, with one gain that the heads share."""
+class RMSNorm(BaseLayer):
+    """RMS normalization of the last axis, in float32 or wider. Unlike Keras's, it keeps a mask."""
 
     def __init__(self, width: int, epsilon: float = NORM_EPSILON, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -190,7 +190,7 @@ def with_policies_of(projections: Callable[[Any], dict[str, Any]]) -> Callable[.
         def set_policy(self: Any, policy: Any) -> None:
             keras.layers.Layer.dtype_policy.fset(self, policy)
             for part in sublayers(self):
-                if isinstance(part, Projection | HeadNorm) and part.quantization_mode is None:
+                if isinstance(part, Projection | RMSNorm) and part.quantization_mode is None:
                     part.dtype_policy = policy
 
         def get_build_config(self: Any) -> Any:

@@ -32,6 +32,7 @@ class HashedDropout(BaseLayer):
         super().__init__(**kwargs)
         self.rate = checks.rate("rate", rate)
         self.seed, self.seed_generator = read_seed_option(seed, draws=self.rate > 0)
+        self.built = True
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         """Drops random elements in training, and divides the others by 1 - `rate`.

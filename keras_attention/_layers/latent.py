@@ -12,8 +12,8 @@ from keras_attention._backend.tensors import Shape, Tensor, dtype_of
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import attributes_of, register
 from keras_attention._base.projection import (
-    HeadNorm,
     Projection,
+    RMSNorm,
     own_policy,
     projections_by_name,
     read_output_shape,
@@ -126,8 +126,8 @@ class LatentAttention(AttentionBase):
             policy = own_policy(self, name)
             return kind(source, target, False, self._options, name=name, dtype=policy)
 
-        def norm(name: str, width: int) -> HeadNorm:
-            return HeadNorm(width, name=name, dtype=own_policy(self, name))
+        def norm(name: str, width: int) -> RMSNorm:
+            return RMSNorm(width, name=name, dtype=own_policy(self, name))
 
         # These attribute names, in this order, are the layout of saved files.
         if narrow := self.query_latent_dim:

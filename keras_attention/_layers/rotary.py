@@ -166,7 +166,7 @@ class Rotary(SavesOwnArguments):
         return cls(**config)
 
 
-def read_rotary(rotary: Any, base: float | None, key_dim: int) -> Rotary | None:
+def read_rotary(rotary: Any, base: float | None, key_dim: int | None) -> Rotary | None:
     """Turns a layer's `rotary` and `rotary_base` arguments into one `Rotary`, or None."""
     if rotary is None and base is None:
         return None
@@ -179,7 +179,8 @@ def read_rotary(rotary: Any, base: float | None, key_dim: int) -> Rotary | None:
     rotary = rotary if base is None else Rotary(base)
     if not isinstance(rotary, Rotary):
         checks.refuse("rotary", "be a `Rotary`, such as `Rotary(10_000.0)`", rotary)
-    rotary.frequencies(key_dim)  # which checks the width
+    if key_dim is not None:
+        rotary.frequencies(key_dim)  # which checks the width
     return rotary
 
 

@@ -10,6 +10,10 @@ import keras_attention as ka
 from tests.helpers import QUERY_KEY_LAYERS, built, normal, sequences
 
 
+def block(**options):
+    return ka.TransformerBlock(ka.LuongAttention(), **options)
+
+
 @pytest.mark.parametrize(
     ("make", "argument", "values"),
     [
@@ -22,6 +26,15 @@ from tests.helpers import QUERY_KEY_LAYERS, built, normal, sequences
         (ka.BahdanauAttention, "units", [0, 2.0, None, True]),
         (ka.AttentionPooling, "units", [-1]),
         (ka.HashedDropout, "rate", [1]),
+        (ka.LearnedPositions, "max_length", [0, None, 2.0]),
+        (ka.SinusoidalPositions, "base", [0, "10000"]),
+        (ka.TransformerBlock, "attention", [4, layers.MultiHeadAttention(2, 2), ka.LuongAttention]),
+        (block, "cross_attention", [True, ka.LinearAttention(2, 2)]),
+        (block, "hidden_dim", [0, 2.5]),
+        (block, "norm", ["batch", None]),
+        (block, "dropout", [1.0]),
+        (lambda **kw: ka.TransformerBlock(ka.LinearAttention(2, 2), **kw), "causal", [False]),
+        (lambda **kw: ka.TransformerBlock(ka.MultiHeadAttention(2, **kw)), "keras_masks", [True]),
         (lambda **kw: ka.MultiHeadAttention(key_dim=2, **kw), "num_heads", [0]),
         (lambda **kw: ka.MultiHeadAttention(2, rotary_base=10.0, **kw), "key_dim", [3]),
         (lambda **kw: ka.MultiHeadAttention(4, 2, **kw), "num_key_value_heads", [3, 8]),
@@ -81,10 +94,23 @@ def test_bad_calls(name, symbolic):
 def test_bad_calls_of_particular_layers():
     query, value = sequences()
     rnn = ka.AttentionRNN(layers.LSTMCell(4), ka.LuongAttention())
+    decoder = block(cross_attention=ka.LuongAttention())
     for call, message in [
         (lambda: built("multi_head")(query, value, attention_bias=normal(2, 5, 7)), "rank 3"),
         (lambda: built("multi_head_options")(query[:, 0], value), "query_offset"),
         (lambda: built("dot")([query, value]), r"layer\(query, value\)"),
+        (lambda: built("dot")(query, key=query), "no `value`"),
+        (lambda: built("dot")(query, mask=query[..., 0] > 0, value_mask=True), "one padding mask"),
+        (lambda: ka.MultiHeadAttention(2)(query), "divide the query's width, 11, unless"),
+        (lambda: ka.MultiHeadAttention(1, rotary_base=9.0)(query), "`key_dim` must be even"),
+        (lambda: block()(query, value), "`memory` must be given if .* and only then"),
+        (lambda: decoder(query), "`memory` must be given"),
+        (lambda: decoder(query, value, segment_ids=np.zeros((3, 5), int)), "the pair"),
+        (lambda: decoder(query, value, memory_mask=np.ones((3, 5), bool)), "`memory_mask` must"),
+        (lambda: block(cross_attention=ka.LuongAttention())(query, value[..., :4]), r"Dense\(11\)"),
+        (lambda: ka.TransformerBlock(ka.MultiHeadAttention(1, output_shape=4))(query), "Leave out"),
+        (lambda: ka.SinusoidalPositions()(np.ones((2, 5), int)), "batch, length, width"),
+        (lambda: ka.LearnedPositions(4)(query), "has 4 positions, and a text is longer"),
         (lambda: built("dot").attend(query, value), "result of `prepare`"),
         (lambda: built("multi_head").step(query, None), "result of `init_cache`"),
         (lambda: ka.ScaledDotProductAttention()(query, value[..., :4]), "LuongAttention"),

@@ -31,6 +31,8 @@ LAYERS = {
     "shared_keys": lambda: mechanisms.SharedKeys(sliding_window=4),
     "distances": mechanisms.Distances,
     "running_mean": mechanisms.RunningMean,
+    "sinusoids": ka.SinusoidalPositions,
+    "learned": lambda: ka.LearnedPositions(LENGTH),
 }
 
 
@@ -51,6 +53,7 @@ CASES = [
     ("rolling_tiled", "eager", ("segment_ids",)),
     ("rolling_tiled", "graph", ("segment_ids",)),
     ("linear", "xla", ()),
+    ("learned", "xla", ()),
     pytest.param("rolling_tiled", "xla", ("segment_ids",), marks=pytest.mark.further),
 ]
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     normal,
     randomize,
     run_python,
+    takes_one_input,
     with_gradients,
 )
 
@@ -27,6 +28,16 @@ def decoder(cell, attention, input_feeding):
         options = {"dropout": dropout, "seed": seed, **kwargs}
         attending = QUERY_KEY_LAYERS[attention](**options)
         return ka.AttentionRNN(cell(**options), attending, input_feeding=input_feeding, **kwargs)
+
+    return make
+
+
+def block(attention, cross=None, **own):
+    def make(dropout=0.0, seed=None, **kwargs):
+        attending = {**QUERY_KEY_LAYERS, **LINEAR_LAYERS}[attention](**kwargs)
+        crossing = cross and QUERY_KEY_LAYERS[cross](**kwargs)
+        options = {"dropout": dropout, "seed": seed, **own, **kwargs}
+        return ka.TransformerBlock(attending, 13, cross_attention=crossing, **options)
 
     return make
 
@@ -41,13 +52,16 @@ LAYERS = {
     ),
     "linear": lambda dropout=0.0, seed=None, **kw: LINEAR_LAYERS["linear"](**kw),
     "dropout": lambda dropout=0.0, **kw: ka.HashedDropout(dropout, **kw),
+    "block": block("multi_head", norm_first=False, activation="relu"),
+    "block_decoder": block("linear_plain", "luong", gated=True, norm="rms", use_bias=False),
+    "sinusoids": lambda dropout=0.0, seed=None, **kw: ka.SinusoidalPositions(50.0, False, **kw),
+    "learned": lambda dropout=0.0, seed=None, **kw: ka.LearnedPositions(400, **kw),
 }
-OF_ONE_INPUT = ka.AttentionPooling | ka.HashedDropout | ka.LinearAttention
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
 
 def apply(layer, query, value, **kwargs):
-    if isinstance(layer, OF_ONE_INPUT):
+    if takes_one_input(layer):
         return layer(value, **kwargs)
     return layer(query, value, **kwargs)
 
@@ -58,7 +72,7 @@ def model_of(layer):
     masking = layers.Masking(dtype=layer.variable_dtype)
     query, value = map(masking, inputs)
     # Older Keras loads no model with an unused input.
-    if isinstance(layer, OF_ONE_INPUT):
+    if takes_one_input(layer):
         value = masking(layers.Concatenate(axis=1, dtype=layer.variable_dtype)(inputs))
     return randomize(keras.Model(inputs, apply(layer, query, value)))
 
@@ -137,7 +151,9 @@ def test_fit_with_dropout_moves_every_weight_and_lowers_the_loss(name):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "dropout"])
+@pytest.mark.parametrize(
+    "name", [x for x in LAYERS if x not in ("dropout", "sinusoids", "learned")]
+)
 def test_symbolic_shapes_of_output_and_weights(name):
     layer = LAYERS[name]()
     for shapes in ([(None, None), (None, None)], [(3, 5), (3, 7)]):
@@ -171,12 +187,14 @@ def test_initializers_regularizers_and_constraints_reach_every_weight():
         assert all(isinstance(w.constraint, keras.constraints.NonNeg) for w in layer.weights)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if not name.startswith(("dot", "drop"))])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if not name.startswith(("dot", "drop", "sin"))]
+)
 @pytest.mark.parametrize("when", ["at first", "later"])
 def test_a_frozen_layer_stays_frozen_until_it_is_thawed(name, when, tmp_path):
     layer = LAYERS[name]()
-    if when == "at first" and "positions" in name:
-        layer = LAYERS[name](trainable=False)  # a saved bias has its own flag, as it may be shared
+    if when == "at first" and ("positions" in name or "block" in name):
+        layer = LAYERS[name](trainable=False)  # a saved part has its own flag, as it may be shared
     elif when == "at first":
         layer = type(layer).from_config({**layer.get_config(), "trainable": False})
     model = model_of(layer)
@@ -192,6 +210,7 @@ def test_a_frozen_layer_stays_frozen_until_it_is_thawed(name, when, tmp_path):
 # Saving. One model holds every layer, so that few new processes are needed.
 
 ONE_OF_EACH_KIND = {"multi_head_positions_tiled", "latent", "rnn", "coverage", "linear", "pooling"}
+ONE_OF_EACH_KIND |= {"block_decoder", "sinusoids", "learned"}
 WRAPPER = """
 import keras
 

@@ -128,6 +128,10 @@ def other_model(kind):
     x = keras.Input((None, WIDTH))
     if kind == "linear":
         return randomize(keras.Model(x, ka.LinearAttention(2, 4)(x)))
+    if kind == "block":
+        return randomize(
+            keras.Model(x, ka.TransformerBlock(ka.MultiHeadAttention(2), gated=True)(x))
+        )
     latent = ka.LatentAttention(2, 4, latent_dim=6, rotary_dim=2, query_latent_dim=4)
     return randomize(keras.Model(x, latent(x, x, use_causal_mask=True)))
 
@@ -135,13 +139,13 @@ def other_model(kind):
 @pytest.mark.parametrize(
     ("kind", "change"),
     [
-        *(("linear", "LoRA"), ("latent", "int8")),
+        *(("linear", "LoRA"), ("latent", "int8"), ("block", "int8"), ("block", "LoRA")),
         pytest.param("linear", "int8", marks=pytest.mark.further),
         pytest.param("latent", "LoRA", marks=pytest.mark.further),
     ],
 )
 @pytest.mark.usefixtures("small_chunks")  # whose graphs are smaller
-def test_linear_and_latent_attention_through_the_cache_saving_and_export(kind, change, tmp_path):
+def test_the_other_layers_through_the_cache_saving_and_export(kind, change, tmp_path):
     model, plain = other_model(kind), other_model(kind)
     layer = model.layers[-1]
     parts = {name: x for name, x in vars(layer).items() if name.endswith("_dense")}
@@ -158,8 +162,9 @@ def test_linear_and_latent_attention_through_the_cache_saving_and_export(kind, c
         assert in_float == ({"key_dense", "value_dense"} if kind == "latent" else set())
         assert 1e-4 < np.abs(model(X) - plain(X)).mean() / np.abs(plain(X)).mean() < 0.05
     expected = model(X)
-    _, cache = layer.step(X[:, :-1], layer.init_cache(BATCH, KEYS))
-    assert_close(layer.step(X[:, -1], cache)[0], expected[:, -1], 1e-4)
+    if kind != "block":
+        _, cache = layer.step(X[:, :-1], layer.init_cache(BATCH, KEYS))
+        assert_close(layer.step(X[:, -1], cache)[0], expected[:, -1], 1e-4)
     model.save(tmp_path / "model.keras")
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), expected, 1e-4)
     model.export(tmp_path / "saved", verbose=False)

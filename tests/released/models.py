@@ -9,6 +9,7 @@ import numpy as np
 from keras import layers
 
 import keras_attention as ka
+from tests.helpers import takes_one_input
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/signatures.json"))
@@ -52,6 +53,19 @@ LAYERS = {
         qk_norm_epsilon=0.1,
         use_sinks=True,
     ),
+    "block": lambda: ka.TransformerBlock(ka.MultiHeadAttention(2), dropout=0.1),
+    "block_decoder": lambda: ka.TransformerBlock(
+        ka.MultiHeadAttention(3),
+        5,
+        cross_attention=ka.MultiHeadAttention(2),
+        activation="silu",
+        gated=True,
+        norm="rms",
+        norm_first=False,
+        use_bias=False,
+    ),
+    "sinusoidal_positions": lambda: ka.SinusoidalPositions(50.0),
+    "learned_positions": lambda: ka.LearnedPositions(20),
 }
 
 
@@ -71,9 +85,9 @@ def build(layer, batch=None, queries=None, keys=None):
         for name, length in (("query", queries), ("value", keys))
     ]
     query, value = (layers.Masking()(x) for x in inputs)
-    if isinstance(layer, ka.AttentionPooling | ka.HashedDropout | ka.LinearAttention):
+    if takes_one_input(layer):
         return keras.Model(inputs, layer(layers.Concatenate(axis=1)([query, value])))
-    causal = {} if isinstance(layer, ka.AttentionRNN) else {"use_causal_mask": True}
+    causal = {"use_causal_mask": True} if isinstance(layer, ka.AttentionBase) else {}
     return keras.Model(inputs, layer(query, value, **causal))
 
 

@@ -17,6 +17,7 @@ from tests.helpers import (
     in_steps,
     normal,
     padding,
+    randomize,
     sequences,
 )
 from tests.released import models
@@ -37,6 +38,8 @@ for path in (release := models.RELEASES[-1]).glob("*.weights.h5"):
     model.load_weights(path)
     assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
 assert loaded.keys() == models.expected(models.RELEASES[-1]).keys() & models.MODELS.keys()
+# The layers that no release has saved yet are only trained here. Their formulas are below.
+loaded |= {name: models.MODELS[name]() for name in models.LAYERS if name not in loaded}
 
 # The blocked path has the plain one's numbers.
 tiled = models.build(ka.BahdanauAttention(5, scale="learned", implementation="tiled"))
@@ -85,6 +88,14 @@ numbers = [w.numpy() for w in layer.trainable_weights]
 expected, _ = reference.attention(layer, x, x, weights=numbers, causal=True)
 step = functools.partial(layer.step, segment_ids=np.zeros((2, 9), "int32"))
 assert_close(in_steps(step, layer.init_cache(2, 3), x, [4, 5, 9]), expected)
+
+# A block and positions against their formulas, with unknown lengths and NaN in the padding.
+symbol, real = keras.Input((None, WIDTH)), padding([9, 7], 9) & ~padding([0, 2], 9)
+block = ka.TransformerBlock(built("multi_head"), causal=True)
+model = randomize(keras.Model(symbol, block(ka.SinusoidalPositions()(symbol, mask=real))))
+expected = reference.block(block, reference.sinusoids(x, real), real)
+found = model.predict_on_batch(np.where(real[..., None], x, np.nan))
+np.testing.assert_allclose(found[real], expected[real], atol=1e-4, rtol=1e-4, equal_nan=False)
 
 # Attention with a state: against the formula, and in a decoder that trains.
 real, (query, value) = padding([7, 6, 4], 7) & ~padding([0, 2, 1], 7), sequences()

@@ -108,6 +108,11 @@ def test_linear_attention_and_positions_over_packed_documents_of_unknown_length(
     rotary = ka.Rotary(9.0, sections=(1, 1))
     outputs = [
         ka.LinearAttention(2, 3)(value, mask=real, segment_ids=ids),
+        ka.SinusoidalPositions()(value, mask=real, segment_ids=ids),
+        ka.LearnedPositions(13)(value, mask=real),
+        ka.TransformerBlock(ka.MultiHeadAttention(2, implementation="plain"))(
+            value, mask=real, segment_ids=ids
+        ),
         ka.LinearAttention(2, 3, decay="channel")(value, mask=real),
         ka.MultiHeadAttention(2, 4, rotary=rotary, implementation="plain")(
             query, query, positions=at

@@ -25,7 +25,10 @@ class LostMaskCheck(SavedPart):
 
     def __call__(self, layer: Any, given: dict[str, Any], masks: dict[str, str]) -> None:
         call, (x, *others) = outermost_call(), map(given.get, masks)
-        if call is None or any(y is not x and y is not None for y in others) or is_ragged(x):
+        # A layer that takes a plain `mask` reads the sequence itself, whatever else it is given.
+        name = "mask" if "mask" in masks.values() else [*masks.values()][1]
+        reads_itself = name == "mask" or all(y is x or y is None for y in others)
+        if call is None or not reads_itself or is_ragged(x):
             return
         named = [given.get(mask) for mask in masks.values()]
         has_mask = any(mask_of(x, mask) is not None for mask in named)
@@ -34,12 +37,11 @@ class LostMaskCheck(SavedPart):
         if has_mask and len(masks) > 1:  # which pooling, the end of a sequence, is not
             call.masked_shape = shape
         # Padding usually follows the text, where a causal layer never reads it.
-        is_causal = given.get("use_causal_mask") or getattr(layer, "_is_causal", False)
+        is_causal = given.get("use_causal_mask") or getattr(layer, "causal", False)
         is_answered = any(mask is not None for mask in (*named, *map(given.get, OTHER_MASKS)))
         if not was_masked or has_mask or is_causal or is_answered:
             return
         if self.is_on and not is_a_node_of(call, layer):  # or it has searched that model's graph
-            name = [*masks.values()][len(masks) > 1]
             raise ValueError(
                 f"'{layer.name}' has got no padding mask, but the attention just before it had one "
                 f"for an input of the same shape, {shape}. So it would attend to padding. Keras "

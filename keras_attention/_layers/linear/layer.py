@@ -9,10 +9,7 @@ from keras import ops
 
 from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.failures import nan_on_failure
-from keras_attention._arguments.options import by_name
-from keras_attention._arguments.segments import check_own_segments, document_starts
-from keras_attention._backend.keras_private import set_keras_mask
-from keras_attention._backend.modes import is_ragged, to_ragged
+from keras_attention._arguments.segments import document_starts
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
@@ -21,12 +18,18 @@ from keras_attention._backend.tensors import (
     static_shape,
     wide_dtype,
 )
-from keras_attention._base.layer import attributes_of, freeze_parts, register, require_built
-from keras_attention._base.padding.layer import SequenceLayer
+from keras_attention._base.layer import (
+    attributes_of,
+    freeze_parts,
+    register,
+    require_built,
+    weights_spec,
+)
+from keras_attention._base.one_sequence import OneSequenceLayer
 from keras_attention._base.projection import (
     NORM_EPSILON,
-    HeadNorm,
     Projection,
+    RMSNorm,
     own_policy,
     projections_by_name,
     read_output_shape,
@@ -45,7 +48,7 @@ FIRST_SPANS = (1000, 10)  # how far back the first and the last head remember be
 
 @register
 @with_policies_of(projections_by_name)
-class LinearAttention(SequenceLayer):
+class LinearAttention(OneSequenceLayer):
     """Causal self-attention whose time and memory grow linearly with the sequence's length.
 
     Each head sums up the past in a state matrix of fixed size, so the cache does not grow during
@@ -94,7 +97,7 @@ class LinearAttention(SequenceLayer):
         (2, 4, 16, 16)
     """
 
-    _is_causal = True
+    causal = True
 
     def __init__(
         self,
@@ -140,8 +143,8 @@ class LinearAttention(SequenceLayer):
         )
 
     def build(self, input_shape: Shape) -> None:
-        inputs.check_sequence("x", input_shape)
-        self._width, heads = input_shape[-1], self.num_heads
+        super().build(input_shape)
+        heads = self.num_heads
         of_queries, of_keys, of_values = self._head_shapes()
         of_decay = (heads, self.key_dim if self.decay == "channel" else 1)
 
@@ -173,7 +176,7 @@ class LinearAttention(SequenceLayer):
             self.beta_dense = projection("beta", (heads,))
         if self.use_gate:
             self.gate_dense = projection("gate", of_values)
-        self.norm = HeadNorm(self.value_dim, dtype=own_policy(self, "norm"), name="norm")
+        self.norm = RMSNorm(self.value_dim, dtype=own_policy(self, "norm"), name="norm")
         output_axes = tuple(self._output_axes) or (self._width,)
         self.output_dense = projection("attention_output", output_axes, source=of_values)
         freeze_parts(self)
@@ -208,7 +211,7 @@ class LinearAttention(SequenceLayer):
         batch, length, _ = dynamic_shape(dense)
         starts = None if segment_ids is None else document_starts(segment_ids, mask, batch, length)
         output, _, terms = self._advance(dense, self._empty_cache(batch), mask, starts)
-        output = to_ragged(output, like=x) if is_ragged(x) else output
+        output = inputs.shaped_like(x, output, mask)
         return (output, weights_of(terms, self.delta_rule)) if return_attention_scores else output
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor | None = None) -> Cache:
@@ -241,10 +244,10 @@ class LinearAttention(SequenceLayer):
         inputs.check_dense("x", x)
         shape, mask = static_shape(x), self._check_call(x, mask, None, or_one_step=True)
         inputs.check_states("cache", cache, self._cache_shapes(shape[0]))
-        x, mask = inputs.read_sequence(x, mask, self.compute_dtype)
+        dense, mask = inputs.read_sequence(x, mask, self.compute_dtype)
         cache = tuple(ops.convert_to_tensor(part, wide_dtype(self.compute_dtype)) for part in cache)
-        output, cache, _ = self._advance(x, cache, mask, None)
-        return ops.squeeze(output, 1) if len(shape) == 2 else output, cache
+        output, cache, _ = self._advance(dense, cache, mask, None)
+        return inputs.shaped_like(x, output, mask), cache
 
     def _advance(
         self, x: Tensor, cache: Cache, mask: Tensor | None, starts: Tensor | None
@@ -267,7 +270,6 @@ class LinearAttention(SequenceLayer):
         if self.use_gate:
             mixed = mixed * silu(ops.cast(self.gate_dense(x), self.compute_dtype))
         output = ops.cast(self.output_dense(mixed), self.compute_dtype)
-        set_keras_mask(output, mask)
         return output, (state, *earlier), terms
 
     def _log_decay(self, x: Tensor) -> Tensor | None:
@@ -300,20 +302,6 @@ class LinearAttention(SequenceLayer):
         dtype = wide_dtype(self.compute_dtype)
         return tuple(ops.zeros(shape, dtype) for shape in self._cache_shapes(batch))
 
-    def _check_call(self, x: Tensor, mask: Any, ids: Any, or_one_step: bool = False) -> Any:
-        """Checks a call, and returns its mask. Keras omits `mask` if a call has a second tensor."""
-        shape, mask = static_shape(x), inputs.mask_of(x, mask)
-        inputs.check_sequence("x", shape, or_one_step=or_one_step)
-        inputs.check_width("x", shape, self._width)
-        if mask is not None and len(static_shape(mask)) == 3:
-            rule = (
-                "be (batch, length). This layer takes one sequence: `layer(x)`, not `layer(x, x)`"
-            )
-            checks.refuse_shape("mask", rule, static_shape(mask))
-        inputs.check_padding_mask("mask", mask, shape)
-        check_own_segments(ids, *shape[:2])
-        return mask
-
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:2], *(self._output_axes or input_shape[2:]))
 
@@ -321,14 +309,8 @@ class LinearAttention(SequenceLayer):
         """Returns the shape of the attention weights, for an input of this shape."""
         return (input_shape[0], self.num_heads, input_shape[1], input_shape[1])
 
-    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        given = by_name(type(self).call, args, kwargs)
-        x, dtype = next(iter(given.values())), self.compute_dtype
-        mask = self._check_call(x, given.get("mask"), given.get("segment_ids"))
-        output = keras.KerasTensor(self.compute_output_shape(x.shape), dtype, ragged=is_ragged(x))
-        set_keras_mask(output, mask)
-        weights = keras.KerasTensor(self.compute_weights_shape(x.shape), wide_dtype(dtype))
-        return (output, weights) if given.get("return_attention_scores") else output
+    def _weights_specs(self, x: Tensor, given: dict[str, Any]) -> list[Tensor]:
+        return [weights_spec(self, x.shape)]
 
     def get_config(self) -> dict[str, Any]:
         return {

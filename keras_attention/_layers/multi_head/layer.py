@@ -19,8 +19,8 @@ from keras_attention._base.attention_base import AttentionBase, output_spec
 from keras_attention._base.layer import attributes_of, register
 from keras_attention._base.projection import (
     NORM_EPSILON,
-    HeadNorm,
     Projection,
+    RMSNorm,
     own_policy,
     project_by_example,
     read_output_shape,
@@ -43,7 +43,7 @@ class MultiHeadAttention(AttentionBase):
         output = Σ headᵢ·Oᵢ
 
     It is from Vaswani et al. (2017, section 3.2.2). Call it as `layer(query, value)`, or as
-    `layer(x, x)` for self-attention.
+    `layer(x)` for self-attention.
 
     It can replace `keras.layers.MultiHeadAttention`: it has the same arguments and weights, and
     loads that layer's configs and weight files. It adds a key-value cache, rotary embedding,
@@ -54,7 +54,8 @@ class MultiHeadAttention(AttentionBase):
 
     Args:
         num_heads: The number of query heads.
-        key_dim: The width of each head's queries and keys.
+        key_dim: The width of each head's queries and keys. The default is the query's width divided
+            by `num_heads`.
         value_dim: The width of each head's values. The default is `key_dim`.
         dropout: The fraction of the attention weights that is dropped in training.
         use_bias: Whether the projections have biases.
@@ -93,8 +94,8 @@ class MultiHeadAttention(AttentionBase):
             `AttentionBase` describes, and standard layer arguments such as `name`.
 
     Examples:
-        >>> layer, x = ka.MultiHeadAttention(num_heads=4, key_dim=16), np.ones((2, 5, 64))
-        >>> tuple(layer(x, x, use_causal_mask=True).shape)
+        >>> layer, x = ka.MultiHeadAttention(num_heads=4), np.ones((2, 5, 64))
+        >>> tuple(layer(x, use_causal_mask=True).shape)
         (2, 5, 64)
         >>> output, cache = layer.step(x, layer.init_cache(batch_size=2, max_length=10))
         >>> cache.index.numpy().tolist()
@@ -106,7 +107,7 @@ class MultiHeadAttention(AttentionBase):
     def __init__(
         self,
         num_heads: int,
-        key_dim: int,
+        key_dim: int | None = None,
         value_dim: int | None = None,
         dropout: float = 0.0,
         use_bias: bool = True,
@@ -142,8 +143,8 @@ class MultiHeadAttention(AttentionBase):
             uses_positions=rotary is not None or rotary_base is not None,
             **kwargs,
         )
-        self.key_dim = checks.integer("key_dim", key_dim)
-        self.value_dim = checks.optional_integer("value_dim", value_dim) or self.key_dim
+        self.key_dim: Any = checks.optional_integer("key_dim", key_dim)  # or `build` sets it
+        self.value_dim: Any = checks.optional_integer("value_dim", value_dim) or self.key_dim
         self.use_bias = checks.flag("use_bias", use_bias)
         self.num_key_value_heads = (
             checks.optional_integer("num_key_value_heads", num_key_value_heads) or self.num_heads
@@ -169,6 +170,13 @@ class MultiHeadAttention(AttentionBase):
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         shapes = like_keras.as_sequences(self, query_shape, value_shape, key_shape)
         query_width, value_width, key_width = read_widths(*shapes)
+        if self.key_dim is None:
+            if query_width % self.num_heads:
+                rule = f"divide the query's width, {query_width}, unless you pass `key_dim`"
+                checks.refuse("num_heads", rule, self.num_heads)
+            self.key_dim = query_width // self.num_heads
+            self.value_dim = self.value_dim or self.key_dim
+            read_rotary(self.rotary, None, self.key_dim)
 
         def projection(name: str, source: Any, target: Any, **options: Any) -> Projection:
             options |= {
@@ -190,8 +198,8 @@ class MultiHeadAttention(AttentionBase):
         )
         if self.qk_norm:
             norm = self.key_dim, self.qk_norm_epsilon
-            self.query_norm = HeadNorm(*norm, dtype=self.dtype_policy, name="query_norm")
-            self.key_norm = HeadNorm(*norm, dtype=self.dtype_policy, name="key_norm")
+            self.query_norm = RMSNorm(*norm, dtype=self.dtype_policy, name="query_norm")
+            self.key_norm = RMSNorm(*norm, dtype=self.dtype_policy, name="key_norm")
         super().build(*shapes)
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from keras_attention._arguments import inputs as arguments
 from keras_attention._arguments.failures import nan_on_failure
 from keras_attention._arguments.options import by_name
 from keras_attention._backend.keras_private import deserialize_part, serialize_part, set_keras_mask
-from keras_attention._backend.modes import is_ragged, to_ragged
 from keras_attention._backend.tensors import (
     Nest,
     Shape,
@@ -215,10 +214,7 @@ class AttentionRNN(SequenceLayer):
 
         if hasattr(self, "_activity"):
             self._activity(output[..., -self._context_width :])
-        if is_ragged(inputs):
-            output = to_ragged(output, like=inputs)
-        else:
-            set_keras_mask(output, mask)
+        output = arguments.shaped_like(inputs, output, mask)
         return self._result(output, states, [ops.moveaxis(w, 1, -2) for w in weights])
 
     @tappable
@@ -373,8 +369,7 @@ class AttentionRNN(SequenceLayer):
         inputs, weights = given["inputs"], self._check_call(**given)
         batch, steps, _ = inputs.shape
         shape = (batch, steps, cells.output_size(self.cell) + self._context_width)
-        output = keras.KerasTensor(shape, self.compute_dtype, ragged=is_ragged(inputs))
-        set_keras_mask(output, given.get("inputs_mask"))
+        output = arguments.spec_like(inputs, shape, self.compute_dtype, given.get("inputs_mask"))
         states = tree.map_structure(
             lambda width: keras.KerasTensor((batch, width), self.compute_dtype),
             self._state_widths(),

@@ -231,12 +231,11 @@ class StatefulAttention(BahdanauAttention):
             else:
                 inputs.check_states("state", state, [x for x, _ in state_specs(self, prepared)])
                 first = tuple(ops.convert_to_tensor(x, dtype) for x in state)
-            whole = StepInputs(
-                attend.problem(*projected), one_head(widen(attend.query)), (), (), None
-            )
-            mix, weights, last = self._scan_queries(
-                whole, first, attend.query_mask, bool(options.get("training"))
-            )
+            mask = inputs.mask_of(query, options.get("query_mask"))
+            x, mask = inputs.read_query(query, mask, self.compute_dtype, ops.shape(projected[1])[0])
+            whole = StepInputs(attend.problem(*projected), one_head(widen(x)), (), (), None)
+            training = bool(options.get("training"))
+            mix, weights, last = self._scan_queries(whole, first, mask, training)
             return one_head(mix), one_head(weights)
 
         result = super().attend(
