@@ -9,7 +9,8 @@ from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.failures import nan_on_failure
 from keras_attention._arguments.segments import is_pair
 from keras_attention._backend.keras_private import deserialize_part, get_keras_mask, serialize_part
-from keras_attention._backend.tensors import Shape, Tensor, static_shape
+from keras_attention._backend.modes import on_tensorflow
+from keras_attention._backend.tensors import Shape, Tensor, constant, static_shape
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import attributes_of, freeze_parts, register, weights_spec
 from keras_attention._base.one_sequence import OneSequenceLayer
@@ -152,9 +153,10 @@ class TransformerBlock(OneSequenceLayer):
             build_to_fit(self.cross_attention, x_shape, memory_shape)
             self.cross_attention_norm = norm("cross_norm")
         self.feed_forward_norm = norm("feed_forward_norm")
+        activation = gelu if self.activation is keras.activations.gelu else self.activation
         if self.gated:
-            self.gate_dense = dense("gate", width, hidden, self.activation)
-        self.hidden_dense = dense("hidden", width, hidden, None if self.gated else self.activation)
+            self.gate_dense = dense("gate", width, hidden, activation)
+        self.hidden_dense = dense("hidden", width, hidden, None if self.gated else activation)
         self.output_dense = dense("output", hidden, width)
         freeze_parts(self, but=[self.attention, self.cross_attention])
 
@@ -263,6 +265,12 @@ class TransformerBlock(OneSequenceLayer):
             "activation": keras.activations.serialize(self.activation),
             "seed": self.drop.seed,
         }
+
+
+def gelu(x: Tensor) -> Tensor:
+    """TensorFlow's own uses erfc, which ONNX lacks. LiteRT knows this spelling as its GELU."""
+    half, root, one = (constant(number, x) for number in (0.5, 0.5**0.5, 1.0))
+    return (x * half) * (ops.erf(x * root) + one) if on_tensorflow() else ops.gelu(x, False)
 
 
 def carrying(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -38,8 +38,10 @@ for path in (release := models.RELEASES[-1]).glob("*.weights.h5"):
     model.load_weights(path)
     assert_close(model.predict_on_batch(inputs), models.expected(release)[name])
 assert loaded.keys() == models.expected(models.RELEASES[-1]).keys() & models.MODELS.keys()
-# The layers that no release has saved yet are only trained here. Their formulas are below.
-loaded |= {name: models.MODELS[name]() for name in models.LAYERS if name not in loaded}
+# A layer that no release has saved yet is made anew. Its name must differ from the loaded ones'.
+for name in models.LAYERS.keys() - loaded.keys():
+    loaded[name] = models.MODELS[name]()
+    loaded[name].name = name
 
 # The blocked path has the plain one's numbers.
 tiled = models.build(ka.BahdanauAttention(5, scale="learned", implementation="tiled"))
