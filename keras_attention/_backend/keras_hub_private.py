@@ -4,9 +4,12 @@ Each of these layers projects, turns by position and fills its cache in `call`, 
 mixes in `_compute_attention(query, key, value, attention_mask, ...)`.
 """
 
+import contextlib
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from keras_attention._backend.keras_private import projections, with_attributes
+from keras_attention._backend.keras_private import projections
 from keras_attention._backend.tensors import Tensor
 
 CACHED = "CachedMultiHeadAttention"  # of GPT-2, BART and Whisper
@@ -14,6 +17,7 @@ QWEN, GEMMA = "QwenAttention", "CachedGemmaAttention"
 ATTENTION_CLASSES = (CACHED, "LlamaAttention", "CachedMistralAttention", QWEN, GEMMA)
 SCORES_AND_MIXES = "_compute_attention"
 COMPUTING_METHODS = ("call", SCORES_AND_MIXES, "_masked_softmax", "_mask_sliding_window")
+KNOWN_OPTIONS = {"attention_mask", "training", "cache_update_index"}  # after query, key and value
 
 
 def hub_class_of(layer: Any) -> type | None:
@@ -30,6 +34,22 @@ def overridden_methods(layer: Any) -> list[str]:
         for name in COMPUTING_METHODS
         if name in vars(layer) or getattr(type(layer), name, None) is not getattr(kind, name, None)
     ]
+
+
+@contextlib.contextmanager
+def known_version(layer: Any) -> Iterator[None]:
+    """Explains the errors that come from a changed attention class."""
+    try:
+        # `CachedMultiHeadAttention` names each argument, so an unknown one fails by itself.
+        _, _, _, *options = inspect.signature(getattr(layer, SCORES_AND_MIXES)).parameters
+        if not is_of(layer, CACHED) and (unknown := sorted({*options} - KNOWN_OPTIONS)):
+            raise TypeError(f"its `{SCORES_AND_MIXES}` takes {unknown}")
+        yield
+    except (TypeError, AttributeError) as error:
+        raise RuntimeError(
+            f"`convert` does not know the {type(layer).__name__} of this keras-hub: {error}. "
+            "Upgrade keras_attention, or install keras-hub 0.26 to 0.32."
+        ) from error
 
 
 def is_of(layer: Any, *classes: str) -> bool:
@@ -63,11 +83,6 @@ def within_window(layer: Any, mask: Tensor, first_position: Tensor) -> Tensor:
     if not (is_of(layer, QWEN, GEMMA) and layer.use_sliding_window_attention):
         return mask
     return layer._mask_sliding_window(mask, cache_update_index=first_position)
-
-
-def with_window(layer: Any, size: int) -> Any:
-    """The layer, but such that any window has this size."""
-    return with_attributes(layer, sliding_window_size=size)
 
 
 def input_shapes(layer: Any) -> list[tuple[int | None, ...]]:

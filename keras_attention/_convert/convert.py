@@ -40,7 +40,8 @@ def convert(model: Any, implementation: str = "auto") -> Any:
 
     An attention layer that cannot be converted stays as it is, and a warning says why. `convert`
     also warns if it converted nothing. It raises a `ValueError` if the copy would still refer to a
-    layer or a weight of the original, as through a global variable.
+    layer or a weight of the original, as through a global variable. It raises a `RuntimeError` if
+    a newer keras-hub has changed one of those attention classes in a way that it does not know.
 
     Args:
         model: A built Keras model or layer: functional, Sequential or subclassed. It is not
@@ -95,10 +96,8 @@ def converted_copy(model: Any, implementation: str, left: dict[Any, str]) -> Any
     for layer, role, dense in shared:
         replace_sublayer(pairs[layer], projections(pairs[layer])[role], copier(dense))
     for layer in of_hub:
-        try:
-            put_on_our_kernels(copier(layer), implementation)
-        except (ValueError, TypeError, AttributeError) as error:  # as from another keras-hub
-            left[layer] = str(error)
+        if why_not := put_on_our_kernels(copier(layer), implementation):
+            left[layer] = why_not
     return converted
 
 

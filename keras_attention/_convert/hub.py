@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from keras.layers import MultiHeadAttention
 
 from keras_attention._backend import keras_hub_private as hub
 from keras_attention._backend.devices import on_accelerator
-from keras_attention._backend.keras_private import with_attributes
+from keras_attention._backend.keras_private import unfused, with_attributes
 from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
 from keras_attention._hooks.tap import tappable
 from keras_attention._layers.functions import IMPLEMENTATION, dot_product_attention
@@ -70,11 +71,7 @@ class OnOurKernels:
         mean = ops.mean(value, axis=1, keepdims=True)
         return ops.where(reads, mix, ops.repeat(mean, query.shape[2] // key.shape[2], axis=2))
 
-
-class DecoderOnOurKernels(OnOurKernels):
-    """For Llama, Mistral, Qwen and Gemma, whose method returns only the mix."""
-
-    _compute_attention = OnOurKernels.score_and_mix
+    _compute_attention: Any = score_and_mix  # as Llama, Mistral, Qwen and Gemma call it
 
 
 class MultiHeadOnOurKernels(OnOurKernels):
@@ -88,35 +85,35 @@ class MultiHeadOnOurKernels(OnOurKernels):
         value: Tensor,
         attention_mask: Tensor | None = None,
         training: bool | None = None,
-    ) -> tuple[Tensor, None]:
-        return self.score_and_mix(query, key, value, attention_mask, training), None
+        return_attention_scores: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        given = query, key, value, attention_mask, training
+        if return_attention_scores:  # The whole matrix is needed then, so our kernels save nothing.
+            return getattr(MultiHeadAttention, hub.SCORES_AND_MIXES)(unfused(self), *given)
+        return self.score_and_mix(*given), None
 
 
 @functools.cache
 def converted_class(kind: type) -> type:
     """A subclass with the name and module of `kind`, so that a saved one loads as keras-hub's."""
-    is_multi_head = issubclass(kind, keras.layers.MultiHeadAttention)
-    ours = MultiHeadOnOurKernels if is_multi_head else DecoderOnOurKernels
+    ours = MultiHeadOnOurKernels if issubclass(kind, MultiHeadAttention) else OnOurKernels
     return type(kind)(kind.__name__, (ours, kind), {"__module__": kind.__module__})
 
 
-def put_on_our_kernels(layer: Any, implementation: str) -> None:
-    """Changes `layer` itself, or raises a `ValueError` that says why it stays as it is."""
+def put_on_our_kernels(layer: Any, implementation: str) -> str | None:
+    """Changes `layer` itself, or returns the reason why it stays as it is."""
     if names := hub.overridden_methods(layer):
-        raise ValueError(
-            f"It is a {type(layer).__name__} with a `{names[0]}` of its own, which may compute "
-            "attention differently."
-        )
+        return f"It is a {type(layer).__name__} with a `{names[0]}` of its own."
     if not layer.built:
-        raise ValueError(
-            "It has never been called, so its conversion cannot be checked. Call it once first."
-        )
-    if any(len(shape) != 3 for shape in hub.input_shapes(layer)):
-        raise ValueError("It attends over a grid, and only sequences can be converted.")
-    averages = next((x for x in (False, True) if agrees_on_probe(layer, x)), None)
-    if averages is None:
-        raise ValueError("On a random probe input, the converted layer gave different results.")
-    change_class(layer, implementation, averages)
+        return "It has never been called, so its conversion cannot be checked. Call it once first."
+    with hub.known_version(layer):
+        if any(len(shape) != 3 for shape in hub.input_shapes(layer)):
+            return "It attends over a grid, and only sequences can be converted."
+        for averages in (False, True):
+            if agrees_on_probe(layer, averages):
+                change_class(layer, implementation, averages)
+                return None
+    return "On a random probe input, the converted layer gave different results."
 
 
 def change_class(layer: Any, implementation: str, averages_empty_rows: bool) -> None:
@@ -129,16 +126,12 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
 
     Both methods get random queries, keys and values, as the layer's weights could hide a fault.
     """
-    theirs, ours = hub.with_window(layer, PROBE_WINDOW), hub.with_window(layer, PROBE_WINDOW)
+    theirs, ours = (with_attributes(layer, sliding_window_size=PROBE_WINDOW) for _ in range(2))
     change_class(ours, "plain", averages_empty_rows)
     verdicts = []
 
     def both(*args: Any, **kwargs: Any) -> Any:
-        results = []
-        for side in (theirs, ours):
-            # Each side gets its own, since on PyTorch Gemma scales the queries in place.
-            positional, named = with_random_heads((args, kwargs))
-            results.append(getattr(side, hub.SCORES_AND_MIXES)(*positional, **named))
+        results = [on_random_heads(side, args, kwargs) for side in (theirs, ours)]
         verdicts.append(are_close(*(keras.tree.flatten(x)[0] for x in results)))
         return results[0]
 
@@ -149,11 +142,16 @@ def agrees_on_probe(layer: Any, averages_empty_rows: bool) -> bool:
     probed = with_attributes(layer, **{hub.SCORES_AND_MIXES: both})
     with keras.StatelessScope():
         probed.call(*inputs, attention_mask=ops.convert_to_tensor(PROBE_MASK))
-    return verdicts == [True]
+    if len(verdicts) != 1:
+        raise TypeError(f"its `call` runs `{hub.SCORES_AND_MIXES}` {len(verdicts)} times")
+    return verdicts[0]
 
 
-def with_random_heads(arguments: Any) -> Any:
-    """Replaces each (batch, length, heads, width) tensor with the same random numbers each time."""
+def on_random_heads(layer: Any, *arguments: Any) -> Any:
+    """Runs the method, with seeded noise in place of each (batch, length, heads, width) tensor.
+
+    Each call makes its own tensors, since on PyTorch Gemma scales the queries in place.
+    """
     random = np.random.default_rng(0)
 
     def replaced(x: Any) -> Any:
@@ -161,7 +159,8 @@ def with_random_heads(arguments: Any) -> Any:
             return x
         return ops.cast(random.standard_normal(x.shape, "float32"), dtype_of(x))
 
-    return keras.tree.map_structure(replaced, arguments)
+    args, kwargs = keras.tree.map_structure(replaced, arguments)
+    return getattr(layer, hub.SCORES_AND_MIXES)(*args, **kwargs)
 
 
 def are_close(theirs: Tensor, ours: Tensor) -> bool:

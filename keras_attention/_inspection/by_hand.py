@@ -9,6 +9,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,16 @@ from keras import layers, ops, tree
 
 from keras_attention._backend.keras_private import dot_product_attention_of_backend, is_a_graph
 from keras_attention._backend.modes import is_abstract
-from keras_attention._backend.operations import EagerOp, axis_of_softmax, softmax_functions
+from keras_attention._backend.operations import (
+    EagerOp,
+    axis_of_softmax,
+    softmax_functions,
+    watching,
+)
 from keras_attention._backend.tensors import Tensor, to_floats, widen
 from keras_attention._base.attend import Attend
 from keras_attention._convert.references import package_of
-from keras_attention._hooks.patching import intercepting
+from keras_attention._hooks.patching import holding, intercepting
 from keras_attention._inspection.lineage import Flow, Lineage
 from keras_attention._inspection.mixing import MixFinder, WeightsPath
 from keras_attention._layers.functions import dot_product_attention
@@ -44,6 +50,7 @@ class HandWritten(NamedTuple):
 
 
 Rewrite = Callable[[CallSite, Tensor], Tensor]
+PAUSED = ContextVar("paused", default=False)  # inside an attention that is already known
 
 
 class HandWrittenFinder:
@@ -51,7 +58,7 @@ class HandWrittenFinder:
         self, found: Callable[[HandWritten], None], rewrite: Rewrite, lineage: Lineage
     ) -> None:
         """`rewrite` may replace the result of each softmax and of each attention function."""
-        self.found, self.rewrite, self.is_paused = found, rewrite, False
+        self.found, self.rewrite, self.lineage = found, rewrite, lineage
         self.running: list[tuple[Any, Any]] = []  # layers and their arguments, outermost first
         self.counts = Counter[Any]()
         self.mix_finder = MixFinder(lambda path, mix: found(from_softmax(path, mix)), lineage)
@@ -68,23 +75,16 @@ class HandWrittenFinder:
             stack.enter_context(intercepting(layers.Layer, "__call__", self.layer_call))
             for method, stand_in in stand_ins.items():
                 stack.enter_context(intercepting(*method, self.where_visible(stand_in)))
+            stack.enter_context(watching(self.see, intercepting))
             yield
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = before
 
     def where_visible(self, stand_in: Callable[..., Any]) -> Callable[..., Any]:
         """Skips `stand_in` for traced calls, which have no values, and inside another attention."""
 
         def either(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self.is_paused or not self.running or is_abstract([args, kwargs]):
+            if PAUSED.get() or not self.running or is_abstract([args, kwargs]):
                 return method(*args, **kwargs)
-            with self.paused():
+            with holding(PAUSED, True):
                 return stand_in(method, *args, **kwargs)
 
         return either
@@ -97,8 +97,9 @@ class HandWrittenFinder:
             self.running.pop()
 
     def see(self, op: EagerOp) -> None:
-        if self.mix_finder.paths and not self.is_paused:
-            with self.paused():
+        self.lineage.see(op)
+        if self.mix_finder.paths and not PAUSED.get():
+            with holding(PAUSED, True):
                 self.mix_finder.see(op)
 
     def next_site(self) -> CallSite:

@@ -1,6 +1,6 @@
 """Runs a model once under the tap, and names the attention calls that it makes."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -9,13 +9,13 @@ import keras
 from keras_attention._arguments import checks
 from keras_attention._backend.keras_private import WEIGHING_METHODS, sublayers
 from keras_attention._backend.modes import is_traced
-from keras_attention._backend.operations import EagerOp, watching
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import check_model, names_arguments, required_arguments
+from keras_attention._convert.references import reachable
 from keras_attention._hooks.keras_tap import KERAS_LAYERS, weighing_methods
-from keras_attention._hooks.patching import intercepting
+from keras_attention._hooks.patching import holding
 from keras_attention._hooks.tap import Call, Listener, listening, tapping
-from keras_attention._inspection.by_hand import HandWritten, HandWrittenFinder, Rewrite
+from keras_attention._inspection.by_hand import PAUSED, HandWritten, HandWrittenFinder, Rewrite
 from keras_attention._inspection.lineage import Lineage
 from keras_attention._inspection.weights import attention_of, flow_of
 from keras_attention._layers.linear.layer import LinearAttention
@@ -90,12 +90,6 @@ class Inspector:
             if is_chosen:
                 by_hand(key, attention)
 
-        finder = HandWrittenFinder(found, rewrite, lineage)
-
-        def see(op: EagerOp) -> None:
-            lineage.see(op)
-            finder.see(op)
-
         def listener(muted: tuple[Any, ...]) -> Listener:
             """Ignores the `muted` layers, whose calls are parts of a call that is already heard."""
 
@@ -108,7 +102,7 @@ class Inspector:
                         "`return_attention_scores=True`, or pass `layers=[...]` without it."
                     )
                 parts = call.layer, attention_of(call.layer)
-                with listening(listener((*muted, *parts))), finder.paused():
+                with listening(listener((*muted, *parts))), holding(PAUSED, True):
                     result = stand_in(key, call) if is_chosen else call.run()
                 lineage.record(key, flow_of(call, result))
                 return result
@@ -120,8 +114,7 @@ class Inspector:
             with (
                 tapping(weighing_methods(self.paths)),
                 listening(listener(())),
-                finder.searching(),
-                watching(see, intercepting),
+                HandWrittenFinder(found, rewrite, lineage).searching(),
                 keras.StatelessScope(),
             ):
                 outputs = call_on(self.model, lineage.inputs)
@@ -159,13 +152,9 @@ def call_on(model: Any, inputs: Any) -> Any:
 
 def paths_below(model: Any) -> dict[Any, str]:
     """Each layer's path. A layer that several blocks share gets its shortest."""
-    paths, waiting = {model: model.name}, deque([(model, "")])
-    while waiting:
-        parent, prefix = waiting.popleft()
-        for layer in sublayers(parent):
-            if layer not in paths:
-                paths[layer] = prefix + layer.name
-                waiting.append((layer, f"{paths[layer]}/"))
+    paths: dict[Any, str] = {}
+    for layer, parent in reachable(model, sublayers):
+        paths[layer] = layer.name if parent in (None, model) else f"{paths[parent]}/{layer.name}"
     return paths
 
 

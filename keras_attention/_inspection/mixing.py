@@ -25,7 +25,7 @@ class WeightsPath(NamedTuple):
     """What has become of a softmax's result so far."""
 
     site: Any  # whatever tells the caller where the softmax ran
-    scores: Tensor  # the softmax's input
+    scores: Tensor  # the softmax's input, or a tensor made from it that has lost a sink's column
     axis: int  # of the keys
     weights: Tensor  # its result, perhaps since cast, transposed, reshaped, masked or rescaled
     moves: tuple[tuple[Sequence[int], list[int]], ...] = ()  # each step's input shape and order
@@ -83,6 +83,8 @@ class MixFinder:
             # Only weights that have heads pass through another matrix product, which mixes them.
             has_heads = is_same_size and len(path.scores.shape) >= 4
             return path._replace(has_mixed_heads=True) if has_heads else None
+        if drops_a_sink(op, path):
+            return WeightsPath(path.site, result, path.axis, result)
         if not is_same_size or path.has_mixed_heads:
             return path if is_same_size else None
         order = [*range(len(path.weights.shape))] if operand else operations.permutation(op)
@@ -95,6 +97,13 @@ class MixFinder:
             self.paths = {i: x for i, x in self.paths.items() if x[1].site is not path.site}
             self.found(path, mix)
         return is_found
+
+
+def drops_a_sink(op: EagerOp, path: WeightsPath) -> bool:
+    """Whether `op` cuts one key from the softmax's result. A sink has a score, but no value."""
+    shorter = [size - (axis == path.axis) for axis, size in enumerate(path.scores.shape)]
+    is_cut = op.name.endswith(("slice", "getitem")) and [*op.outputs[0].shape] == shorter
+    return is_cut and not path.has_mixed_heads and all(x == sorted(x) for _, x in path.moves)
 
 
 def is_attention(path: WeightsPath, mix: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras import layers, tree
+from keras import tree
 
 from keras_attention._backend.keras_private import WEIGHING_METHODS, unfused
 from keras_attention._backend.modes import is_ragged
@@ -26,11 +26,9 @@ def run_with_weights(call: Call) -> tuple[Any, Any]:
         weights = result[1] if isinstance(result, tuple) else result
         if weights is None and call.name == MIXES_HEADS:
             # A second call gets the weights: asking the first would change padded queries' output.
-            again = call._replace(layer=unfused(call.layer))
-            if isinstance(call.layer, OnOurKernels):  # whose own method never holds the weights
-                again = again._replace(method=getattr(layers.MultiHeadAttention, MIXES_HEADS))
+            asks = {"return_attention_scores": True} if isinstance(call.layer, OnOurKernels) else {}
             with listening(None):
-                _, weights = again.run()
+                _, weights = call._replace(layer=unfused(call.layer)).run(**asks)
         return result, weights
     if call.arguments.get("return_attention_scores"):
         return (result := call.run()), result[-1]

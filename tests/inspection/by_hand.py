@@ -5,6 +5,7 @@ import re
 
 import keras
 import numpy as np
+import pytest
 from keras import layers, ops
 
 import keras_attention as ka
@@ -171,6 +172,26 @@ def check_masking_after_the_softmax():
     model = tagger(masked_afterwards)
     expected = expected_weights(model.layers[0], X)
     np.testing.assert_allclose(attention_maps(model, X)["first"], expected, atol=1e-5)
+
+
+def check_sinks():
+    """A sink's column is cut off again, at either end. No other slice gives a map."""
+
+    def attend(kept):
+        return around(
+            lambda s, v: mixed(ops.cast(ops.softmax(s), "float32")[kept], v), score, values
+        )
+
+    score, values = normal(3, HEADS, LENGTH, LENGTH + 1), normal(3, LENGTH, HEADS, WIDTH)
+    for kept in (np.s_[..., :-1], np.s_[..., 1:]):
+        maps = attention_maps(*attend(kept))
+        np.testing.assert_allclose(maps["own"], softmax(score)[kept], atol=1e-6)
+    effects = head_effects(*attend(kept), ops.sum)["own"]
+    expected = -np.einsum("bhqk,bkhd->h", softmax(score)[kept], values)
+    np.testing.assert_allclose(effects, expected, atol=1e-4)
+    values = values[:, 1:]
+    with pytest.raises(ValueError, match="hold an attention layer"):
+        attention_maps(*attend(np.s_[..., 2:]))
 
 
 # Each mixes (batch, length, heads, width) values by (batch, queries, heads, keys) weights.

@@ -165,6 +165,10 @@ def test_the_map_holds_what_is_done_to_the_weights_after_the_softmax():
     by_hand.check_masking_after_the_softmax()
 
 
+def test_a_sink_s_column_is_left_out_of_the_map():
+    by_hand.check_sinks()
+
+
 @pytest.mark.parametrize("name", by_hand.PRODUCTS)
 def test_as_many_heads_as_positions(name):
     by_hand.check_equal_sizes(by_hand.PRODUCTS[name])

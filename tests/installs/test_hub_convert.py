@@ -1,5 +1,7 @@
 """`convert` on keras-hub's families. `make colab` runs these."""
 
+import inspect
+
 import keras
 import keras_hub
 import numpy as np
@@ -113,6 +115,7 @@ def test_quantization_before_or_after(name):
         assert_close(model(batch), original(batch), 1e-4)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", CONVERTED)
 def test_files_and_presets_load_as_keras_hub_s_own_model(name, tmp_path):
     original = backbone_of(FAMILIES[name](num_layers=1))
@@ -131,6 +134,7 @@ def test_files_and_presets_load_as_keras_hub_s_own_model(name, tmp_path):
     assert_close(model(batch), expected, 0)
 
 
+@pytest.mark.further
 def test_a_task_with_its_tokenizer_trains_generates_and_saves(tmp_path):
     tokens = ["!", "a", "b", "Ġ", "Ġa", "Ġb", "ab", "ba", "c", "d", "<|endoftext|>"]
     vocabulary = {token: i for i, token in enumerate(tokens)}
@@ -140,7 +144,7 @@ def test_a_task_with_its_tokenizer_trains_generates_and_saves(tmp_path):
     model = ka.convert(original)
     for task in (original, model):
         task.compile(keras.optimizers.SGD(0.1), sampler="greedy", jit_compile=False)
-        task.fit(["ab a b", "c d"], batch_size=2, verbose=0)
+        task.fit(["ab a b", "c d"], batch_size=2, verbose=0, shuffle=False)
     assert_close(model.get_weights(), original.get_weights())
     model.save_to_preset(preset := str(tmp_path / "preset"))
     loaded = keras_hub.models.CausalLM.from_preset(preset)
@@ -190,6 +194,37 @@ def test_a_layer_that_differs_on_the_probe_stays_and_is_named():
     blocks = model.backbone.transformer_layers
     assert [on_our_kernels(block) for block in blocks] == [{True}, {False}]
     assert_close(model(padded_batch(model)), original(padded_batch(model)))
+
+
+def test_a_converted_layer_still_returns_its_weights():
+    layer, x = keras_hub.layers.CachedMultiHeadAttention(2, 3), normal(2, 4, 8)
+    if "return_attention_scores" not in inspect.signature(layer.call).parameters:
+        pytest.skip("This keras-hub's layer returns no weights.")
+    layer(x, x)
+    found, expected = (f(x, x, return_attention_scores=True) for f in (ka.convert(layer), layer))
+    assert found[1].shape == (2, 2, 4, 4)
+    assert_close(found, expected)
+
+
+def with_an_offset(self, query, key, value, attention_mask=None, offset=0):
+    return value
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("_compute_attention", with_an_offset, r"takes \['offset'\]"),
+        ("call", lambda self, x, attention_mask=None: x, "runs `_compute_attention` 0 times"),
+        ("_inv_norm_factor", property(lambda x: x.renamed, lambda *_: None), "no attribute"),
+    ],
+    ids=["a new argument", "a method that is no longer called", "a renamed attribute"],
+)
+def test_a_keras_hub_that_has_changed_the_class_gets_an_error(name, change, cause, monkeypatch):
+    layer = LlamaAttention(2, 1)
+    layer(normal(2, 3, 8))
+    monkeypatch.setattr(LlamaAttention, name, change, raising=False)
+    with pytest.raises(RuntimeError, match=f"LlamaAttention of this keras-hub.*{cause}.*Upgrade"):
+        ka.convert(layer)
 
 
 def test_a_subclass_that_computes_by_itself_and_a_layer_on_a_grid_stay():

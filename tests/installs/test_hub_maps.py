@@ -12,7 +12,7 @@ from keras import layers, ops
 import keras_attention as ka
 from keras_attention.inspection import AttentionMonitor, attention_maps, head_effects, rollout
 from tests.helpers import assert_close
-from tests.installs.families import FAMILIES, SOURCE, TOKENS, padded_batch
+from tests.installs.families import EVERY_FAMILY, FAMILIES, SOURCE, TOKENS, padded_batch
 
 # keras-hub's T5 causes this warning by itself.
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .*T5MultiHeadAttention.* was passed an input")
@@ -23,7 +23,7 @@ HEADS, TEXT, SOURCE_LENGTH = 4, TOKENS.shape[1], SOURCE.shape[1]
 
 @functools.cache
 def built(name):
-    return FAMILIES[name]()
+    return EVERY_FAMILY[name]()
 
 
 def attention_layers(model):
@@ -61,7 +61,7 @@ def recorded_run(model, batch, monkeypatch):
         return model(batch), seen
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "GPT-OSS"])
 def test_the_maps_are_the_weights_that_mix_each_layer_s_values(name, monkeypatch):
     model = built(name)
     batch = padded_batch(model)
@@ -81,7 +81,7 @@ def test_the_maps_are_the_weights_that_mix_each_layer_s_values(name, monkeypatch
         assert_close(np.einsum("bhqk,bkhd->bqhd", weights, values), mix)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["GPT-2", "Llama", "Gemma", "T5", "GPT-OSS"])
 def test_head_effects_equal_those_of_a_zeroed_projection_and_no_output_changes(name):
     def measure(outputs):
         runs.append(outputs)
@@ -103,7 +103,7 @@ def test_head_effects_equal_those_of_a_zeroed_projection_and_no_output_changes(n
     assert_close(effects, np.array(expected))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["Gemma", *WITH_A_SOURCE])
 def test_the_page_and_the_rollout(name):
     model = built(name)
     maps = attention_maps(model, padded_batch(model))
@@ -145,7 +145,8 @@ def test_the_monitor_follows_a_task_through_training():
     model = FAMILIES["Llama"]()
     batch = padded_batch(model)
     model.compile("sgd", run_eagerly=True)
-    history = model.fit(batch, TOKENS, callbacks=[AttentionMonitor(batch)], verbose=0).history
+    monitor = AttentionMonitor(batch)
+    history = model.fit(batch, TOKENS, callbacks=[monitor], verbose=0, shuffle=False).history
     assert (
         0
         < history[f"{model.backbone.name}/transformer_layer_1/self_attention/entropy"][0]

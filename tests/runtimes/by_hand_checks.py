@@ -14,4 +14,5 @@ for use in by_hand.NO_ATTENTION.values():
 for product in by_hand.PRODUCTS.values():
     by_hand.check_equal_sizes(product)
 by_hand.check_masking_after_the_softmax()
+by_hand.check_sinks()
 by_hand.check_sentences()
