@@ -9,7 +9,14 @@ from collections.abc import Callable
 import numpy as np
 from keras import ops
 
-from keras_attention._backend.modes import is_for_xla, on_jax, on_tensorflow, on_torch, tf
+from keras_attention._backend.modes import (
+    is_being_saved,
+    is_for_xla,
+    on_jax,
+    on_tensorflow,
+    on_torch,
+    tf,
+)
 from keras_attention._backend.tensors import Tensor, dtype_of, to_numpy
 
 ERRORS_IN_A_MODEL = 30  # times the error of one product
@@ -32,13 +39,12 @@ def device_of(x: Tensor) -> str:
 def requested_device() -> str | None:
     """That of the nearest `tf.device`. Without one, a SavedModel must suit a server's CPU."""
     from tensorflow.python.eager import context
-    from tensorflow.python.saved_model import save_context
 
     names, graph = [], tf.compat.v1.get_default_graph()
     while hasattr(graph, "outer_graph"):  # a function's or a loop's graph has only its own scopes
         names.append(graph.create_op("NoOp", [], []).device)
         graph = graph.outer_graph
-    names += [context.context().device_name, "/CPU:0" if save_context.in_save_context() else ""]
+    names += [context.context().device_name, "/CPU:0" if is_being_saved() else ""]
     kinds = (tf.DeviceSpec.from_string(name).device_type for name in names)
     return next((kind.lower() for kind in kinds if kind), None)
 

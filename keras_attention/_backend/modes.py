@@ -56,6 +56,15 @@ def is_for_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def is_being_saved() -> bool:
+    """Whether the graph that is being traced is for a SavedModel."""
+    if not is_traced():
+        return False
+    from tensorflow.python.saved_model import save_context
+
+    return bool(save_context.in_save_context())
+
+
 def computed_once(x: Tensor) -> Tensor:
     """XLA then keeps x as it is, and merges it with no operation that reads it."""
     if on_jax():

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_attention._backend.modes import is_being_saved, is_for_xla, is_taped
 from keras_attention._backend.portable import select, softmax
 from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 from keras_attention._core.heads import grouped_matmul
+from keras_attention._core.masks import cleared
 from keras_attention._core.problem import Problem, modify
 
 
@@ -28,7 +30,11 @@ class Attended(NamedTuple):
 def attention(problem: Problem, scores: Tensor | None = None) -> Attended:
     if scores is None:
         scores = problem.score(problem.query, problem.key)
-    logits, has_keys = hide(*modify(scores, problem.modifiers))
+    logits, allowed = modify(scores, problem.modifiers)
+    if allowed is not None and may_be_quantized(problem):
+        weights = softmax_in_range(logits, allowed)
+        return Attended(mixed(weights, problem), weights)
+    logits, has_keys = hide(logits, allowed)
     weights = softmax(logits)
     mix = mixed(weights, problem)
     total = ops.logsumexp(logits, -1, keepdims=True) if problem.needs_log_sum_exp else None
@@ -60,6 +66,26 @@ def hide(logits: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | None]
     has_keys = ops.any(allowed, axis=-1, keepdims=True)
     hidden = ops.where(has_keys, constant(-math.inf, logits), constant(0.0, logits))
     return select(allowed, logits, hidden), has_keys
+
+
+def may_be_quantized(problem: Problem) -> bool:
+    """Whether it is inference in a SavedModel, with no infinity that would spoil int8 anyway."""
+    if not is_being_saved() or is_for_xla() or is_taped():
+        return False
+    return not (problem.needs_log_sum_exp or any(x.may_add_infinity for x in problem.modifiers))
+
+
+def softmax_in_range(logits: Tensor, allowed: Tensor) -> Tensor:
+    """The masked softmax without -inf, beside which all other logits would round to one int8.
+
+    A hidden key scores just enough below its row to vanish from a float32 sum, and then loses its
+    weight. That takes three more passes over the logits.
+    """
+    logits = cleared(logits, allowed)
+    least = ops.stop_gradient(ops.min(logits, axis=-1, keepdims=True))  # which is at most 0
+    gap = 25.0 if dtype_of(logits) == "float32" else 50.0
+    weights = softmax(ops.where(allowed, logits, 1.01 * least - gap))
+    return ops.where(allowed, weights, constant(0.0, weights))
 
 
 def mixed(weights: Tensor, problem: Problem) -> Tensor:

@@ -104,6 +104,7 @@ class SoftCap(Modifier):
 class Bias(Modifier):
     """`attention_bias`, where -inf hides a key."""
 
+    may_add_infinity = True
     bias: Tensor = tensor(BY_PAIR)
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,3 +135,5 @@ class Positional(Modifier):
     @property
     def hides_beyond_reach(self) -> bool:
         return self.hides
+
+    may_add_infinity = hides_beyond_reach

@@ -117,6 +117,10 @@ class Modifier(Part):
         """The new logits, and True where a query may read a key, or None if it may everywhere."""
         raise NotImplementedError
 
+    @property
+    def may_add_infinity(self) -> bool:
+        return False
+
     def reach(self, tiles: TileSummary) -> Tensor | None:
         """False for the tiles that it hides whole, or None if it cannot tell of any."""
         return None

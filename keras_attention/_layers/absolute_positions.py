@@ -30,8 +30,11 @@ class AbsolutePositions(OneSequenceLayer):
 
     causal = uses_positions = True
 
-    def _add(self, x: Tensor, positions: Tensor) -> Tensor:
-        """x is float32 or wider, and the positions are int32, of shape (batch or 1, length)."""
+    def _add(self, x: Tensor, positions: Tensor, is_whole: bool) -> Tensor:
+        """x is float32 or wider, and the positions are int32, of shape (batch or 1, length).
+
+        If x `is_whole`, and no step, each position is less than the length.
+        """
         raise NotImplementedError
 
     @nan_on_failure
@@ -50,7 +53,7 @@ class AbsolutePositions(OneSequenceLayer):
             The output, with the shape and the mask of `x`, and with zeros for padding.
         """
         mask = self._check_call(x, mask, segment_ids)
-        return self._advance(x, ops.zeros((1,), "int32"), mask, segment_ids)[0]
+        return self._advance(x, None, mask, segment_ids)[0]
 
     def init_cache(self, batch_size: Tensor, max_length: Tensor | None = None) -> Tensor:
         """Creates an empty cache for `step`.
@@ -81,9 +84,10 @@ class AbsolutePositions(OneSequenceLayer):
         inputs.check_states("cache", [cache], [static_shape(x)[:1]])
         return self._advance(x, ops.convert_to_tensor(cache, "int32"), mask, None)
 
-    def _advance(self, x: Tensor, before: Tensor, mask: Any, ids: Any) -> tuple[Tensor, Tensor]:
-        """`before` counts each row's earlier positions. Returns the output, and the new counts."""
+    def _advance(self, x: Tensor, cache: Any, mask: Any, ids: Any) -> tuple[Tensor, Tensor]:
+        """Returns the output and the new cache. A whole sequence has no `cache`."""
         dense, mask = inputs.read_sequence(x, mask, self.compute_dtype)
+        before = ops.zeros((1,), "int32") if cache is None else cache
         (batch, length, _), first = dynamic_shape(dense), ops.expand_dims(before, 1)
         if mask is None:
             at, after = first + places(length), before + length
@@ -94,7 +98,7 @@ class AbsolutePositions(OneSequenceLayer):
         if ids is not None:
             starts = document_starts(ids, mask, batch, length) | ops.equal(places(length), 0)
             at = at - pick(at, last_real(starts))
-        output = self._add(widen(dense), at if mask is None else at * real)
+        output = self._add(widen(dense), at if mask is None else at * real, cache is None)
         output = clear_padding(ops.cast(output, self.compute_dtype), mask)
         return inputs.shaped_like(x, output, mask), after
 
@@ -126,11 +130,14 @@ class SinusoidalPositions(AbsolutePositions):
         self.base = checks.positive("base", base)
         self.scale_inputs = checks.flag("scale_inputs", scale_inputs)
 
-    def _add(self, x: Tensor, positions: Tensor) -> Tensor:
+    def _add(self, x: Tensor, positions: Tensor, is_whole: bool) -> Tensor:
         width, dtype = x.shape[-1], wide_dtype(self.compute_dtype)
         pair, is_cosine = np.divmod(np.arange(width), 2)
-        angles = angles_at(ops.expand_dims(positions, 2), self.base ** (-2 * pair / width), dtype)
+        # The rows of a whole sequence share one table, which a converter can also compute ahead.
+        at = places(dynamic_shape(x)[1]) if is_whole else positions
+        angles = angles_at(ops.expand_dims(at, 2), self.base ** (-2 * pair / width), dtype)
         waves = ops.sin(angles + ops.convert_to_tensor(is_cosine * np.pi / 2, dtype))
+        waves = ops.take(waves[0], positions, axis=0) if is_whole else waves
         return (x * constant(width**0.5, x) if self.scale_inputs else x) + waves
 
     def get_config(self) -> dict[str, Any]:
@@ -167,7 +174,7 @@ class LearnedPositions(AbsolutePositions):
         shape, start = (self.max_length, self._width), keras.initializers.RandomNormal(stddev=0.02)
         self.table = self.add_weight(shape=shape, initializer=start, name="table")
 
-    def _add(self, x: Tensor, positions: Tensor) -> Tensor:
+    def _add(self, x: Tensor, positions: Tensor, is_whole: bool) -> Tensor:
         message = (
             f"'{self.name}' has {self.max_length:,} positions, and a text is longer than that. Cut "
             "the text, give the layer a larger `max_length`, or use `SinusoidalPositions`."

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks, inputs
@@ -23,7 +24,7 @@ from keras_attention._base.projection import (
     with_policies_of,
 )
 from keras_attention._base.weight_options import WeightOptions
-from keras_attention._core.masks import clear_padding
+from keras_attention._core.masks import cleared
 from keras_attention._layers.hashed_dropout import HashedDropout
 
 
@@ -189,7 +190,11 @@ class TransformerBlock(OneSequenceLayer):
         """
         mask = self._check_call(x, mask, segment_ids, memory=memory, memory_mask=memory_mask)
         y, mask = inputs.read_sequence(x, mask, self.compute_dtype)
-        y, weights = clear_padding(y, mask), list[Tensor]()
+        if mask is not None:
+            # Padding may hold NaN. A norm would divide zeros by √epsilon, which int8 cannot hold.
+            signs = ops.convert_to_tensor((-1.0) ** np.arange(self._width), self.compute_dtype)
+            y = cleared(y, ops.expand_dims(mask, 2), signs)
+        weights: list[Tensor] = []
 
         def attend(layer: Any, query: Tensor, *value: Tensor, **options: Any) -> Tensor:
             # A user's `call` need not take masks by name, nor an option that is not in use.

@@ -95,3 +95,23 @@ def test_additive_tiles_and_their_gradients(shift, small_tiles):
     assert_close(found, results(plain, x), 1e-3)
     assert small_tiles
     assert "conditional(" in compiled.experimental_get_compiler_ir(x)("hlo")
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 1), ("float32", 1e5), ("float64", 30)])
+def test_a_saved_model_hides_keys_without_infinity_and_as_exactly(dtype, size, tmp_path):
+    query, key, value = (normal(2, 5, 3, seed=i, dtype=dtype) for i in range(3))
+    query, key = -size * np.abs(query), size * np.abs(key)  # every score is far below 0
+    key[:, 4], allowed = np.nan, (np.tri(5, k=-1) > 0)[None]  # and the first query has no key
+    layer, root = ka.ScaledDotProductAttention(dtype=dtype), tf.Module()
+
+    def attend(query, key):
+        return layer(query, value, key, attention_mask=allowed, return_attention_scores=True)
+
+    root.attend = tf.function(attend, [tf.TensorSpec(query.shape, dtype)] * 2)
+    tf.saved_model.save(root, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    (function,) = loaded.attend.concrete_functions
+    assert "Min" in {x.type for x in function.graph.get_operations()}
+    output, weights = loaded.attend(query, key)
+    assert not np.any(np.where(allowed, 0, weights))
+    assert_close([output, weights], attend(query, key), 2 * np.finfo(dtype).eps)

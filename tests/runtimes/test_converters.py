@@ -132,9 +132,38 @@ def recipes(tmp_path_factory):
         return run_page(ROOT / "docs/runtimes.md")
 
 
-@pytest.mark.parametrize(
-    "name", ["multi_head", "multi_head_options", "dot_tiled", "bahdanau", "bahdanau_tiled"]
-)
+IN_INT8 = {
+    "rotary": lambda: ka.MultiHeadAttention(2, 4, rotary_base=99.0, position_bias=ka.ALiBi(2)),
+    "bahdanau": lambda: ka.BahdanauAttention(13),
+    "block": lambda: ka.TransformerBlock(ka.MultiHeadAttention(2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", IN_INT8)
+def test_full_int8_is_nearly_as_close_with_masks_as_without(name, tmp_path):
+    data, x = normal(30, 1, 12, WIDTH), keras.Input((12, WIDTH), 1, name="x")
+    data[::2, :, 8:], layer = 0, IN_INT8[name]()
+
+    def error(y, **options):
+        y = ka.SinusoidalPositions()(y) if "block" in name else y
+        model = keras.Model(x, layer(y, **options))
+        model.export(tmp_path, verbose=False)
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = lambda: ([batch] for batch in data)
+        small = Interpreter(model_content=converter.convert())
+        tensors = small.get_tensor_details()
+        assert any(x["dtype"] == np.int8 and "Softmax" in x["name"] for x in tensors)
+        run = small.get_signature_runner("serving_default")
+        pairs = [(run(x=batch)["output_0"][:, :8], model(batch)[:, :8]) for batch in data[:6]]
+        return np.mean([np.abs(a - b).mean() / np.abs(b).mean() for a, b in pairs])
+
+    causal = {} if "block" in name else {"use_causal_mask": True}
+    masked, unmasked = error(keras.layers.Masking()(x), **causal), error(x)
+    assert masked < min(0.06, 2 * unmasked)
+
+
+@pytest.mark.parametrize("name", ["multi_head_options", "dot_tiled", "bahdanau_tiled"])
 def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_path):
     data, x = normal(30, 1, 12, WIDTH), keras.Input((12, WIDTH), 1, name="x")
     layer = QUERY_KEY_LAYERS[name]()
