@@ -95,6 +95,8 @@ SERVED = {
     "gru": lambda: recurrent(layers.GRU),
     "both_ways": lambda: layers.Bidirectional(recurrent(layers.LSTM, WIDTH // 2)),
     "linear": lambda: ka.LinearAttention(2, 2),
+    "positions": ka.SinusoidalPositions,
+    "transformer": lambda: ka.TransformerBlock(ka.MultiHeadAttention(2)),
     "gate": Gate,
     "block": Block,
     "minus_mean": MinusMean,
@@ -123,7 +125,7 @@ NOT_SERVED = {
     "centred": lambda: lambda x: x - ops.mean(x, axis=1, keepdims=True),
     "reverse": Reverse,
 }
-BY_DISTANCE = {"attention", "linear", "convolution", "causal_convolution"}
+BY_DISTANCE = {"attention", "linear", "convolution", "causal_convolution", "positions"}
 STEPS = SERVED | NOT_SERVED
 TEXT = np.array([[3, 8, 4, 5, 7]], "int32")
 
@@ -154,6 +156,10 @@ def build(names, nest=None):
     return randomize(keras.Model(ids, chain(steps, ids)))
 
 
+def counts_a_gap(names):
+    return "joined" in names and bool(BY_DISTANCE & {*names[names.index("joined") :]})
+
+
 def check(names, nest=None, paddings=((0, 3), (2, 1))):
     """Returns whether the model is served, and then has checked that padding changes nothing."""
     with warnings.catch_warnings(action="ignore"):  # Keras warns of each mask that it drops
@@ -164,7 +170,11 @@ def check(names, nest=None, paddings=((0, 3), (2, 1))):
             return False
         expected = ops.convert_to_numpy(model(TEXT))
         for padding in paddings:
-            found = ops.convert_to_numpy(model(np.pad(TEXT, ((0, 0), padding))))
+            try:
+                found = ops.convert_to_numpy(model(np.pad(TEXT, ((0, 0), padding))))
+            except ValueError as error:
+                assert counts_a_gap(names) and "between real" in str(error), (names, error)  # noqa: PT017, PT018
+                return False
             np.testing.assert_allclose(
                 found, expected, atol=2e-5, equal_nan=False, err_msg=str(names)
             )
@@ -174,13 +184,10 @@ def check(names, nest=None, paddings=((0, 3), (2, 1))):
 def check_a_random_model(seed):
     random = np.random.default_rng(seed)
     names = [*random.choice([*SERVED], random.integers(2, 5))]
-    # Joining leaves padding between the texts, and that counts as distance, as the manual says.
-    if BY_DISTANCE & {*names}:
-        names.sort(key=lambda name: name == "joined")
     if random.random() < 0.2:
         names.insert(random.integers(len(names)), random.choice([*NOT_SERVED]))
     start = random.integers(len(names))
     nest = slice(start, start + random.integers(1, 4)) if random.random() < 0.5 else None
     is_served = check(names, nest, [(0, random.integers(1, 9)), random.integers(1, 5, 2)])
-    assert is_served or nest or {*names} & {*NOT_SERVED}, names
+    assert is_served or nest or counts_a_gap(names) or {*names} & {*NOT_SERVED}, names
     return is_served

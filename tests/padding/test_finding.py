@@ -45,6 +45,43 @@ def test_a_nested_model_gets_the_mask_and_hands_it_on(nest):
     assert grammar.check(names, nest)
 
 
+@pytest.mark.parametrize(
+    ("name", "nest"),
+    [
+        *((name, None) for name in sorted(grammar.BY_DISTANCE)),
+        *(("attention", nest) for nest in (slice(1, 2), slice(1, 4), slice(3, 4))),
+    ],
+    ids=str,
+)
+def test_a_gap_between_joined_texts_is_refused_where_it_would_count_as_distance(name, nest):
+    assert not grammar.check(["joined", "rms", name], nest)
+    assert grammar.check([name, "rms", "joined"], nest, paddings=[(2, 1)])
+
+
+def test_only_a_batch_with_a_gap_is_refused_also_after_saving_and_under_xla(tmp_path):
+    (first, x), (second, y) = embedded(), embedded()
+    x, layer = layers.Concatenate(1, name="join")([x, y]), ka.MultiHeadAttention(1, rotary_base=9.0)
+    model = classifier([first, second], layer(x))
+    model.save(tmp_path / "model.keras")
+    on_the_left = np.flip(np.pad(np.flip(TEXT), ((0, 0), (0, 3))))
+    for version in (model, keras.saving.load_model(tmp_path / "model.keras")):
+        assert_close(version([on_the_left, PADDED]), model([TEXT, TEXT]))
+        with pytest.raises(ValueError, match=f"'join' has left padding .* '{layer.name}' counts"):
+            version([PADDED, TEXT])
+    both = [np.vstack([on_the_left, PADDED]), np.vstack([PADDED] * 2)]
+    assert np.isnan(tf.function(model, jit_compile=True)(both)).all(1).tolist() == [False, True]
+    meant = keras.Model([first, second], layer(x, mask=x._keras_mask))
+    assert np.isfinite(meant(both)).all()
+
+
+def test_a_block_may_read_joined_memories_if_only_its_self_attention_has_positions():
+    ids, x = embedded()
+    own, cross = ka.MultiHeadAttention(1, rotary_base=9.0), ka.MultiHeadAttention(1)
+    y = ka.TransformerBlock(own, cross_attention=cross)(x, layers.Concatenate(1)([x, 2 * x]))
+    model = classifier(ids, y)
+    assert_close(model(PADDED), model(TEXT))
+
+
 def test_the_last_attention_may_be_inside_a_nested_model():
     features = keras.Input((None, WIDTH))
     steps = [grammar.STEPS[name]() for name in ("both_ways", "attention", "gate")]

@@ -12,11 +12,7 @@ from keras_attention._arguments.options import by_name, parameter_names, with_ch
 from keras_attention._backend.keras_graph import is_finished, node_of, set_arguments
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.tensors import Tensor
-from keras_attention._base.padding.state import (
-    Padding,
-    mask_arguments,
-    padding_of,
-)
+from keras_attention._base.padding.state import Padding, mask_arguments, padding_of
 from keras_attention._base.padding.with_mask import WithMask
 
 CONVOLUTIONS = (layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D)
@@ -129,5 +125,6 @@ def passing(
 def with_mask(x: Tensor, mask: Tensor, clears: bool = False) -> Tensor:
     copy = WithMask(clears)(x, mask)
     if isinstance(copy, keras.KerasTensor):
-        copy.found_padding = Padding(mask) if clears else Padding.on(copy, mask)
+        padding = Padding(mask) if clears else Padding.on(copy, mask)
+        copy.found_padding = padding._replace(gap=getattr(padding_of(x), "gap", None))
     return copy

@@ -1,5 +1,6 @@
 """The base class of the layers that take padding masks."""
 
+import functools
 from typing import Any, Self
 
 import keras
@@ -7,15 +8,18 @@ import numpy as np
 from keras import ops, tree
 
 from keras_attention._arguments import checks, inputs
+from keras_attention._arguments.failures import nan_unless
 from keras_attention._arguments.options import by_name, with_changes
 from keras_attention._backend.keras_graph import node_of, set_arguments
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
 from keras_attention._backend.modes import on_jax
 from keras_attention._base.layer import BaseLayer
+from keras_attention._base.padding.gaps import GAPS, gap_refusals, has_no_gap
 from keras_attention._base.padding.handing import CARRIERS, passing
 from keras_attention._base.padding.lost import LostMaskCheck
 from keras_attention._base.padding.search import found_masks
 from keras_attention._base.padding.state import mask_arguments
+from keras_attention._core.masks import all_of
 
 
 class SequenceLayer(BaseLayer):
@@ -31,10 +35,10 @@ class SequenceLayer(BaseLayer):
         self._lost_mask_check = LostMaskCheck()  # weight files hold it under this name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        carriers, call = kwargs.pop(CARRIERS, {}), type(self).call
+        carriers, gaps, call = kwargs.pop(CARRIERS, {}), kwargs.pop(GAPS, {}), type(self).call
         given, masks = by_name(call, args, kwargs), mask_arguments(self)
         if any(isinstance(given.get(name), keras.KerasTensor) for name in masks):
-            return self._add_to_graph(given, carriers, args, kwargs)
+            return self._add_to_graph(given, carriers, gaps, args, kwargs)
         changes = as_tensors(given)
         if carriers:
             changes |= passing(self, given, masks, masks_on(carriers))
@@ -46,22 +50,34 @@ class SequenceLayer(BaseLayer):
                 x = given.get(name)
                 changes |= {mask: None} | ({} if get_keras_mask(x) is None else {name: ops.copy(x)})
         args, kwargs = with_changes(call, args, kwargs, changes)
-        return super().__call__(*args, **kwargs)
+        found = ((inputs.mask_of(given[x], given.get(masks[x])), gaps[x]) for x in gaps)
+        is_sound = all_of(
+            *(has_no_gap(mask, refusal) for mask, refusal in found if mask is not None)
+        )
+        outputs = super().__call__(*args, **kwargs)
+        if is_sound is None:
+            return outputs
+        return tree.map_structure(functools.partial(nan_unless, is_sound), outputs)
 
-    def _add_to_graph(self, given: dict[str, Any], before: Any, args: Any, kwargs: Any) -> Any:
+    def _add_to_graph(
+        self, given: dict[str, Any], before: Any, gaps: dict[str, str], args: Any, kwargs: Any
+    ) -> Any:
+        """`before` and `gaps` are the carriers and the refusals of a call that is made again."""
         masks = [given.get(name) for name in mask_arguments(self).values()]
         for mask in masks:
             if isinstance(mask, np.ndarray):  # whose values can be checked already
                 inputs.read_mask(mask)
         changes, carriers = found_masks(self, given, before) if self.find_masks else ({}, {})
+        gaps = {**gaps, **gap_refusals(self, given)} if self.find_masks else {}
         args, kwargs = with_changes(type(self).call, args, kwargs, changes)
         outputs = super().__call__(*args, **kwargs)
         output = tree.flatten(outputs)[0]
         if masks[0] is True:
             set_keras_mask(output, None)
-        if carriers:  # only now, as Keras would refuse an argument that `call` does not take
+        # Only now, as Keras would refuse an argument that `call` does not take.
+        if notes := {name: x for name, x in ((CARRIERS, carriers), (GAPS, gaps)) if x}:
             arguments = node_of(output).arguments
-            set_arguments(node_of(output), arguments.args, {**arguments.kwargs, CARRIERS: carriers})
+            set_arguments(node_of(output), arguments.args, {**arguments.kwargs, **notes})
         return outputs
 
     def get_config(self) -> dict[str, Any]:

@@ -7,17 +7,14 @@ import keras
 from keras import layers, ops, tree
 
 from keras_attention._backend.keras_graph import copy_graph, nodes_before
-from keras_attention._backend.keras_private import all_layers
+from keras_attention._backend.keras_private import all_layers, is_a_graph
 from keras_attention._backend.tensors import Tensor
 from keras_attention._base.padding import handing
+from keras_attention._base.padding.gaps import gap_after
 from keras_attention._base.padding.handing import arguments_of, symbolic
 from keras_attention._base.padding.positions import padding_after
 from keras_attention._base.padding.probe import reaches_embedding
-from keras_attention._base.padding.state import (
-    Padding,
-    mask_arguments,
-    padding_of,
-)
+from keras_attention._base.padding.state import Padding, mask_arguments, padding_of
 from keras_attention._base.padding.with_mask import WithMask
 
 
@@ -73,6 +70,9 @@ def search(tensors: list[Tensor]) -> None:
         else:
             found = paddings_after(node)
         for x, padding in zip(node.outputs, found, strict=True):
+            # A nested model's graph has been searched itself, and has shown any gap.
+            if padding and not (node.is_input or is_a_graph(node.operation)):
+                padding = padding._replace(gap=gap_after(node, x))
             x.found_padding = padding
 
 

@@ -10,6 +10,13 @@ from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.tensors import Tensor
 
 
+class Gap(NamedTuple):
+    """Padding that may lie between real positions. Both fields are the names of operations."""
+
+    made_by: str
+    counted_by: str | None = None  # as distance, where no layer of ours has checked it since
+
+
 class Padding(NamedTuple):
     """Where a tensor's padding mask is to be had.
 
@@ -21,6 +28,7 @@ class Padding(NamedTuple):
     carrier: Tensor | None = None  # an earlier tensor, which has this mask when the model runs
     is_carried: bool = False  # whether Keras itself brings the mask this far
     obstacle: str | None = None  # why the mask cannot keep the padding out of this tensor
+    gap: Gap | None = None
 
     @classmethod
     def on(cls, carrier: Tensor, mask: Tensor | None = None) -> "Padding":
