@@ -46,10 +46,12 @@ def stream_beside_call() -> dict[str, float]:
 
 def first_token_of_a_turn() -> dict[str, float]:
     """distilgpt2's shapes, with room for more positions than its 1,024, and so random weights."""
+    from transformers import GPT2Config
+
     import keras_attention as ka
     from ka_examples.models import gpt2
 
-    model = gpt2.build(gpt2.read_config({"model_type": "gpt2", "n_layer": 6, "n_positions": 1536}))
+    model = gpt2.build(GPT2Config(n_layer=6, n_positions=1536))
     generator, kept = ka.Generator(model, None, pad_id=-1), ka.PromptCache(1536)
     turns = {side: iter(range(1, 99)) for side in (None, kept)}
 

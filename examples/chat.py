@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from ka_examples.cli import flags, pretrained, process  # isort: skip
+from ka_examples.cli import flags, pretrained, process, search  # isort: skip
 
 import keras_attention as ka
 from ka_examples.serving.conversation import Conversation
@@ -20,7 +20,8 @@ from ka_examples.serving.conversation import Conversation
 
 def parse_arguments() -> argparse.Namespace:
     parser = flags.new_parser(__doc__)
-    pretrained.add_flags(parser, "HuggingFaceTB/SmolLM2-135M-Instruct", "270 MB", new_tokens=256)
+    pretrained.add_flag(parser, "HuggingFaceTB/SmolLM2-135M-Instruct", "270 MB")
+    search.add_flags(parser, new_tokens=256)
     parser.add_argument(
         "--system",
         help="the system prompt: instructions for the model (default: from its chat template)",
@@ -53,16 +54,15 @@ def noting_ctrl_c() -> Iterator[list[bool]]:
 
 def start(args: argparse.Namespace) -> Conversation:
     tell(f"Loading {args.model}…")
-    template = pretrained.chat_template(args.model)
-    model, tokenizer, end_ids, positions = pretrained.load(args.model)
+    model, tokenizer, settings, positions = pretrained.load(args.model, for_chat=True)
     if (context := min(args.context, positions)) <= args.max_new_tokens:
         sys.exit(
             f"An answer of {args.max_new_tokens:,} tokens leaves no room for your message in a "
             f"context of {context:,} tokens. Lower --max-new-tokens."
         )
     tell("Preparing the model to generate with a cache…")
-    generator = ka.Generator(model, end_ids, **pretrained.search_options(args))
-    chat = Conversation(generator, tokenizer, template, args.system, context, args.max_new_tokens)
+    generator = ka.Generator(model, **search.options(settings, args))
+    chat = Conversation(generator, tokenizer, args.system, context, args.max_new_tokens)
     tell("Checking and compiling the model. This takes a minute or two…")
     greeting = chat.prompt([{"role": "user", "content": "Hello"}])
     generator([greeting], 1, prompt_cache=chat.prompt_cache, seed=0)

@@ -52,7 +52,7 @@ def test_whole_texts(beams):
     torch.manual_seed(0)
     sizes = {"vocab_size": 20, "n_embd": 16, "n_head": 2, "n_layer": 2, "eos_token_id": 19}
     original = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, initializer_range=0.3)).eval()
-    model = gpt2.build(gpt2.read_config(original.config.to_dict()))
+    model = gpt2.build(original.config)
     gpt2.load_weights(model, {name: x.numpy() for name, x in original.state_dict().items()})
     options = {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "min_new_tokens": 12}
     prompts = TOKENS[:4, :3] + 1

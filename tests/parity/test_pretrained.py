@@ -3,8 +3,8 @@
 Run by `make parity`, which downloads about 1.3 GB of models.
 """
 
-import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,10 +14,10 @@ import tensorflow as tf
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 
 import keras_attention as ka
-from ka_examples.models import gpt2, llama
+from ka_examples.cli import pretrained
+from ka_examples.models import gpt2
 from tests.helpers import ROOT, assert_close, run_python
 from tests.parity.helpers import both_paths, linear_weights, loaded, record, through_the_cache
 
@@ -26,6 +26,8 @@ SENTENCES = [
     "The man sleeps.",
     "A long sentence does not fit into one short vector",
 ]
+ALTERNATING = ["full_attention", "sliding_attention"]
+QWEN_S_WINDOW = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 
 
 def load(name, side="right", kind=transformers.AutoModel, **config):
@@ -191,7 +193,7 @@ def test_generate_continues_as_the_original_does_token_for_token():
     name = "distilbert/distilgpt2"
     original, tokenizer, batch = load(name, side="left", kind=transformers.AutoModelForCausalLM)
     expected = original.generate(**batch, max_new_tokens=40, do_sample=False).numpy()
-    model = gpt2.build(gpt2.read_config(original.config.to_dict()))
+    model = gpt2.build(original.config)
     gpt2.load_weights(model, {name: x.numpy() for name, x in original.state_dict().items()})
     ids = np.where(batch.attention_mask, batch.input_ids, -1)
     result = ka.Generator(model, tokenizer.eos_token_id, pad_id=-1)(ids, 40)
@@ -203,6 +205,12 @@ def test_generate_continues_as_the_original_does_token_for_token():
         assert (
             run_python(ROOT / "examples/generate.py", "--model", source, *SENTENCES).stdout == texts
         )
+
+
+def saved_and_loaded(original, folder):
+    original.save_pretrained(folder)
+    shutil.copy(hf_hub_download("distilbert/distilgpt2", "tokenizer.json"), folder)
+    return pretrained.load(str(folder)).model
 
 
 @pytest.mark.parametrize(
@@ -221,12 +229,7 @@ def test_generate_continues_as_the_original_does_token_for_token():
 def test_every_setting_of_gpt2(setting, check, tmp_path):
     sizes = {"vocab_size": 50, "n_embd": 16, "n_head": 2, "n_layer": 3, "initializer_range": 0.3}
     original = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **setting)).eval()
-    original.save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    model = gpt2.build(
-        gpt2.read_config(json.loads((tmp_path / "config.json").read_text()), tensors)
-    )
-    gpt2.load_weights(model, tensors)
+    model = saved_and_loaded(original, tmp_path)
     ids, real = np.array([[7, 3, 9, 1, 4]]), np.ones((1, 5), bool)
     check(model(ids), original(torch.tensor(ids)).logits.detach().numpy(), real)
 
@@ -238,7 +241,11 @@ def test_every_setting_of_gpt2(setting, check, tmp_path):
         ("Llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
         ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}}),
         ("Mistral", {"num_key_value_heads": 2, "sliding_window": 3}),
+        ("Mistral", {"num_key_value_heads": 2, "sliding_window": 3, "layer_types": ALTERNATING}),
+        ("Mistral", {"num_key_value_heads": 2, "attention_bias": True, "sliding_window": None}),
+        ("Llama", {"sliding_window": 3}),
         ("Qwen2", {"num_key_value_heads": 1}),
+        ("Qwen2", {"num_key_value_heads": 1, **QWEN_S_WINDOW}),
     ],
     ids=str,
 )
@@ -248,14 +255,25 @@ def test_the_settings_of_llama_type_models(family, setting, check, tmp_path):
     original = getattr(transformers, f"{family}ForCausalLM")(config).eval()
     for weight in original.parameters():
         torch.nn.init.normal_(weight, std=0.4)
-    original.save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    model = llama.build(
-        llama.read_config(json.loads((tmp_path / "config.json").read_text()), tensors)
-    )
-    llama.load_weights(model, tensors)
+    model = saved_and_loaded(original, tmp_path)
+    original = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     ids, real = np.array([[7, 3, 9, 1, 4, 8]]), np.ones((1, 6), bool)
     check(model(ids), original(torch.tensor(ids)).logits.detach().numpy(), real)
+
+
+def test_generate_obeys_a_generation_config_as_transformers_does(tmp_path):
+    original, tokenizer, _ = load("distilbert/distilgpt2", kind=transformers.AutoModelForCausalLM)
+    rules = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 2, "min_new_tokens": 6}
+    ends, banned = tokenizer.encode(".\n"), tokenizer.encode(" the a")
+    original.generation_config.update(**rules, eos_token_id=ends, suppress_tokens=banned)
+    for part in (original, tokenizer):
+        part.save_pretrained(tmp_path)
+    prompts = [tokenizer(x, return_tensors="pt") for x in SENTENCES]
+    texts = [original.generate(**x, max_new_tokens=40)[0] for x in prompts]
+    assert all(text[-1] in ends for text in texts)
+    flags = "--model", tmp_path, "--repetition-penalty=1.2"
+    said = run_python(ROOT / "examples/generate.py", *flags, *SENTENCES).stdout
+    assert said == "".join(tokenizer.decode(text) + "\n" for text in texts)
 
 
 def test_the_chat_answers_three_turns_as_transformers_does():

@@ -2,28 +2,31 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ka_examples.cli import flags, process
+from ka_examples.cli import process
 from ka_examples.data.files import exit_if_unreadable
 from ka_examples.models import gpt2, llama
 
 FAMILIES: dict[str, Any] = {"gpt2": gpt2, **dict.fromkeys(llama.MODEL_TYPES, llama)}
-SEARCH_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+UNSUPPORTED = ("auto_map", "per_layer_config", "pruned_heads", "quantization_config")
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = ["config.json", "generation_config.json", "*token*.json", "chat_template.*", INDEX]
 
 
 class Pretrained(NamedTuple):
     model: Any
     tokenizer: Any
-    end_ids: list[int]
+    settings: Any  # transformers' `GenerationConfig`
     positions: int
 
 
-def add_flags(parser: argparse.ArgumentParser, model: str, size: str, new_tokens: int) -> None:
+def add_flag(parser: argparse.ArgumentParser, model: str, size: str) -> None:
     parser.add_argument(
         "--model",
         default=model,
@@ -31,134 +34,105 @@ def add_flags(parser: argparse.ArgumentParser, model: str, size: str, new_tokens
         "folder with its config.json, tokenizer.json and model.safetensors "
         f"(default: %(default)s, a download of about {size})",
     )
-    count = flags.positive_integer
-    parser.add_argument(
-        "--max-new-tokens",
-        type=count,
-        default=new_tokens,
-        help="the maximum number of tokens to generate for each prompt (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--temperature",
-        type=float,
-        default=0.0,
-        help="0 always picks the most likely token. A value above 0 samples, and higher values "
-        "give more varied text (default: 0)",
-    )
-    parser.add_argument(
-        "--top-k",
-        type=count,
-        help="sample only from this many of the most likely tokens. Needs a --temperature above 0 "
-        "(default: all tokens)",
-    )
-    parser.add_argument(
-        "--top-p",
-        type=float,
-        help="sample only from the most likely tokens whose probabilities add up to this value. "
-        "Needs a --temperature above 0 (default: all tokens)",
-    )
-    parser.add_argument(
-        "--repetition-penalty",
-        type=float,
-        default=1.0,
-        help="a value above 1 makes repeated tokens less likely (default: 1, no penalty)",
-    )
-    parser.add_argument(
-        "--seed",
-        type=int,
-        help="the random seed, to make sampling repeatable (default: a new one for each run)",
-    )
 
 
-def search_options(args: argparse.Namespace) -> dict[str, Any]:
-    """For `Generator`. Every id is a token, so -1 pads."""
-    return {"pad_id": -1, **{name: getattr(args, name) for name in SEARCH_OPTIONS}}
-
-
-def find(source: str, name: str) -> Path | None:
-    """One of the model's files, or None if it has no such file."""
-    process.require("huggingface_hub", "jinja2", "safetensors", "tokenizers", extra="pretrained")
-    from huggingface_hub import errors, hf_hub_download
+def fetch(source: str, patterns: list[str]) -> Path:
+    """A folder with all of the model's files that match. What is not there, the model lacks."""
+    import huggingface_hub as hub
 
     if Path(source).is_dir():
-        return Path(source, name) if Path(source, name).is_file() else None
+        return Path(source)
     try:
-        return Path(hf_hub_download(source, name))
-    except (errors.EntryNotFoundError, OSError, ValueError) as error:
-        if name != "config.json" and isinstance(error, errors.EntryNotFoundError):
-            return None
+        folder = hub.snapshot_download(source, allow_patterns=patterns)
+        # With no network, only this list shows whether the cache holds all that the hub does.
+        hub.get_cached_repo_tree(source)
+    except (
+        Exception
+    ) as error:  # the HTTP client's errors have no base class in common with the hub's
         sys.exit(
             f"{source} is not a folder, and could not be read from the Hugging Face hub. "
             f"Check --model and your connection. ({error})"
         )
+    return Path(folder)
 
 
-def needed(source: str, name: str) -> Path:
-    return find(source, name) or sys.exit(f"{source} lacks {name}. Give a --model that has it.")
+def needed(source: str, path: Path) -> Path:
+    if not path.is_file():
+        sys.exit(f"{source} lacks {path.name}. Give a --model that has it.")
+    return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with exit_if_unreadable(path):
-        return dict(json.loads(path.read_bytes()))
+def read_config(source: str, folder: Path) -> Any:
+    from transformers import AutoConfig, PreTrainedConfig
+
+    with exit_if_unreadable(needed(source, folder / "config.json")):
+        saved, _ = PreTrainedConfig.get_config_dict(folder)
+        if (kind := saved.get("model_type")) not in FAMILIES:
+            sys.exit(
+                f"Cannot use {source}: its model_type is {kind}. "
+                f"Give a --model of one of these types: {', '.join(FAMILIES)}."
+            )
+    refused = [*filter(saved.get, UNSUPPORTED)] + ["is_causal"] * (not saved.get("is_causal", True))
+    if refused:
+        sys.exit(f"Cannot use {source}: this script cannot obey {refused[0]} in its config.json.")
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its checks of the settings raise errors of several kinds
+        sys.exit(f"Cannot use {source}: transformers refuses its config.json. {error}")
 
 
-def load_tokenizer(path: Path) -> Any:
-    """Reads a `tokenizer.json`, and turns off any cutting or padding of prompts."""
-    from tokenizers import Tokenizer
+def read_settings(folder: Path) -> Any:
+    """Older models keep their settings for generating in config.json."""
+    from transformers import GenerationConfig
 
-    with exit_if_unreadable(path):
-        tokenizer: Any = Tokenizer.from_file(str(path))
-        if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
-            tokenizer.truncation = tokenizer.padding = None
-            return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    path = folder / "generation_config.json"
+    with exit_if_unreadable(path if path.is_file() else folder / "config.json") as found:
+        return GenerationConfig.from_pretrained(folder, found.name)
 
 
-def load_tensors(source: str) -> dict[str, np.ndarray]:
+def read_tokenizer(source: str, folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    needed(source, folder / "tokenizer.json")  # without which transformers makes an empty one
+    with exit_if_unreadable(folder / "tokenizer*.json"):
+        # By name, since transformers mends the tokenizers of some models that it knows by name.
+        return AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False)
+
+
+def read_tensors(source: str) -> dict[str, np.ndarray]:
     """A large model comes in several files, which an index lists."""
     from safetensors.numpy import load_file
 
-    names, tensors = ["model.safetensors"], dict[str, np.ndarray]()
-    if not find(source, names[0]) and (index := find(source, f"{names[0]}.index.json")):
-        with exit_if_unreadable(index):
-            names = sorted({*read_json(index)["weight_map"].values()})
-    for path in [needed(source, name) for name in names]:
+    folder, names, tensors = fetch(source, [WEIGHTS, INDEX]), [WEIGHTS], dict[str, np.ndarray]()
+    if not (folder / WEIGHTS).is_file() and (folder / INDEX).is_file():
+        with exit_if_unreadable(folder / INDEX) as index:
+            names = sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+        folder = fetch(source, names)
+    for path in [needed(source, folder / name) for name in names]:
         with exit_if_unreadable(path):
             tensors |= load_file(path)
     return tensors
 
 
-def load(source: str) -> Pretrained:
-    saved = read_json(needed(source, "config.json"))
-    if (kind := saved.get("model_type")) not in [*FAMILIES]:
+def load(source: str, for_chat: bool = False) -> Pretrained:
+    process.require("jinja2", "transformers", extra="pretrained")
+    # Or transformers would say that it has no models without PyTorch. None of them is needed.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    folder = fetch(source, SMALL_FILES)
+    config, settings = read_config(source, folder), read_settings(folder)
+    tokenizer = read_tokenizer(source, folder)
+    if for_chat and not tokenizer.chat_template:
         sys.exit(
-            f"Cannot use {source}: its model_type is {kind}. "
-            f"Give a --model of one of these types: {', '.join(FAMILIES)}."
+            f"{source} has no chat template. Give a chat model as --model, or use generate.py."
         )
-    tokenizer, tensors = load_tokenizer(needed(source, "tokenizer.json")), load_tensors(source)
-    family = FAMILIES[saved["model_type"]]
+    family, tensors = FAMILIES[config.model_type], read_tensors(source)
+    # As in transformers, an output matrix that was saved is used, whatever the setting says.
+    config.tie_word_embeddings &= "lm_head.weight" not in tensors
     try:
-        config = family.read_config(saved, tensors)
         model = family.build(config)
         family.load_weights(model, tensors)
     except KeyError as error:
         sys.exit(f"Cannot use {source}: its weights lack {error}, which its config.json needs.")
     except ValueError as error:
         sys.exit(f"Cannot use {source}: {error}.")
-    positions = config["n_positions" if family is gpt2 else "max_position_embeddings"]
-    return Pretrained(model, tokenizer, np.ravel(config["eos_token_id"]).tolist(), positions)
-
-
-def chat_template(source: str) -> tuple[str, dict[str, str]]:
-    """The Jinja text that turns messages into a prompt, and the special tokens that it may name."""
-    settings = read_json(needed(source, "tokenizer_config.json"))
-    tokens = {name: x for name, x in settings.items() if name.endswith("_token") and x}
-    tokens = {name: x["content"] if isinstance(x, dict) else x for name, x in tokens.items()}
-    if isinstance(text := settings.get("chat_template"), str):
-        return text, tokens
-    if path := find(source, "chat_template.jinja"):
-        with exit_if_unreadable(path):
-            return path.read_text(encoding="utf-8-sig"), tokens
-    sys.exit(f"{source} has no chat template. Give a chat model as --model, or use generate.py.")
+    return Pretrained(model, tokenizer, settings, config.max_position_embeddings)

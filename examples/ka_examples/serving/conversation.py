@@ -1,12 +1,13 @@
 """A conversation with a chat model: its turns, its prompt, and its answers as they are written."""
 
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 import keras_attention as ka
 
 PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"  # what a tokenizer decodes half of one to
+# For a tokenizer's `decode`. Tidying spaces would change text that has been printed already.
+AS_WRITTEN = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 class Conversation:
@@ -14,27 +15,22 @@ class Conversation:
         self,
         generator: ka.Generator,
         tokenizer: Any,
-        template: tuple[str, dict[str, str]],
         system: str | None,
         context: int,
         max_new_tokens: int,
     ) -> None:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        # A template is code that comes with the model. These are the settings of transformers.
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        helpers = {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-        self.template = jinja.from_string(template[0], template[1] | helpers)
         self.generator, self.tokenizer, self.max_new_tokens = generator, tokenizer, max_new_tokens
         self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
         self.prompt_cache, self.room = ka.PromptCache(context), context - max_new_tokens
 
     def prompt(self, turns: list[dict[str, str]]) -> list[int]:
-        text = self.template.render(messages=self.system + turns, add_generation_prompt=True)
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        try:
+            return self.tokenizer.apply_chat_template(
+                self.system + turns, add_generation_prompt=True, return_dict=False
+            )
+        except Exception as error:  # a template is code that comes with the model
+            raise ValueError(f"The model's chat template failed: {error}") from error
 
     def add(self, message: str) -> int:
         """Adds the user's turn. Returns how many earlier exchanges were dropped to make room."""
@@ -61,11 +57,7 @@ class Conversation:
         ids = []
         for token in stream:
             ids.append(int(token[0]))
-            text = self.tokenizer.decode(ids).rstrip(PART_OF_A_CHARACTER)
+            text = self.tokenizer.decode(ids, **AS_WRITTEN).rstrip(PART_OF_A_CHARACTER)
             new = text[len(turn["content"]) :]
             turn["content"] += new
             yield new
-
-
-def refuse(message: str) -> None:
-    raise ValueError(message)

@@ -1,15 +1,20 @@
-"""generate.py and chat.py, on tiny models in a folder, with the installed tokenizers."""
+"""generate.py and chat.py, on tiny models in a folder."""
 
+import argparse
 import io
 import json
 import signal
 import string
+import tomllib
 
+import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.helpers import normal, script
+from ka_examples.cli import pretrained, search
+from ka_examples.serving.conversation import Conversation
+from tests.helpers import ROOT, normal, script
 
 SYMBOLS = [*string.ascii_lowercase, "Ġ", "<|endoftext|>"]  # Ġ is GPT-2's space
 END, WIDTH, POSITIONS = len(SYMBOLS) - 1, 32, 16
@@ -59,24 +64,119 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_script_continues_each_prompt(folder, monkeypatch, capsys):
-    flags = [f"--model={folder}", "--max-new-tokens=4"]
-    monkeypatch.setattr("sys.argv", ["generate.py", *flags, "a black", "x", ""])
-    script("generate").main()
-    assert capsys.readouterr().out.splitlines() == ["a blacklmno", "xyz ", "abcd"]
+def change(path, **settings):
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(saved | settings))
 
 
-def test_refusals(folder, monkeypatch):
-    def assert_refused(message):
+@pytest.fixture
+def generate(monkeypatch, capsys):
+    def run(source, *arguments):
+        monkeypatch.setattr("sys.argv", ["generate.py", f"--model={source}", *arguments])
+        script("generate").main()
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_the_script_continues_each_prompt_up_to_any_end_of_generation_config(folder, generate):
+    ends, start = [SYMBOLS.index("r"), END], SYMBOLS.index("f")
+    change(folder / "generation_config.json", eos_token_id=ends, bos_token_id=start)
+    found = generate(folder, "--max-new-tokens=4", "a black", "x", "p", "")
+    assert found == ["a blacklmno", "xyz ", "pqr", "fghij"]
+
+
+@pytest.mark.parametrize(("saved", "expected"), [(None, []), (7, [7]), ([7, 8], [7, 8])])
+def test_without_that_file_the_ends_are_those_of_the_config(saved, expected, chat_folder):
+    (chat_folder / "generation_config.json").unlink()
+    change(chat_folder / "config.json", eos_token_id=saved)
+    assert search.end_ids(pretrained.read_settings(chat_folder)) == expected
+
+
+SAMPLES = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "expected"),
+    [
+        ({"num_beams": 1, "min_length": 0, "max_length": 9, "token_healing": False}, "", {}),
+        ({"top_k": 5, "suppress_tokens": [3]}, "", {"suppress_ids": [3]}),
+        ({"top_k": 0, "min_p": 0.1}, "--temperature=2", {"temperature": 2, "min_p": 0.1}),
+        (SAMPLES, "", {}),
+        (SAMPLES, "--temperature=1 --top-p=0.5", {"temperature": 1, "top_p": 0.5}),
+    ],
+)
+def test_the_model_s_settings_hold_where_no_flag_is_given(saved, flags, expected, tmp_path):
+    change(tmp_path / "generation_config.json", **saved)
+    search.add_flags(parser := argparse.ArgumentParser(), new_tokens=1)
+    found = search.options(pretrained.read_settings(tmp_path), parser.parse_args(flags.split()))
+    usual = {"end_id": None, "pad_id": -1, "temperature": 0, "repetition_penalty": 1}
+    assert found == usual | expected
+
+
+@pytest.mark.parametrize(
+    ("model", "file", "setting"),
+    [
+        ("folder", "config", {"model_type": "bert"}),
+        ("folder", "config", {"activation_function": "prelu"}),
+        ("folder", "config", {"pruned_heads": {"0": [1]}}),
+        ("folder", "config", {"quantization_config": {"bits": 4}}),
+        ("folder", "config", {"n_head": "two"}),
+        ("folder", "config", {"num_beams": 4}),
+        ("folder", "generation_config", {"forced_eos_token_id": 0}),
+        ("folder", "generation_config", {"bad_words_ids": [[3]]}),
+        ("chat_folder", "config", {"hidden_act": "gelu"}),
+        ("chat_folder", "config", {"is_causal": False}),
+        ("chat_folder", "config", {"partial_rotary_factor": 0.5}),
+        ("chat_folder", "config", {"layer_types": ["chunked_attention"], "model_type": "qwen2"}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_obeyed_is_named(model, file, setting, request, generate):
+    folder = request.getfixturevalue(model)
+    change(folder / f"{file}.json", num_key_value_heads=2, **setting)
+    with pytest.raises(SystemExit, match=f"(?s)Cannot use.*{next(iter(setting))}"):
+        generate(folder, "a")
+
+
+def test_refusals(folder, generate):
+    def assert_refused(message, prompt="hello"):
         with pytest.raises(SystemExit, match=message):
-            script("generate").main()
+            generate(folder, prompt)
 
-    monkeypatch.setattr("sys.argv", ["generate.py", f"--model={folder}", "hello"])
     assert_refused("16 positions, too few for a prompt of 5 tokens and 40 more")
-    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER | {"decoder": {"type": "Other"}}))
-    assert_refused(r"Cannot read .*tokenizer\.json")
+    change(folder / "config.json", eos_token_id=None)
+    assert_refused("no token to start from", prompt="")
+    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER)[:-9])
+    assert_refused(r"Cannot read .*tokenizer")
     (folder / "tokenizer.json").unlink()
     assert_refused(r"lacks tokenizer\.json")
+
+
+def test_a_model_s_own_code_never_runs(folder, generate):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    change(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
+    assert pretrained.load(str(folder)).tokenizer.encode("ab") == [0, 1]
+    change(folder / "config.json", auto_map={"AutoConfig": "own.Own"})
+    with pytest.raises(SystemExit, match="cannot obey auto_map"):
+        generate(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("is_partly_cached", [False, True])
+def test_with_no_network_the_model_is_not_said_to_lack_a_file(
+    is_partly_cached, folder, generate, monkeypatch
+):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
+    if is_partly_cached:
+        cached, commit = folder / "models--some--model", "a" * 40
+        (snapshot := cached / "snapshots" / commit).mkdir(parents=True)
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text(commit)
+        (folder / "config.json").rename(snapshot / "config.json")
+    with pytest.raises(SystemExit, match=r"could not be read from the .* hub.*your connection"):
+        generate("some/model")
 
 
 TEMPLATE = (
@@ -106,9 +206,14 @@ def chat_folder(tmp_path):
     vocabulary = {**TOKENIZER["model"], "vocab": {x: i for i, x in enumerate(symbols)}}
     added = [TOKENIZER["added_tokens"][0] | {"id": end}]
     for name, content in {
-        "config.json": config | {"eos_token_id": [end]},
+        "config.json": config,
+        "generation_config.json": {"eos_token_id": end},
         "tokenizer.json": TOKENIZER | {"model": vocabulary, "added_tokens": added},
-        "tokenizer_config.json": {"chat_template": TEMPLATE, "eos_token": symbols[end]},
+        "tokenizer_config.json": {
+            "chat_template": TEMPLATE,
+            "eos_token": symbols[end],
+            "tokenizer_class": "PreTrainedTokenizerFast",
+        },
         "model.safetensors.index.json": {"weight_map": {k: n for n in files for k in files[n]}},
     }.items():
         (tmp_path / name).write_text(json.dumps(content))
@@ -137,6 +242,57 @@ def test_a_chat_streams_whole_characters_stops_on_ctrl_c_and_drops_old_turns(
     assert notes[0] == "[Stopped.]"
     assert "a prompt of 54 tokens, and there is room for 40" in notes[1]
     assert notes[2:] == ["[The context is full, so the oldest exchange was dropped.]"] * 2
+
+
+def first_prompt(folder, message):
+    tokenizer = pretrained.read_tokenizer(str(folder), folder)
+    chat = Conversation(None, tokenizer, None, context=48, max_new_tokens=8)
+    return tokenizer.decode(chat.prompt([{"role": "user", "content": message}]))
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}], "b"),
+        ("a{% generation %}b{% endgeneration %}", "ab"),
+        ("{{ (messages[0].content | tojson)[1:-1] }}", "café"),
+        ("{{ 'a' if tools is none else 'b' }}", "a"),
+    ],
+    ids=["a list", "generation", "tojson", "tools"],
+)
+def test_templates_are_read_as_their_authors_expect(template, expected, chat_folder):
+    change(chat_folder / "tokenizer_config.json", chat_template=template)
+    assert first_prompt(chat_folder, "café") == expected
+
+
+def test_a_template_s_own_file_comes_first_and_its_errors_are_told(chat_folder):
+    (file := chat_folder / "chat_template.jinja").write_text("own")
+    assert first_prompt(chat_folder, "hi") == "own"
+    file.write_text("{{ raise_exception('No users, please.') }}")
+    with pytest.raises(ValueError, match="chat template failed: No users, please"):
+        first_prompt(chat_folder, "hi")
+
+
+def test_a_template_cannot_reach_python_s_insides(chat_folder):
+    (chat_folder / "chat_template.jinja").write_text(
+        "{{ ('{0.__class__.__mro__}' | attr('format'))(0) }}"
+    )
+    with pytest.raises(ValueError, match=r"chat template failed.*unsafe"):
+        first_prompt(chat_folder, "hi")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert (
+        "jinja2>=3.1.6" in project["optional-dependencies"]["pretrained"]
+    )  # which closed that way
+
+
+@pytest.mark.parametrize(
+    ("kind", "reads_the_start"), [("sliding_attention", False), ("full_attention", True)]
+)
+def test_mistral_s_layer_types_say_which_blocks_have_a_window(kind, reads_the_start, chat_folder):
+    settings = {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 2}
+    change(chat_folder / "config.json", **settings, layer_types=[kind])
+    logits = pretrained.load(str(chat_folder)).model(np.array([[0, 1, 2], [5, 1, 2]]))[:, -1]
+    assert (np.abs(logits[0] - logits[1]).max() > 1e-4) == reads_the_start
 
 
 def test_a_model_without_a_chat_template_is_refused(folder, monkeypatch):
