@@ -49,7 +49,10 @@ def is_finished(node: Any) -> bool:
     """Whether a model has been made of the node. Keras keeps no link from a node to its models."""
     if hasattr(node, "is_a_copy"):
         return True
-    graphs = (x for x in gc.get_objects() if issubclass(type(x), keras.Function))
+    kinds = [keras.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    graphs = (x for x in gc.get_referrers(*kinds) if type(x) in kinds)  # each refers to its class
     levels = (level for x in graphs for level in vars(x).get("_nodes_by_depth", {}).values())
     return any(node in level for level in levels)
 

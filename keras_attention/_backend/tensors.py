@@ -37,7 +37,11 @@ def as_tensor(x: Any) -> Tensor:
             "`todense`. For a pattern over a long sequence, `sliding_window`, `segment_ids` or a "
             f"`PositionBias` need no matrix. Received: a sparse {type(x).__name__}"
         )
-    return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+    tensor = x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+    is_narrowed = isinstance(x, np.ndarray) and x.dtype == "int64" and dtype_of(tensor) == "int32"
+    if is_narrowed and np.any(x != x.astype("int32")):
+        raise ValueError(f"Integers must fit int32, to which JAX would wrap them. Received: {x!r}")
+    return tensor
 
 
 def as_int32(x: np.ndarray) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,8 +14,9 @@ from keras_attention._arguments import checks
 from keras_attention._backend.keras_private import SavedPart, set_quantization_config, sublayers
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Tensor, wide_dtype, widen
-from keras_attention._base.layer import BaseLayer, LayerType
+from keras_attention._base.layer import BaseLayer
 from keras_attention._base.weight_options import WeightOptions, as_matrix
+from keras_attention._core.heads import swap_heads_and_length
 
 NORM_EPSILON = 1e-6
 EXAMPLES: ContextVar[Tensor] = ContextVar("the batch size before a grid was folded", default=None)
@@ -173,40 +174,46 @@ def read_output_shape(output_shape: int | Sequence[int] | None) -> tuple[int, ..
     return tuple(checks.integer("output_shape", size) for size in sizes)
 
 
-def projections_by_name(layer: Any) -> dict[str, Any]:
-    return {part.name: part for part in sublayers(layer) if isinstance(part, Projection)}
+class WithProjections(BaseLayer):
+    """A layer that makes projections and norms in `build`, and keeps their dtype policies right.
 
-
-def with_policies_of(projections: Callable[[Any], dict[str, Any]]) -> Callable[..., Any]:
-    """A class decorator that passes a new dtype policy on to the layer's projections and norms.
-
-    It also saves the policies that `quantize` gave to the projections. `projections(layer)` returns
-    the projections by the names that they have in a saved config.
+    A new policy of the layer reaches them, and those that `quantize` gave them are saved.
     """
 
-    def decorate(kind: LayerType) -> LayerType:
-        owner: Any = kind
+    _options: WeightOptions
 
-        def set_policy(self: Any, policy: Any) -> None:
-            keras.layers.Layer.dtype_policy.fset(self, policy)
-            for part in sublayers(self):
-                if isinstance(part, Projection | RMSNorm) and part.quantization_mode is None:
-                    part.dtype_policy = policy
+    def _projection(
+        self, name: str, source: Any, target: Any, kind: Any = Projection, **options: Any
+    ) -> Any:
+        use_bias, policy = getattr(self, "use_bias", False), own_policy(self, name)
+        return kind(source, target, use_bias, self._options, name=name, dtype=policy, **options)
 
-        def get_build_config(self: Any) -> Any:
-            config, changed = super(owner, self).get_build_config(), {}
-            for role, dense in projections(self).items():
-                if dense.dtype_policy != own_policy(self, dense.name):
-                    changed[role] = keras.dtype_policies.serialize(dense.dtype_policy)
-            return {**config, "policies": changed} if changed else config
+    def _rms_norm(self, name: str, width: int, epsilon: float = NORM_EPSILON) -> RMSNorm:
+        return RMSNorm(width, epsilon, name=name, dtype=own_policy(self, name))
 
-        def build_from_config(self: Any, config: Any) -> None:
-            super(owner, self).build_from_config(config)
-            for role, policy in config.get("policies", {}).items():
-                projections(self)[role].dtype_policy = policy
+    def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
+        """Projects to (batch, heads, length, width). It casts, as `dense` may use another dtype."""
+        return swap_heads_and_length(ops.cast(project_by_example(dense, x), self.compute_dtype))
 
-        owner.dtype_policy = keras.layers.Layer.dtype_policy.setter(set_policy)
-        owner.get_build_config, owner.build_from_config = get_build_config, build_from_config
-        return kind
+    def _projections(self) -> dict[str, Any]:
+        """By the names that they have in a saved config."""
+        return {part.name: part for part in sublayers(self) if isinstance(part, Projection)}
 
-    return decorate
+    @keras.layers.Layer.dtype_policy.setter
+    def dtype_policy(self, policy: Any) -> None:
+        keras.layers.Layer.dtype_policy.fset(self, policy)
+        for part in sublayers(self):
+            if isinstance(part, Projection | RMSNorm) and part.quantization_mode is None:
+                part.dtype_policy = policy
+
+    def get_build_config(self) -> Any:
+        config, changed = super().get_build_config(), {}
+        for role, dense in self._projections().items():
+            if dense.dtype_policy != own_policy(self, dense.name):
+                changed[role] = keras.dtype_policies.serialize(dense.dtype_policy)
+        return {**config, "policies": changed} if changed else config
+
+    def build_from_config(self, config: Any) -> None:
+        super().build_from_config(config)
+        for role, policy in config.get("policies", {}).items():
+            self._projections()[role].dtype_policy = policy

@@ -17,11 +17,8 @@ from keras_attention._base.layer import attributes_of, freeze_parts, register, w
 from keras_attention._base.one_sequence import OneSequenceLayer
 from keras_attention._base.padding.handing import with_mask
 from keras_attention._base.projection import (
-    Projection,
-    RMSNorm,
+    WithProjections,
     own_policy,
-    projections_by_name,
-    with_policies_of,
 )
 from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.masks import cleared
@@ -29,8 +26,7 @@ from keras_attention._layers.hashed_dropout import HashedDropout
 
 
 @register
-@with_policies_of(projections_by_name)
-class TransformerBlock(OneSequenceLayer):
+class TransformerBlock(WithProjections, OneSequenceLayer):
     """One block of a Transformer's encoder or decoder.
 
         x = x + attention(norm(x))
@@ -112,6 +108,9 @@ class TransformerBlock(OneSequenceLayer):
         self.norm_first = checks.flag("norm_first", norm_first)
         self.epsilon = checks.positive("epsilon", epsilon)
         self.use_bias = checks.flag("use_bias", use_bias)
+        self._options = WeightOptions(
+            kernel=("glorot_uniform", None, None), bias=("zeros", None, None)
+        )
         self.drop = HashedDropout(dropout, seed=seed, name="drop", dtype=own_policy(self, "drop"))
 
     def _adopt(self, argument: str, given: Any, name: str) -> Any:
@@ -133,19 +132,17 @@ class TransformerBlock(OneSequenceLayer):
         super().build(x_shape)
         self._check_memory(x_shape, memory_shape)
         width, hidden = self._width, self.hidden_dim or 4 * self._width
-        options = WeightOptions(kernel=("glorot_uniform", None, None), bias=("zeros", None, None))
 
         def norm(name: str) -> Any:
-            named = {"epsilon": self.epsilon, "name": name, "dtype": own_policy(self, name)}
             if self.norm == "rms":
-                return RMSNorm(width, **named)
-            layer = keras.layers.LayerNormalization(center=self.use_bias, **named)
+                return self._rms_norm(name, width, self.epsilon)
+            options = {"name": name, "dtype": own_policy(self, name), "center": self.use_bias}
+            layer = keras.layers.LayerNormalization(epsilon=self.epsilon, **options)
             layer.build((None, None, width))
             return layer
 
-        def dense(name: str, source: Any, target: Any, activation: Any = None) -> Projection:
-            named = {"activation": activation, "name": name, "dtype": own_policy(self, name)}
-            return Projection((source,), (target,), self.use_bias, options, **named)
+        def dense(name: str, source: Any, target: Any, activation: Any = None) -> Any:
+            return self._projection(name, (source,), (target,), activation=activation)
 
         # These attribute names, in this order, are the layout of saved files.
         build_to_fit(self.attention, *self._of_self_attention(x_shape))

@@ -103,7 +103,7 @@ def dot_product_attention(
     query, key, value = map(as_tensor, (query, key, value))
     dtype = check_inputs(query, key, value)
     shape = (query.shape[0], query.shape[2], query.shape[1], key.shape[1])
-    bias, mask = check_pairwise("bias", bias, shape), check_pairwise("mask", mask, shape)
+    bias, mask = read_mask_or_bias("bias", bias, shape), read_mask_or_bias("mask", mask, shape)
     if segment_ids is not None:
         check_segments(segment_ids, shape[0], *shape[2:])
     sinks = None if sinks is None else as_tensor(sinks)
@@ -162,7 +162,7 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> str:
     return inputs.common_dtype(query, key, value)
 
 
-def check_pairwise(name: str, x: Any, scores: tuple[Any, ...]) -> Tensor | None:
+def read_mask_or_bias(name: str, x: Any, scores: tuple[Any, ...]) -> Tensor | None:
     if x is None:
         return None
     x = as_tensor(x)

@@ -13,11 +13,8 @@ from keras_attention._base.attention_base import AttentionBase
 from keras_attention._base.layer import attributes_of, register
 from keras_attention._base.projection import (
     Projection,
-    RMSNorm,
-    own_policy,
-    projections_by_name,
+    WithProjections,
     read_output_shape,
-    with_policies_of,
 )
 from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.heads import one_head, swap_heads_and_length
@@ -25,8 +22,7 @@ from keras_attention._layers.rotary import Rotary, read_rotary
 
 
 @register
-@with_policies_of(projections_by_name)
-class LatentAttention(AttentionBase):
+class LatentAttention(WithProjections, AttentionBase):
     """Multi-head attention that caches one short vector for each position, to save memory.
 
         latent, shared = rms_norm(value·L), rotary(value·R)
@@ -121,13 +117,7 @@ class LatentAttention(AttentionBase):
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         query_width, value_width, _ = read_widths(query_shape, value_shape, key_shape)
         heads, latent = self.num_heads, self.latent_dim
-
-        def projection(name: str, source: Any, target: Any, kind: Any = Projection) -> Any:
-            policy = own_policy(self, name)
-            return kind(source, target, False, self._options, name=name, dtype=policy)
-
-        def norm(name: str, width: int) -> RMSNorm:
-            return RMSNorm(width, name=name, dtype=own_policy(self, name))
+        projection, norm = self._projection, self._rms_norm
 
         # These attribute names, in this order, are the layout of saved files.
         if narrow := self.query_latent_dim:
@@ -180,10 +170,6 @@ class LatentAttention(AttentionBase):
 
     def project_output(self, mix: Tensor, query: Tensor) -> Tensor:
         return self.output_dense(swap_heads_and_length(mix))
-
-    def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
-        """Projects to (batch, heads, length, width). It casts, as `dense` may use another dtype."""
-        return swap_heads_and_length(ops.cast(dense(x), self.compute_dtype))
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -73,7 +73,7 @@ def model_of(layer):
     query, value = map(masking, inputs)
     # Older Keras loads no model with an unused input.
     if takes_one_input(layer):
-        value = masking(layers.Concatenate(axis=1, dtype=layer.variable_dtype)(inputs))
+        value = masking(inputs[1] + 0 * keras.ops.sum(inputs[0], axis=1, keepdims=True))
     return randomize(keras.Model(inputs, apply(layer, query, value)))
 
 

@@ -12,7 +12,7 @@ import keras_attention as ka
 from tests.helpers import QUERY_KEY_LAYERS, assert_close, randomize
 from tests.padding import grammar
 from tests.padding.grammar import TEXT, WIDTH, recurrent
-from tests.released import lost_masks
+from tests.released import lost_masks, models
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 PADDED = np.pad(TEXT, ((0, 0), (0, 3)))
@@ -72,6 +72,16 @@ def test_only_a_batch_with_a_gap_is_refused_also_after_saving_and_under_xla(tmp_
     assert np.isnan(tf.function(model, jit_compile=True)(both)).all(1).tolist() == [False, True]
     meant = keras.Model([first, second], layer(x, mask=x._keras_mask))
     assert np.isfinite(meant(both)).all()
+
+
+def test_weights_from_before_the_check_for_gaps_keep_their_predictions():
+    inputs, release = [keras.Input((None, WIDTH)) for _ in range(2)], models.HERE / "0.3.0"
+    joined = layers.Concatenate(axis=1)([layers.Masking()(x) for x in inputs])
+    model = keras.Model(inputs, models.LAYERS["linear"]()(joined))
+    with pytest.raises(ValueError, match="between real positions"):
+        model(models.inputs())
+    model.load_weights(release / "linear.weights.h5")
+    assert_close(model(models.inputs()), np.array(models.expected(release)["linear"]))
 
 
 def test_a_block_may_read_joined_memories_if_only_its_self_attention_has_positions():

@@ -86,7 +86,9 @@ def build(layer, batch=None, queries=None, keys=None):
     ]
     query, value = (layers.Masking()(x) for x in inputs)
     if takes_one_input(layer):
-        return keras.Model(inputs, layer(layers.Concatenate(axis=1)([query, value])))
+        joined = layers.Concatenate(axis=1)([query, value])
+        gap_is_meant = {} if isinstance(layer, ka.HashedDropout) else {"mask": joined._keras_mask}
+        return keras.Model(inputs, layer(joined, **gap_is_meant))
     causal = {"use_causal_mask": True} if isinstance(layer, ka.AttentionBase) else {}
     return keras.Model(inputs, layer(query, value, **causal))
 

@@ -31,9 +31,11 @@ if sys.argv[1] == "jax":
         jax.grad(lambda x: monotonic(x, x).sum())(x)
     assert np.isnan(jax.jit(jax.grad(lambda x: monotonic(x, x).sum()))(x)).all()
     layer = ka.MultiHeadAttention(1, 2, rotary_base=9.0)
-    with pytest.raises(ValueError, match="`positions` must fit int32"):
-        layer(x, x, positions=np.array([[0, 1, 2**31]]))
-    layer(x, x)
+    with pytest.raises(ValueError, match="must fit int32"):
+        layer(x, positions=np.array([[0, 1, 2**31]]))
+    layer(x)
+    with pytest.raises(ValueError, match="must fit int32"):
+        layer.step(x, layer.init_cache(1, 3), positions=np.array([[0, 1, 2**31]]))
     assert np.isnan(
         jax.jit(lambda mask: layer(x, x, value_mask=mask))(-np.eye(1, 3, dtype="int32"))
     ).all()

@@ -12,7 +12,7 @@ from keras_attention._arguments.failures import nan_unless
 from keras_attention._arguments.options import by_name, with_changes
 from keras_attention._backend.keras_graph import node_of, set_arguments
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
-from keras_attention._backend.modes import on_jax
+from keras_attention._backend.tensors import as_tensor
 from keras_attention._base.layer import BaseLayer
 from keras_attention._base.padding.gaps import GAPS, gap_refusals, has_no_gap
 from keras_attention._base.padding.handing import CARRIERS, passing
@@ -50,10 +50,10 @@ class SequenceLayer(BaseLayer):
                 x = given.get(name)
                 changes |= {mask: None} | ({} if get_keras_mask(x) is None else {name: ops.copy(x)})
         args, kwargs = with_changes(call, args, kwargs, changes)
-        found = ((inputs.mask_of(given[x], given.get(masks[x])), gaps[x]) for x in gaps)
-        is_sound = all_of(
-            *(has_no_gap(mask, refusal) for mask, refusal in found if mask is not None)
-        )
+        is_sound = None
+        for name in gaps if self._lost_mask_check.is_on else ():  # older weights may rely on a gap
+            if (real := inputs.mask_of(given[name], given.get(masks[name]))) is not None:
+                is_sound = all_of(is_sound, has_no_gap(real, gaps[name]))
         outputs = super().__call__(*args, **kwargs)
         if is_sound is None:
             return outputs
@@ -102,10 +102,6 @@ def masks_on(carriers: dict[str, Any]) -> dict[str, Any]:
 
 def as_tensors(given: dict[str, Any]) -> dict[str, Any]:
     """Converts each array once, so that self-attention can be told by its having one input."""
-    tensors: dict[int, Any] = {}
-    for name, x in given.items():
-        if isinstance(x, np.ndarray) and id(x) not in tensors:
-            if on_jax() and x.dtype == "int64" and np.any(x != x.astype("int32")):
-                checks.refuse(name, "fit int32, to which JAX would wrap it", x)
-            tensors[id(x)] = ops.convert_to_tensor(x)
+    arrays = {id(x): x for x in given.values() if isinstance(x, np.ndarray)}
+    tensors = {key: as_tensor(x) for key, x in arrays.items()}
     return {name: tensors[id(x)] for name, x in given.items() if id(x) in tensors}

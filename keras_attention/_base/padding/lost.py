@@ -17,7 +17,7 @@ class LostMaskCheck(SavedPart):
     """Refuses an unmasked sequence right after self-attention on a masked one of the same shape.
 
     Weights from before this check may have been trained on a lost mask. So weight files record
-    it, and loading one that does not turns it off.
+    it, and loading one that does not turns it off, along with the check for gaps.
     """
 
     def __init__(self) -> None:

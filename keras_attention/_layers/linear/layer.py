@@ -28,12 +28,8 @@ from keras_attention._base.layer import (
 from keras_attention._base.one_sequence import OneSequenceLayer
 from keras_attention._base.projection import (
     NORM_EPSILON,
-    Projection,
-    RMSNorm,
-    own_policy,
-    projections_by_name,
+    WithProjections,
     read_output_shape,
-    with_policies_of,
 )
 from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.linear.attention import as_terms, mix, weights_of
@@ -47,8 +43,7 @@ FIRST_SPANS = (1000, 10)  # how far back the first and the last head remember be
 
 
 @register
-@with_policies_of(projections_by_name)
-class LinearAttention(OneSequenceLayer):
+class LinearAttention(WithProjections, OneSequenceLayer):
     """Causal self-attention whose time and memory grow linearly with the sequence's length.
 
     Each head sums up the past in a state matrix of fixed size, so the cache does not grow during
@@ -148,9 +143,8 @@ class LinearAttention(OneSequenceLayer):
         of_queries, of_keys, of_values = self._head_shapes()
         of_decay = (heads, self.key_dim if self.decay == "channel" else 1)
 
-        def projection(name: str, target: Any, source: Any = (self._width,)) -> Projection:
-            policy = own_policy(self, name)
-            return Projection(source, target, False, self._options, name=name, dtype=policy)
+        def projection(name: str, target: Any, source: Any = (self._width,)) -> Any:
+            return self._projection(name, source, target)
 
         def convolution(name: str, shape: tuple[int, int]) -> Any:
             limit = (self.conv_size or 1) ** -0.5
@@ -176,7 +170,7 @@ class LinearAttention(OneSequenceLayer):
             self.beta_dense = projection("beta", (heads,))
         if self.use_gate:
             self.gate_dense = projection("gate", of_values)
-        self.norm = RMSNorm(self.value_dim, dtype=own_policy(self, "norm"), name="norm")
+        self.norm = self._rms_norm("norm", self.value_dim)
         output_axes = tuple(self._output_axes) or (self._width,)
         self.output_dense = projection("attention_output", output_axes, source=of_values)
         freeze_parts(self)

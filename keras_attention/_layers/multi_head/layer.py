@@ -1,10 +1,10 @@
 """Multi-head attention."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_attention._arguments import axes, checks
 from keras_attention._arguments.inputs import output_batch, read_widths
@@ -19,12 +19,9 @@ from keras_attention._base.attention_base import AttentionBase, output_spec
 from keras_attention._base.layer import attributes_of, register
 from keras_attention._base.projection import (
     NORM_EPSILON,
-    Projection,
-    RMSNorm,
-    own_policy,
+    WithProjections,
     project_by_example,
     read_output_shape,
-    with_policies_of,
 )
 from keras_attention._base.weight_options import WeightOptions
 from keras_attention._core.heads import swap_heads_and_length
@@ -34,9 +31,8 @@ from keras_attention._layers.rotary import Rotary, read_rotary
 
 
 @register
-@with_policies_of(projections)
 @with_private_names_of_keras
-class MultiHeadAttention(AttentionBase):
+class MultiHeadAttention(WithProjections, AttentionBase):
     """Multi-head attention, the attention layer of the Transformer.
 
         headᵢ = softmax((query·Qᵢ)(key·Kᵢ)ᵀ / √key_dim) · (value·Vᵢ)
@@ -178,14 +174,10 @@ class MultiHeadAttention(AttentionBase):
             self.value_dim = self.value_dim or self.key_dim
             read_rotary(self.rotary, None, self.key_dim)
 
-        def projection(name: str, source: Any, target: Any, **options: Any) -> Projection:
-            options |= {
-                "dtype": own_policy(self, name),
-                "activity_regularizer": self._activity_penalty,
-            }
-            return Projection(source, target, self.use_bias, self._options, name=name, **options)
-
         # These attribute names, in this order, are the layout of Keras's weight files.
+        projection = functools.partial(
+            self._projection, activity_regularizer=self._activity_penalty
+        )
         heads, shared = self.num_heads, self.num_key_value_heads
         self.query_dense = projection("query", (query_width,), (heads, self.key_dim))
         self.key_dense = projection("key", (key_width,), (shared, self.key_dim))
@@ -197,9 +189,8 @@ class MultiHeadAttention(AttentionBase):
             "attention_output", (heads, self.value_dim), tuple(self._output_axes) or (query_width,)
         )
         if self.qk_norm:
-            norm = self.key_dim, self.qk_norm_epsilon
-            self.query_norm = RMSNorm(*norm, dtype=self.dtype_policy, name="query_norm")
-            self.key_norm = RMSNorm(*norm, dtype=self.dtype_policy, name="key_norm")
+            self.query_norm = self._rms_norm("query_norm", self.key_dim, self.qk_norm_epsilon)
+            self.key_norm = self._rms_norm("key_norm", self.key_dim, self.qk_norm_epsilon)
         super().build(*shapes)
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
@@ -220,11 +211,10 @@ class MultiHeadAttention(AttentionBase):
             mix = mix * self._to_heads(projections(self)["gate"], query)
         return project_by_example(self.output_dense, swap_heads_and_length(mix))
 
-    def _to_heads(self, dense: Any, x: Tensor) -> Tensor:
-        """Projects to (batch, heads, length, width). It casts, as `dense` may use another dtype."""
-        return swap_heads_and_length(ops.cast(project_by_example(dense, x), self.compute_dtype))
-
     # The methods below let this layer replace Keras's.
+
+    def _projections(self) -> dict[str, Any]:
+        return projections(self)
 
     @tappable
     @with_signature_of(AttentionBase.call)
