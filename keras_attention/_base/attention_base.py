@@ -1,8 +1,7 @@
 """`AttentionBase`: the call, the masks and the decoding methods that attention layers share."""
 
-import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from keras import ops
 
@@ -613,8 +612,9 @@ class AttentionBase(SequenceLayer):
     # The methods that Keras calls.
 
     def compute_output_shape(
-        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+        self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> Shape:
+        value_shape = value_shape or query_shape
         last_axes = tuple(value_shape[-1:])
         if any(overrides(self, x) for x in ("project_memory", "attend_heads", "project_output")):
             if not self.built:
@@ -647,22 +647,6 @@ class AttentionBase(SequenceLayer):
             "position_bias": biases.serialize_biases(self.position_bias),
             **{name: self._constructor_arguments[name] for name in sorted(fixed)},
         }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        """Creates a layer from its config.
-
-        A subclass may fix an option in its constructor, as in `super().__init__(scale=10.0)`. That
-        option's entry in the config is then ignored.
-        """
-        while True:
-            try:
-                return super().from_config(config)
-            except TypeError as error:
-                fixed = re.search(r"multiple values for keyword argument '(\w+)'", str(error))
-                if not fixed or fixed[1] not in config:
-                    raise
-                config = {name: x for name, x in config.items() if name != fixed[1]}
 
 
 def without_nan(query: Any, mask: Tensor, dtype: str) -> Tensor:

@@ -93,8 +93,9 @@ class BahdanauAttention(AttentionBase):
         return Additive(widen(self.score_vector))(query, key)
 
     def compute_output_shape(
-        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+        self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> Shape:
+        value_shape = value_shape or query_shape
         return (output_batch(query_shape, value_shape), *query_shape[1:-1], value_shape[-1])
 
     def get_config(self) -> dict[str, Any]:

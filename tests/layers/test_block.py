@@ -42,6 +42,7 @@ def test_one_argument_is_self_attention_with_one_mask(name):
     model = keras.Sequential([keras.Input((None, WIDTH)), layers.Masking(), layer])
     assert_close(output := model(x * REAL[..., None]), expected, 0)
     assert_close(output._keras_mask, REAL)
+    assert layer.compute_output_shape(x.shape) == output.shape
     assert_close(layer(query=output, mask=True), layer(output.numpy(), output.numpy()), 0)
 
 
@@ -193,6 +194,15 @@ def test_loaded_blocks_keep_their_weights_apart_or_shared_and_frozen_as_they_wer
     assert loaded.layers[0].attention is loaded.layers[2].attention
     assert len({w.path for w in loaded.weights}) == len(model.weights)
     assert len(loaded.trainable_weights) == len(model.trainable_weights) < len(model.weights)
+
+
+def test_a_subclass_that_makes_its_own_attention_loads():
+    class Causal(ka.TransformerBlock):
+        def __init__(self, heads, **kwargs):
+            super().__init__(ka.MultiHeadAttention(heads), causal=True, **kwargs)
+
+    twin = Causal.from_config(Causal(3, gated=True).get_config())
+    assert (twin.attention.num_heads, twin.causal, twin.gated) == (3, True, True)
 
 
 @pytest.mark.filterwarnings("ignore:.*build")

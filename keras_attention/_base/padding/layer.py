@@ -1,6 +1,7 @@
 """The base class of the layers that take padding masks."""
 
 import functools
+import re
 from typing import Any, Self
 
 import keras
@@ -85,7 +86,21 @@ class SequenceLayer(BaseLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        layer: Self = super().from_config({x: config[x] for x in config if x != "find_masks"})
+        """Creates a layer from its config.
+
+        A subclass may fix an option in its constructor, as in `super().__init__(scale=10.0)`. That
+        option's entry in the config is then ignored.
+        """
+        options = {name: x for name, x in config.items() if name != "find_masks"}
+        while True:
+            try:
+                layer: Self = super().from_config(options)
+                break
+            except TypeError as error:
+                fixed = re.search(r"multiple values for (?:keyword )?argument '(\w+)'", str(error))
+                if not fixed or fixed[1] not in options:
+                    raise
+                del options[fixed[1]]
         # A file without this key holds a model that may have been trained with its masks lost.
         layer.find_masks = config.get("find_masks", False)
         return layer

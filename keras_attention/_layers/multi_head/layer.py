@@ -238,8 +238,9 @@ class MultiHeadAttention(WithProjections, AttentionBase):
         return output_spec(self, given, None if self.keras_masks else given.get("query_mask"))
 
     def compute_output_shape(
-        self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None
+        self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
     ) -> Shape:
+        value_shape = value_shape or query_shape
         like_keras.as_sequences(self, query_shape, value_shape, key_shape)
         leading = output_batch(query_shape, value_shape), *query_shape[1:-1]
         return (*leading, *(self._output_axes or query_shape[-1:]))
