@@ -3,11 +3,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 COLAB := .venv-colab
 ENGINES := .venv-engines
+HUB := .venv-hub
 ON_TWO_CORES := -m pytest -n 2 --dist worksteal
 PYTEST := $(BIN)/python $(ON_TWO_CORES)
 MARKERS := not (further or processes)
 
-.PHONY: demo test sweeps processes browser docs runtimes colab lint bench device parity installs record
+.PHONY: demo test sweeps processes browser docs runtimes colab hub lint bench device parity installs record
 
 demo: $(READY)
 	$(BIN)/python examples/translate.py --out runs/demo
@@ -37,6 +38,13 @@ runtimes: $(READY)
 colab: $(COLAB)/.ready
 	tests=$$($(COLAB)/bin/python tests/installs/colab_tests.py) && \
 		$(COLAB)/bin/python $(ON_TWO_CORES) -m "not further" $$tests
+
+# The walks write one table, so they run in one process each. A failure does not stop the others.
+hub: $(COLAB)/.ready
+	test -x $(HUB)/bin/python || $(PYTHON) -m venv $(HUB)
+	$(HUB)/bin/python -m pip install --quiet --upgrade -r tests/installs/hub.txt -e ".[examples]" pytest
+	$(HUB)/bin/python -m pytest tests/installs/test_every_family.py tests/installs/test_hub_*.py; \
+		status=$$?; $(COLAB)/bin/python -m pytest tests/installs/test_every_family.py && exit $$status
 
 installs: $(READY)
 	$(PYTEST) tests/installs/test_installs.py

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import keras_hub
 import numpy as np
 
-from tests.helpers import ROOT, normal
+from tests.helpers import normal
+from tests.installs import manual_table
 
 hub = keras_hub.models
 
@@ -268,7 +269,6 @@ def greedy_by_the_whole_model(model, batch, count):
 
 
 def the_manual_s_table():
-    """For each family, what it says of `Generator`, `convert` and `attention_maps`."""
-    lines = (ROOT / "docs/keras-hub.md").read_text("utf-8").splitlines()
-    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")][2:]
-    return {name: cells for name, *cells in rows}
+    """For each of `FAMILIES`, what it says of `Generator` on Colab, `convert` and the maps."""
+    _, rows, _ = manual_table.read()
+    return {name: [rows[name][x] for x in ("Colab", "convert", "maps")] for name in FAMILIES}

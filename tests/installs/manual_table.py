@@ -1,0 +1,22 @@
+"""Reads and writes the table of families in `docs/keras-hub.md`."""
+
+from tests.helpers import ROOT
+
+PAGE = ROOT / "docs/keras-hub.md"
+COLUMNS = ("Generator", "Colab", "own cache", "convert", "maps")
+
+
+def read():
+    """The page's text before the table's rows, the rows by family, and the text after them."""
+    before, rule, rest = PAGE.read_text("utf-8").partition("| --- |\n")
+    body, gap, after = rest.partition("\n\n")
+    lines = (line[2:-2].split(" | ") for line in body.splitlines())
+    rows = {name: dict(zip(COLUMNS, cells, strict=True)) for name, *cells in lines}
+    return before + rule, rows, gap + after
+
+
+def write(family, cells):
+    before, rows, after = read()
+    rows[family] = rows.get(family, dict.fromkeys(COLUMNS, "absent")) | cells
+    lines = [f"| {x} | {' | '.join(rows[x].values())} |" for x in sorted(rows, key=str.lower)]
+    PAGE.write_text(before + "\n".join(lines) + after, "utf-8")
