@@ -53,7 +53,8 @@ class SequenceLayer(BaseLayer):
         args, kwargs = with_changes(call, args, kwargs, changes)
         is_sound = None
         for name in gaps if self._lost_mask_check.is_on else ():  # older weights may rely on a gap
-            if (real := inputs.mask_of(given[name], given.get(masks[name]))) is not None:
+            real = inputs.mask_of(given[name], given.get(masks[name]))
+            if real is not None:
                 is_sound = all_of(is_sound, has_no_gap(real, gaps[name]))
         outputs = super().__call__(*args, **kwargs)
         if is_sound is None:
