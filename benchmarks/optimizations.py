@@ -161,7 +161,7 @@ ROWS = [
             "work on the weights alone, done once",
             f"32 tokens in graph mode, {kind}",
             functools.partial(generating_in_a_graph, 32, kind),
-            replacing("_generation.passes.hoisting", mock.MagicMock()),
+            replacing("_generation.decoder.hoisting", mock.MagicMock()),
         )
         for kind in ("LoRA", "int4")
     ),

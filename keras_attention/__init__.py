@@ -10,7 +10,6 @@ from keras_attention._base.position_bias import PositionBias
 from keras_attention._convert.convert import convert
 from keras_attention._generation.generator import Generator
 from keras_attention._generation.prompt_cache import PromptCache
-from keras_attention._generation.stepper import Stepper
 from keras_attention._layers.absolute_positions import LearnedPositions, SinusoidalPositions
 from keras_attention._layers.alibi import ALiBi
 from keras_attention._layers.bahdanau import BahdanauAttention
@@ -32,6 +31,7 @@ from keras_attention._layers.rotary import Rotary
 from keras_attention._search.beam import beam_search
 from keras_attention._search.common import SearchResult
 from keras_attention._search.greedy import greedy_search, sample_search
+from keras_attention._stepping.stepper import Stepper
 
 __version__ = "0.3.0"
 

@@ -21,7 +21,7 @@ from keras_attention._base.own_score import OwnScore
 from keras_attention._core import kernels, scores
 from keras_attention._core.kernels import costs
 from keras_attention._core.linear import chunked
-from keras_attention._generation.passes import Passes
+from keras_attention._generation.decoder import Decoder
 from keras_attention._search.common import Texts
 from tests.sampling import covering
 
@@ -74,15 +74,15 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def no_fallback(request, monkeypatch):
-    """`Generator` hides a broken cache by running the whole model, so here that gives no text."""
+    """Running the whole model could hide a broken cache, so here that gives no text."""
 
-    def nothing(passes, given, sizes, *, alone):
-        rows = tf.shape(given.prompts.lengths)[0] * passes.options.num_results
+    def nothing(decoder, given, sizes):
+        rows = tf.shape(given.prompts.lengths)[0] * decoder.options.num_results
         texts = Texts.empty((rows,), given.limit, -1)
         return texts._replace(lengths=texts.lengths + 1, scores=texts.scores + math.nan)
 
     if not request.node.get_closest_marker("fallback"):
-        monkeypatch.setattr(Passes, "without_cache", nothing)
+        monkeypatch.setattr(Decoder, "without_cache", nothing)
 
 
 @pytest.fixture

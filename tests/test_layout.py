@@ -12,8 +12,8 @@ from keras_attention._hooks import patching
 from tests.helpers import ROOT, sequences
 
 PACKAGE = ROOT / "keras_attention"
-FOLDERS = """_backend _core _hooks _arguments _base _layers _search _text _generation _convert
-_inspection _plotting""".split()  # noqa: SIM905
+FOLDERS = """_backend _core _hooks _arguments _base _layers _search _text _convert _inspection
+_plotting _stepping _generation""".split()  # noqa: SIM905
 
 
 def imports(path):

@@ -80,7 +80,7 @@ def save_served(
 ) -> None:
     """A SavedModel whose `signatures` are `traced` functions that compute with these layers.
 
-    Each is also an attribute of the loaded object, where `serving_default` is called `serve`.
+    Each is also an attribute of the loaded object, where `serving_default` is also `serve`.
     """
     root = tf.Module()
     # It holds only the variables, vocabularies and lookup tables that its root can reach.
@@ -91,7 +91,8 @@ def save_served(
         x for x in parts if isinstance(x, tf.saved_model.experimental.TrackableResource)
     ]
     for name, function in signatures.items():
-        setattr(root, "serve" if name == "serving_default" else name, function)
+        for attribute in [name, "serve"] if name == "serving_default" else [name]:
+            setattr(root, attribute, function)
     with staged(os.fspath(path)) as scratch:
         tf.saved_model.save(root, scratch, signatures=signatures)
         tell_inputs_from_outputs(os.path.join(scratch, GRAPH_FILE))

@@ -1,6 +1,7 @@
 """Each backend's softmax, and a way to watch the operations that one thread runs eagerly."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ class EagerOp(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
     settings: Any  # TensorFlow's attributes, JAX's parameters, or PyTorch's positional arguments
+    # Runs it again. It is given a function that returns the tensor to use for each input.
+    rerun: Callable[[Callable[[Tensor], Tensor]], list[Tensor]]
 
 
 def permutation(op: EagerOp) -> list[int]:
@@ -79,6 +82,27 @@ def softmax_functions() -> list[tuple[Any, str]]:
     return []
 
 
+def arithmetic_functions() -> list[tuple[Any, str]]:
+    """The owner and the name of each function by which a layer adds or multiplies two tensors."""
+    operators = ["__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__"]
+    modules, classes = [ops], []
+    if on_tensorflow():
+        modules, classes = [ops, tf], [tf.Tensor]
+    elif on_jax():
+        import jax
+        from jax._src.array import ArrayImpl
+
+        classes = [ArrayImpl, jax.core.Tracer]
+    elif on_torch():
+        import torch
+
+        classes, operators = [torch.Tensor], [*operators, "__iadd__", "__imul__"]
+        for name in operators:  # which it inherits from a class that cannot be changed
+            setattr(torch.Tensor, name, getattr(torch.Tensor, name))
+    functions = itertools.product(modules, ("add", "subtract", "multiply"))
+    return [*functions, *itertools.product(classes, operators)]
+
+
 def axis_of_softmax(*args: Any, **kwargs: Any) -> int:
     """From that function's arguments after the first. TensorFlow has moved the axis to the end."""
     axis = next(iter(args), kwargs.get("axis", kwargs.get("dim")))
@@ -92,9 +116,16 @@ def watching(watcher: Callable[[EagerOp], None], intercepting: Intercepting) -> 
     These blocks do not nest: on JAX, an inner one would hide the operations from the outer one.
     """
 
-    def tell(name: str, inputs: Any, outputs: Any, settings: Any = ()) -> None:
-        read, made = ([*filter(ops.is_tensor, tree.flatten(x))] for x in (inputs, outputs))
-        watcher(EagerOp(name.strip("_").lower(), read, made, settings))
+    def tensors(nest: Any) -> list[Tensor]:
+        return [*filter(ops.is_tensor, tree.flatten(nest))]
+
+    def tell(name: str, inputs: Any, outputs: Any, settings: Any = (), run: Any = None) -> None:
+        def rerun(replace: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            return tensors(run(tree.map_structure(replace, inputs)))
+
+        watcher(
+            EagerOp(name.strip("_").lower(), tensors(inputs), tensors(outputs), settings, rerun)
+        )
 
     with contextlib.ExitStack() as stack:
         if on_tensorflow():
@@ -107,12 +138,17 @@ def watching(watcher: Callable[[EagerOp], None], intercepting: Intercepting) -> 
 
 
 def watch_tensorflow(tell: Any, intercepting: Intercepting, stack: contextlib.ExitStack) -> None:
+    from tensorflow.python.eager import context, execute
     from tensorflow.python.framework import op_callbacks
     from tensorflow.python.framework.ops import _EagerTensorBase
 
     def callback(name: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
+        def run(inputs: Any) -> Any:
+            tensors = [*map(tf.convert_to_tensor, inputs)]
+            return execute.quick_execute(name, len(outputs), tensors, attrs, context.context())
+
         if where.get("graph") is None:
-            tell(tf.compat.as_str(name), inputs, outputs, attrs)
+            tell(tf.compat.as_str(name), inputs, outputs, attrs, run)
 
     def copy(method: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         tell("identity", x, result := method(x, *args, **kwargs))
@@ -121,18 +157,30 @@ def watch_tensorflow(tell: Any, intercepting: Intercepting, stack: contextlib.Ex
     op_callbacks.add_op_callback(callback)
     stack.callback(op_callbacks.remove_op_callback, callback)
     stack.enter_context(intercepting(_EagerTensorBase, "_copy", copy))  # an eager `tf.identity`
+    stack.enter_context(intercepting(_EagerTensorBase, "_numpy", functools.partial(read, tell)))
+
+
+def read(tell: Any, method: Any, x: Tensor) -> Any:
+    """For a method by which Python reads a tensor's values."""
+    tell("numpy", x, ())
+    return method(x)
 
 
 def watch_jax(tell: Any, intercepting: Intercepting, stack: contextlib.ExitStack) -> None:
     import jax
+    from jax._src.array import ArrayImpl
     from jax.extend.core import Primitive
 
     def bind(method: Any, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell(primitive.name, args, result := method(primitive, *args, **kwargs), kwargs)
+        def run(inputs: Any) -> Any:
+            return method(primitive, *inputs, **kwargs)
+
+        tell(primitive.name, args, result := run(args), kwargs, run)
         return result
 
     stack.enter_context(jax.disable_jit())  # a compiled function does not show its operations
     stack.enter_context(intercepting(Primitive, "bind", bind))
+    stack.enter_context(intercepting(ArrayImpl, "__bool__", functools.partial(read, tell)))
 
 
 def watch_torch(tell: Any, stack: contextlib.ExitStack) -> None:
@@ -140,8 +188,11 @@ def watch_torch(tell: Any, stack: contextlib.ExitStack) -> None:
 
     class WatchingMode(TorchFunctionMode):
         def __torch_function__(self, function: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
-            result = function(*args, **(kw or {}))
-            tell(getattr(function, "__name__", ""), [args, [*(kw or {}).values()]], result, args)
+            def run(inputs: Any) -> Any:
+                return function(*inputs[0], **dict(zip(kw or {}, inputs[1], strict=True)))
+
+            result = run(inputs := [args, [*(kw or {}).values()]])
+            tell(getattr(function, "__name__", ""), inputs, result, args, run)
             return result
 
     stack.enter_context(WatchingMode())

@@ -9,15 +9,15 @@ from keras_attention._backend import compiling
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.modes import in_nnx_mode, on_tensorflow
 from keras_attention._backend.tensors import Nest
-from keras_attention._generation.step.model import Model
-from keras_attention._generation.step.proof import in_one_line
+from keras_attention._stepping.model import SequenceModel
+from keras_attention._stepping.trial import in_one_line
 
 Updating = Callable[[Nest, Nest], tuple[Nest, Nest]]  # (state, argument) to (new state, result)
 MOST_KEPT = 32
 
 
 class Compiler:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: SequenceModel) -> None:
         self.model, self.uses_xla = model, can_use_xla(model)
         self.remarks: list[str] = []  # for the summary
         self._kept: dict[Any, Any] = {}
@@ -56,7 +56,7 @@ class Compiler:
         return self._kept[key]
 
 
-def can_use_xla(model: Model) -> bool:
+def can_use_xla(model: SequenceModel) -> bool:
     parts = all_layers(model.layer)
     if not on_tensorflow():  # Keras's recurrent layers set attributes in every call
         return not (in_nnx_mode() and any(isinstance(x, keras.layers.RNN) for x in parts))

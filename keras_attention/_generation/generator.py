@@ -1,6 +1,7 @@
 """`Generator`: text from the model that was trained, with nothing written twice."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,16 +10,17 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend import compiling
-from keras_attention._backend.files import check_can_export, save_served, traced
+from keras_attention._backend.files import check_can_export, save_served
 from keras_attention._backend.modes import is_abstract, is_traced, require
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.layer import check_model
 from keras_attention._base.seeds import next_seed, read_seed
 from keras_attention._core.dropout import fold_in
-from keras_attention._generation.for_devices import exporting_for_devices
-from keras_attention._generation.language_model import LanguageModel, check_has_call
+from keras_attention._generation.engine import Engine
+from keras_attention._generation.language_model import LanguageModel
 from keras_attention._generation.options import (
     INPUTS_OF_EXPORTS,
+    NO_SEED,
     ZERO_UNLESS_GIVEN,
     LeftOut,
     Options,
@@ -27,14 +29,18 @@ from keras_attention._generation.options import (
 )
 from keras_attention._generation.prompt_cache import PromptCache
 from keras_attention._generation.prompts import Prompts
-from keras_attention._generation.runner import Runner
 from keras_attention._generation.searching import CallInputs
-from keras_attention._generation.step.ids import as_integers
-from keras_attention._generation.step.inputs import Inputs, as_arrays, is_declared
 from keras_attention._generation.streaming import Stream
 from keras_attention._search.common import Texts
 from keras_attention._search.exporting import tell_export
 from keras_attention._search.sampling import fresh_seed
+from keras_attention._stepping.for_devices import exporting_for_devices
+from keras_attention._stepping.ids import as_integers
+from keras_attention._stepping.inputs import Inputs, as_arrays, check_has_call, is_declared
+from keras_attention._stepping.serving import Setting, signature_of
+
+# A seed generator is read and then assigned, so two threads could draw one seed.
+LOCK = threading.RLock()
 
 
 class Generator:
@@ -121,13 +127,13 @@ class Generator:
 
         self._derived_for: Any = None
         self._seeded_with: Any = None
-        self._latest: Runner | None = None
+        self._latest: Engine | None = None
         check_has_call(model)
         check_model(model)
         options = Options.of(self, {})
         self._seeds(options)
         if is_declared(model):
-            self._runner(options)
+            self._engine(options)
 
     @compiling.without_autograph
     def __call__(
@@ -199,11 +205,11 @@ class Generator:
         if chosen.beam_size > 1:
             rule = "be 1 in a stream, as beams change their earlier tokens"
             checks.refuse("beam_size", rule, chosen.beam_size)
-        runner, given = self._read(inputs, limit, chosen, "seed" in options)
+        engine, given = self._read(inputs, limit, chosen, "seed" in options)
         check_prompt_cache("stream", prompt_cache, given)
         if not (len(given.prompts.lengths) and int(limit)):
             return iter(())
-        stream = Stream(runner, *for_compiling(chosen, given), prompt_cache)
+        stream = Stream(engine, *for_compiling(chosen, given), prompt_cache)
         stream.check_steady()
         return stream.ids()
 
@@ -213,10 +219,10 @@ class Generator:
         Args:
             print_fn: The function that is given the text.
         """
-        runner = self._runner(Options.of(self, {}))
-        lines = [*runner.limits.describe(), *runner.compiler.remarks]
-        if runner.reruns:
-            lines.append(f"Calls that failed their check, and ran without a cache: {runner.reruns}")
+        engine = self._engine(Options.of(self, {}))
+        lines = [*engine.planner.describe(), *engine.compiler.remarks]
+        if engine.reruns:
+            lines.append(f"Calls that had to run without a cache: {engine.reruns}")
         print_fn("\n".join(lines))
 
     def export(
@@ -231,61 +237,68 @@ class Generator:
             path: The folder to write.
             max_new_tokens: The largest number of tokens to generate for a row.
             options: The names of numeric options that callers can set, such as `("temperature",
-                "seed")`. Each becomes a scalar input. With `"max_new_tokens"`, callers can ask for
-                fewer tokens than the limit given here.
+                "seed")`. Each becomes an input, whose default is the generator's own value. With
+                `"max_new_tokens"`, callers can ask for fewer tokens than the limit given here.
         """
         check_can_export()
         most, own = checks.integer("max_new_tokens", max_new_tokens), Options.of(self, {})
-        model = self._runner(own).model
+        model = self._engine(own).model
         names = read_names(options, own, model.inputs.names)
         growing = (model.target, *model.masks)
-        signature = [
+        specs = [
             keras.KerasTensor(
                 (None, None) if i in growing else (None, *x.shape[1:]), x.dtype, name=x.name
             )
             for i, x in enumerate(model.specs)
+            if i not in model.counters
         ]
-        signature += [keras.KerasTensor((), INPUTS_OF_EXPORTS[x].dtype, name=x) for x in names]
+        top_k = own.top_k or self._engine(own).vocabulary.outputs
+        defaults = own._asdict() | {"top_k": top_k, "seed": NO_SEED, "max_new_tokens": most}
+        settings = [Setting(x, INPUTS_OF_EXPORTS[x].dtype, defaults[x]) for x in names]
 
-        def serve(*given: Tensor) -> dict[str, Tensor]:
-            inputs = keras.tree.pack_sequence_as(model.inputs.structure, given[: len(model.specs)])
-            numbers = dict(zip(names, given[len(model.specs) :], strict=True))
-            numbers = {name: checked_input(name, x) for name, x in numbers.items()}
+        def serve(given: dict[str, Tensor]) -> dict[str, Tensor]:
+            numbers = {name: checked_input(name, given.pop(name)) for name in names}
             limit = numbers.pop("max_new_tokens", most)
             if "max_new_tokens" in names:
                 limit = require(limit <= most, f"`max_new_tokens` must be at most {most}.", limit)
-            texts = self._generate(inputs, limit, own._replace(**numbers), "seed" in names, None)
-            return texts.result._asdict()
+            inputs = keras.tree.pack_sequence_as(
+                model.inputs.structure, [given.get(x.name) for x in model.specs]
+            )
+            return self._generate(
+                inputs, limit, own._replace(**numbers), False, None
+            ).result._asdict()
 
         seeds = self._seeds(own._replace(temperature=1.0) if "temperature" in names else own)
         with exporting_for_devices(has_a_loop=True):
-            save_served(path, {"serving_default": traced(serve, signature)}, [self.model], [seeds])
+            signatures = {"serving_default": signature_of(serve, specs, settings)}
+            save_served(path, signatures, [self.model], [seeds])
 
     def _generate(
         self, inputs: Nest, limit: Any, options: Options, has_own_seed: bool, prompt_cache: Any
     ) -> Texts:
-        runner, given = self._read(inputs, limit, options, has_own_seed)
+        engine, given = self._read(inputs, limit, options, has_own_seed)
         if prompt_cache is not None:
             check_prompt_cache("prompt_cache", prompt_cache, given)
         if is_abstract(given):
-            return runner.in_a_trace(options, given)
+            return engine.in_a_trace(options, given)
         if not (rows := len(given.prompts.lengths) * options.num_results) or not int(limit):
             return Texts.empty((rows,), int(limit), 0)
         options, given = for_compiling(options, given)
         if (
             prompt_cache is not None
-            and (stream := Stream(runner, options, given, prompt_cache)).is_steady
+            and (stream := Stream(engine, options, given, prompt_cache)).is_steady
         ):
             return stream.texts()
-        return runner.from_python(options, given)
+        return engine.from_python(options, given)
 
     def _read(
         self, inputs: Nest, limit: Any, options: Options, has_own_seed: bool
-    ) -> tuple[Runner, CallInputs]:
-        runner = self._runner(options, as_arrays(inputs))
-        model, vocabulary = runner.model, runner.vocabulary
-        others, tokens, mask = model.read(inputs)
-        says_what_pads = mask is not None or runner.limits.findings.masks_zero
+    ) -> tuple[Engine, CallInputs]:
+        with LOCK:
+            engine = self._engine(options, as_arrays(inputs))
+        model, vocabulary = engine.model, engine.vocabulary
+        others, tokens, mask, counters = model.read(inputs)
+        says_what_pads = mask is not None or model.masks_zero
         if isinstance(self.pad_id, LeftOut) and not says_what_pads and tokens.shape[1] != 1:
             raise ValueError(
                 "`Generator` needs a `pad_id`: the model does not mask id 0 and was given no "
@@ -293,13 +306,16 @@ class Generator:
                 "another id if that does, or `pad_id=None` if they have no padding."
             )
         tokens, conditions = as_integers(model.specs[model.target].name, tokens)
-        prompts = Prompts.read(tokens, mask, options.pad_id, vocabulary.inputs, vocabulary.filler)
+        prompts = Prompts.read(
+            tokens, mask, counters, options.pad_id, vocabulary.inputs, vocabulary.filler
+        )
         checked = [model.checked(i, x) for i, x in zip(model.others, others, strict=True)]
         others = [x for x, _ in checked]
         for condition in conditions + [condition for _, own in checked for condition in own]:
             prompts = prompts.requiring(*condition)
-        seed = self._seed_of_call(options, has_own_seed)
-        return runner, CallInputs(others, prompts, limit, limit, seed, {})
+        with LOCK:
+            seed = self._seed_of_call(options, has_own_seed)
+        return engine, CallInputs(others, prompts, limit, limit, seed, {})
 
     def _seed_of_call(self, options: Options, is_own: bool) -> Tensor:
         """A call's own seed gives what a new generator's first call would give."""
@@ -309,9 +325,12 @@ class Generator:
             return ops.zeros((), "int32")
         if is_own:
             return fresh_seed() if options.seed is None else fold_in(read_seed(options.seed), 0)
-        if options.seed is None and is_traced():  # or each load of a saved graph would start alike
-            return fold_in(next_seed(seeds), fresh_seed())
-        return next_seed(seeds)
+        seed = next_seed(seeds)
+        if self.seed is None and is_traced():  # or each load of a saved graph would start alike
+            seed = fold_in(seed, fresh_seed())
+        if ops.is_tensor(options.seed):  # an export's input
+            return ops.where(options.seed == NO_SEED, seed, fold_in(options.seed, 0))
+        return seed
 
     def _seeds(self, options: Options) -> Any:
         """The `SeedGenerator`, or None unless it samples. A new `seed` starts it again."""
@@ -323,20 +342,20 @@ class Generator:
             self._seeded_with = [self.seed]
         return self._seed_generator
 
-    def _runner(self, options: Options, example: Nest = None) -> Runner:
+    def _engine(self, options: Options, example: Nest = None) -> Engine:
         """Made again if the model has changed, or its variables have, as by LoRA."""
-        runner = self._latest
-        inputs = runner.model.inputs if runner and runner.model.layer is self.model else None
+        engine = self._latest
+        inputs = engine.model.inputs if engine and engine.model.layer is self.model else None
         if inputs is None or not inputs.can_take(example):
             check_has_call(self.model)
             check_model(self.model)
             inputs = Inputs.of(self.model, example)
         subject = (inputs, self.target, self.output, options.pad_id, *map(id, self.model.variables))
-        if runner is None or subject != self._derived_for:
-            runner = Runner(LanguageModel(inputs, self.target, self.output), options.pad_id)
-            self._latest, self._derived_for = runner, subject
-        runner.check(options)
-        return runner
+        if engine is None or subject != self._derived_for:
+            engine = Engine(LanguageModel(inputs, self.target, self.output), options.pad_id)
+            self._latest, self._derived_for = engine, subject
+        engine.check(options)
+        return engine
 
 
 def for_compiling(options: Options, given: CallInputs) -> tuple[Options, CallInputs]:

@@ -1,23 +1,16 @@
 """A model as `Generator` sees it: from tokens to the logits of each next token."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import keras
 import numpy as np
-from keras import ops, tree
+from keras import layers, ops, tree
 
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import Nest, Tensor, is_floating
-from keras_attention._generation.step.inputs import Inputs, is_declared
-from keras_attention._generation.step.model import Model
+from keras_attention._backend.tensors import Nest, Tensor, is_floating, to_floats
+from keras_attention._stepping.inputs import Inputs, is_declared
+from keras_attention._stepping.model import SequenceModel
+from keras_attention._stepping.sites import Site
 
-NO_CALL = """'{name}' has no `call`, so it does not say how its parts give logits. Join them in a
-model of their own, as its `train_step` does. For an `encoder` and a `decoder`:
-
-    source = keras.Input((None,), dtype="int32")
-    tokens = keras.Input((None,), dtype="int32")
-    model = keras.Model([source, tokens], model.decoder(tokens, model.encoder(source)))
-"""
 ONE_HOT = """
 
     inputs = [{inputs}]
@@ -29,22 +22,24 @@ ONE_HOT_ALONE = """
     ids = keras.Input((None,), dtype="int32")
     model = keras.Model(ids, model(keras.ops.one_hot(ids, {width})))
 """
+HUB_TOKENS = {"token_ids", "decoder_token_ids"}  # which some families list before their images
 
 
-class LanguageModel(Model):
+class LanguageModel(SequenceModel):
     def __init__(self, inputs: Inputs, target: Any, output: Any) -> None:
-        self.target = inputs.number_of(target)
+        is_hub_s = target is None and {"token_ids"} == {*inputs.names} & HUB_TOKENS
+        self.target = inputs.number_of("token_ids" if is_hub_s else target)
         check_tokens(inputs, self.target)
         super().__init__(inputs, [self.target])
         self.output, self.is_backbone = output, is_backbone(inputs.layer)
 
-    def read(self, given: Nest) -> tuple[list[Tensor], Tensor, Tensor | None]:
-        """The caller's other inputs, prompts, and the prompts' mask, which may be left out."""
-        found = self.inputs.read(
-            "inputs", given, [*self.masks, *self.others, self.target], self.masks
-        )
-        masks = [found[i] for i in self.masks if i in found]
-        return [found[i] for i in self.others], found[self.target], masks[0] if masks else None
+    def read(self, given: Nest) -> tuple[list[Tensor], Tensor, Tensor | None, list[Tensor]]:
+        """The caller's other inputs and prompts, and any mask and positions of the prompts."""
+        optional = [*self.masks, *self.counters]
+        found = self.inputs.read("inputs", given, [*optional, *self.others, self.target], optional)
+        masks, counters = ([found[i] for i in x if i in found] for x in (self.masks, self.counters))
+        others = [found[i] for i in self.others]
+        return others, found[self.target], masks[0] if masks else None, counters
 
     def chosen(self, result: Nest) -> list[Tensor]:
         named = outputs_by_name(self.layer, result)
@@ -76,11 +71,41 @@ class LanguageModel(Model):
 
     def usable_tokens(self, result: Nest) -> np.ndarray:
         outputs = self.logits_of(self.chosen(result)[0]).shape[-1]
-        count = min(outputs, (self.id_counts or {}).get(self.target, outputs))
+        count = min(outputs, self.id_count(self.target) or outputs)
         return np.arange(1, count, dtype="int32")
 
     def encode(self, tokens: np.ndarray) -> tuple[list[Tensor], Tensor | None]:
         return [ops.convert_to_tensor(tokens, "int32")], None
+
+
+class Vocabulary(NamedTuple):
+    """What the trial has shown of a model's tokens."""
+
+    inputs: int
+    outputs: int
+    filler: int  # for positions that are still to come. Not padding, of which a model may take note
+    gives_probabilities: bool
+    gives_log_probabilities: bool
+
+    @classmethod
+    def of(cls, model: LanguageModel, root: Site, pad_id: int | None) -> "Vocabulary":
+        def are_probabilities(x: np.ndarray) -> bool:
+            sum_to_one = np.allclose(x.sum(-1), 1, atol=min(10 * model.tolerance, 0.1))
+            return bool((x >= 0).all() and sum_to_one and not model.is_backbone)
+
+        output = to_floats(*model.chosen(root.example))
+        outputs = model.layer.token_embedding.input_dim if model.is_backbone else output.shape[-1]
+        # Where no embedding reads the tokens as they are, a start token may still be no output.
+        readers = [x for x in root.walk() if isinstance(x.layer, layers.Embedding) and x.given[0]]
+        sizes = [x.layer.input_dim for x in readers if x.given[0].varies]
+        inputs = model.id_count(model.target) or max([outputs, *sizes])
+        return cls(
+            inputs,
+            outputs,
+            int(pad_id != 1 and inputs > 1),
+            are_probabilities(output),
+            are_probabilities(np.exp(np.minimum(output, 1))),
+        )
 
 
 def outputs_by_name(layer: Any, result: Nest) -> dict[str, Any]:
@@ -102,11 +127,6 @@ def is_backbone(layer: Any) -> bool:
     return ("keras_hub", "Backbone") in kinds and getattr(
         layer, "token_embedding", None
     ) is not None
-
-
-def check_has_call(model: Any) -> None:
-    if isinstance(model, keras.Model) and type(model).call is keras.Model.call:
-        raise ValueError(NO_CALL.format(name=model.name))
 
 
 def check_tokens(inputs: Inputs, i: int) -> None:

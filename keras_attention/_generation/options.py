@@ -36,12 +36,13 @@ NUMBERS = {
     "length_penalty": Number("float32", "finite", ops.isfinite),
     "min_new_tokens": Number("int32", "at least 0", lambda x: x >= 0),
 }
+NO_SEED = -1  # an export's default, with which each call draws a new text
 # A call from Python passes those as tensors, so that a new value compiles nothing. `top_k` is
 # quicker as a number, and is a tensor only where an export takes it as an input.
 INPUTS_OF_EXPORTS = {
     **NUMBERS,
     "top_k": Number("int32", "at least 1", lambda x: x >= 1),
-    "seed": Number("int32", "at least 0", lambda x: x >= 0),
+    "seed": Number("int32", "at least 0", lambda x: x >= NO_SEED),
     "max_new_tokens": Number("int32", "at least 1", lambda x: x >= 1),
 }
 

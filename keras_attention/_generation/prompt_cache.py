@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import Tensor
-from keras_attention._generation.step.derived import Cache
+from keras_attention._stepping.step import Cache
 
 
 class Source(NamedTuple):

@@ -7,7 +7,7 @@ from keras import ops
 from keras_attention._arguments.inputs import check_padding_mask
 from keras_attention._backend.modes import require
 from keras_attention._backend.portable import pick, places
-from keras_attention._backend.tensors import Tensor
+from keras_attention._backend.tensors import Tensor, to_numpy
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._search.exporting import EXPORT
 
@@ -19,9 +19,15 @@ class Prompts(NamedTuple):
 
     @classmethod
     def read(
-        cls, given: Tensor, mask: Tensor | None, pad_id: int | None, vocabulary: int, filler: int
+        cls,
+        given: Tensor,
+        mask: Tensor | None,
+        counters: list[Tensor],
+        pad_id: int | None,
+        vocabulary: int,
+        filler: int,
     ) -> "Prompts":
-        """A `mask` of the real tokens takes the place of `pad_id`."""
+        """A `mask` of the real tokens takes the place of `pad_id`. `counters` number them."""
         hint = f" If {pad_id} is a real token, give another `pad_id`, or None."
         if mask is not None:
             check_padding_mask("padding_mask", ops.cast(mask, "int32"), (*given.shape, None))
@@ -46,9 +52,19 @@ class Prompts(NamedTuple):
         message = f"A prompt is empty. Each needs a token, such as the start token.{hint}"
         if not ((export := EXPORT.get()) and export.takes_strings):
             prompts = prompts.requiring(lengths > 0, message)
+        for x in counters:
+            counts = ops.equal(pick(ops.cast(x, "int32"), ops.cast(order, "int32")), at)
+            counts = ops.all(counts | (at >= ops.expand_dims(lengths, 1)), axis=1)
+            message = "`position_ids` must count each prompt's tokens from 0. You can leave it out."
+            prompts = prompts.requiring(counts, message)
         known = ops.all(ops.equal(tokens, prompts.tokens), axis=1)
         message = f"A prompt has an id outside the model's vocabulary, 0 to {vocabulary - 1:,}."
         return prompts.requiring(known, message)
+
+    @property
+    def longest(self) -> int:
+        """Outside a trace."""
+        return int(to_numpy(self.lengths).max())
 
     def requiring(self, holds: Tensor, message: str) -> "Prompts":
         lengths = require(ops.all(holds), message, then=self.lengths)

@@ -6,18 +6,22 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_attention._arguments.failures import nan_unless
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor
+from keras_attention._core.masks import all_of
+from keras_attention._generation.language_model import Vocabulary
 from keras_attention._generation.options import Options
 from keras_attention._generation.prompts import Prompts
-from keras_attention._generation.step.roles import put
 from keras_attention._search.beam import follow_beams
 from keras_attention._search.common import Rules, Stopping, Texts, blank_failures, repeat_rows
 from keras_attention._search.greedy import GreedySearch
+from keras_attention._stepping.roles import put
+from keras_attention._stepping.step import failed_unless
 
-# `next_logits(ids, tokens, position, state, constants) -> (logits, state)`, where `ids` are the
-# last tokens, and stand at `position` in `tokens`.
-NextLogits = Callable[[Tensor, Tensor, Tensor, Nest, Nest], tuple[Tensor, Nest]]
+# `next_logits(ids, tokens, position, state, constants) -> (logits, state, is_sound)`. `ids` are
+# the last tokens, and stand at `position` in `tokens`. `is_sound` is None if no row can fail.
+NextLogits = Callable[[Tensor, Tensor, Tensor, Nest, Nest], tuple[Tensor, Nest, Tensor | None]]
 
 
 class CallInputs(NamedTuple):
@@ -37,9 +41,10 @@ class Sizes(NamedTuple):
     capacity: Tensor  # positions
     new_tokens: Tensor
     is_static: bool = True  # then no size may depend on a tensor's values
+    may_be_short: bool = False  # whether a text may outgrow the `capacity`, and must then fail
 
 
-class Reading(NamedTuple):
+class DecodeState(NamedTuple):
     """The state of a search."""
 
     tokens: Tensor  # (rows, capacity): the prompt and the text
@@ -52,8 +57,7 @@ class Search(NamedTuple):
     given: CallInputs
     sizes: Sizes
     next_logits: NextLogits
-    vocabulary: int
-    filler: int
+    vocabulary: Vocabulary
 
     @property
     def stop(self) -> Stopping:
@@ -61,7 +65,7 @@ class Search(NamedTuple):
 
     @property
     def rules(self) -> Rules:
-        def rank(scores: Tensor, now: Reading, made: Tensor) -> Tensor:
+        def rank(scores: Tensor, now: DecodeState, made: Tensor) -> Tensor:
             scores = self.options.rules(scores, now.tokens, now.position - 1, made, self.stop)
             if self.options.beam_size > 1:
                 return scores
@@ -69,26 +73,34 @@ class Search(NamedTuple):
 
         return Rules(self.options.logits_fn, rank)
 
-    def step(self, ids: Tensor, now: Reading, constants: Nest) -> tuple[Tensor, Reading]:
+    def step(self, ids: Tensor, now: DecodeState, constants: Nest) -> tuple[Tensor, DecodeState]:
+        vocabulary, capacity = self.vocabulary, self.sizes.capacity
         # A row that has ended goes on reading its filler, which may be no token at all.
-        ids = ops.clip(ids, 0, self.vocabulary - 1)
-        position = ops.minimum(now.position, self.sizes.capacity - 1)
-        tokens = put(now.tokens, ops.expand_dims(ids, 1), 1, ops.expand_dims(position, 1))
-        logits, inner = self.next_logits(ids, tokens, position, now.inner, constants)
-        return logits, Reading(tokens, position + 1, inner)
+        valid = ops.clip(ids, 0, vocabulary.inputs - 1)
+        position = ops.clip(now.position, 0, capacity - 1)
+        tokens = put(now.tokens, ops.expand_dims(valid, 1), 1, ops.expand_dims(position, 1))
+        logits, inner, is_sound = self.next_logits(valid, tokens, position, now.inner, constants)
+        is_sound = all_of(
+            None if is_sound is None else is_sound & (now.position >= 0),
+            ids < vocabulary.inputs if vocabulary.outputs > vocabulary.inputs else None,
+            now.position < capacity if self.sizes.may_be_short else None,
+        )
+        logits = logits if is_sound is None else nan_unless(is_sound, logits)
+        return logits, DecodeState(tokens, failed_unless(is_sound, position + 1), inner)
 
     def greedy(self, constants: Nest) -> GreedySearch:
         return GreedySearch(self.step, self.stop, constants, self.rules)
 
-    def start(self, inner: Nest) -> tuple[Reading, Tensor]:
+    def start(self, position: Tensor, inner: Nest) -> tuple[DecodeState, Tensor]:
         """The state before the last token of each prompt, and that token."""
         prompts = self.given.prompts
-        last, tokens = prompts.lengths - 1, prompts.resized(self.sizes.capacity, self.filler)
-        return Reading(tokens, last, inner), pick(prompts.tokens, ops.expand_dims(last, 1))[:, 0]
+        tokens = prompts.resized(self.sizes.capacity, self.vocabulary.filler)
+        last = pick(prompts.tokens, ops.expand_dims(prompts.lengths - 1, 1))[:, 0]
+        return DecodeState(tokens, position, inner), last
 
-    def run(self, inner: Nest, constants: Nest) -> tuple[Texts, Tensor]:
+    def run(self, position: Tensor, inner: Nest, constants: Nest) -> tuple[Texts, Tensor]:
         """`num_results` texts for each row, one after the other, and whether the search is done."""
-        options, count, start = self.options, self.options.num_results, self.start(inner)
+        options, count, start = self.options, self.options.num_results, self.start(position, inner)
         if options.beam_size == 1:
             texts, is_done = self.greedy(repeat_rows(constants, count)).run(
                 *repeat_rows(start, count)
@@ -111,7 +123,7 @@ class Search(NamedTuple):
             self.sizes.capacity,
         )
         tokens = ops.expand_dims(
-            prompts.followed_by(texts.ids, texts.lengths, size, self.filler), 1
+            prompts.followed_by(texts.ids, texts.lengths, size, self.vocabulary.filler), 1
         )
         own_places = ops.expand_dims(prompts.lengths, 1) + places(ops.shape(texts.ids)[1])
         is_earlier = ops.expand_dims(places(size), 1) < ops.expand_dims(own_places, 2)

@@ -196,4 +196,4 @@ def assert_same(result, expected):
 def summary(generator):
     """How each layer is computed, and whether any call ran without a cache."""
     generator.summary(print_fn=(text := []).append)
-    return dict(re.findall(r"(\S+)  +([^:\n]+)", text[0])), "failed their check" in text[0]
+    return dict(re.findall(r"(\S+)  +([^:\n]+)", text[0])), "without a cache" in text[0]

@@ -1,5 +1,8 @@
 """`Generator` against its definition: the whole model again for every token, on each row alone."""
 
+import concurrent.futures
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -232,3 +235,60 @@ def test_a_subclassed_translator_with_two_arguments_and_an_operation_that_xla_la
     assert_same(generator((features, PROMPTS), 5), by_definition(whole, [features, PROMPTS], 1, 5))
     assert summary(generator)[0][model.rnn.name] == STATE
     assert generator((features[:0], PROMPTS[:0]), 5).ids.shape == (0, 5)
+
+
+def test_a_source_of_strings():
+    source, target = keras.Input((), dtype="string", name="source"), models.ids()
+    words = layers.TextVectorization(vocabulary=["red", "green", "blue"])(source)
+    memory = models.embed(words, mask_zero=True)
+    x = ka.MultiHeadAttention(2, name="cross")(models.embed(target), memory)
+    model, texts = (
+        sharp(models.finish([source, target], x)),
+        ["red", "blue sky green", "blue"],
+    )
+    of_ids = keras.Model([words, target], model.output)
+    rows = [[2, 0, 0], [4, 1, 3], [4, 0, 0]]
+    expected = by_definition(of_ids, [np.array(rows), PROMPTS], 1, 3)
+    generator = ka.Generator(model, None, pad_id=0)
+    for given in (tf.constant(texts), np.array(texts), texts):
+        assert_same(generator([given, PROMPTS], 3), expected)
+    streamed = generator.stream([texts, PROMPTS], 3, ka.PromptCache(8))
+    assert np.stack([*streamed], 1).tolist() == [ids for ids, _ in expected]
+    assert_cached(generator, {"cross": "from a prepared memory"})
+
+
+def test_threads_never_draw_one_seed(monkeypatch):
+    def slow_assign(variable, value, assign=keras.Variable.assign):
+        time.sleep(0.01)  # between reading the seed and moving it on
+        return assign(variable, value)
+
+    model = keras.Sequential([models.ids(), layers.Embedding(40, 40)])
+    generator = ka.Generator(model, None, pad_id=None, temperature=1.0, seed=0)
+    generator([[1]], 16)
+    monkeypatch.setattr(keras.Variable, "assign", slow_assign)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        texts = pool.map(lambda _: generator([[1]], 16).ids.numpy().tobytes(), range(16))
+    assert len({*texts}) == 16
+
+
+def test_an_export_s_options_have_defaults_and_may_come_in_rows(tmp_path):
+    generator = ka.Generator(sharp(models.convolutional()), None, pad_id=0, temperature=2.0)
+    generator.export(tmp_path, 9, options=("temperature", "top_k", "seed", "max_new_tokens"))
+    saved = tf.saved_model.load(tmp_path)
+
+    def serve(**options):
+        options = {name: tf.constant(x) for name, x in options.items()}
+        return saved.serve(PROMPTS, **options)["ids"].numpy()
+
+    assert_close(serve(seed=3), generator(PROMPTS, 9, seed=3).ids)
+    in_rows = serve(seed=[3] * 3, temperature=[5.0] * 3, max_new_tokens=[4] * 3)
+    assert_close(in_rows, generator(PROMPTS, 4, seed=3, temperature=5.0).ids)
+    assert np.any(serve() != serve())
+    with tf.compat.v1.Session(graph=tf.Graph()) as server:
+        signature = tf.compat.v1.saved_model.load(server, ["serve"], str(tmp_path)).signature_def
+        inputs, outputs = signature["serving_default"].inputs, signature["serving_default"].outputs
+        request = {inputs["tokens"].name: PROMPTS, inputs["seed"].name: [3] * 3}
+        found = server.run(outputs["ids"].name, request)
+    assert_close(found, serve(seed=3))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="the same for every row"):
+        serve(temperature=[1.0, 2.0, 1.0])

@@ -6,22 +6,16 @@ import itertools
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
-from keras_attention._generation.step import limits
 from tests.base.mechanisms import RunningMean
 from tests.generation import models
 from tests.generation.models import AGAIN, CACHE, RECENT, STATE, signal_model, summary
 from tests.helpers import assert_close, in_mode, normal, randomize, run_python
 
 LENGTH = 14
-
-
-@pytest.fixture
-def short_trials(monkeypatch):
-    """A cache that never fills is tried on 1,024 positions, which is slow for a recurrent layer."""
-    monkeypatch.setattr(limits, "PROOF_LENGTHS", (32,))
 
 
 def self_attention(layer):
@@ -101,12 +95,19 @@ def test_random_models_cut_at_random_equal_their_whole_call(seed):
     assert {name: ways[name] for name in names} == {name: PARTS[name][1] for name in names}
 
 
-def test_padding_that_carries_the_future_to_real_positions_is_told():
-    x = PARTS["sums"][0](PARTS["keras"][0](given := keras.Input((None, 3)), "it"), None)
+@pytest.mark.parametrize("reader", ["sums", "dilated"])
+def test_padding_that_would_carry_the_future_to_real_positions_is_refused(reader):
+    x = layers.Masking(-2.0)(given := keras.Input((None, 3)))
+    x = layers.MultiHeadAttention(2, 3, name="it")(x, x, use_causal_mask=True)
+    x = PARTS[reader][0](ops.copy(x), None)
     stepper, data = ka.Stepper(randomize(model := keras.Model(given, x))), normal(2, 5, 3)
-    assert_close(in_chunks(stepper, data, [2]), model(data), 1e-4)
-    with pytest.warns(UserWarning, match="'it' gives other outputs .* a later layer reads those"):
-        in_chunks(stepper, data, [2], data[..., 0] > 0)
+    assert_close(in_chunks(stepper, data, [2]), expected := model(data), 1e-4)
+    data[1, 1] = -2
+    with pytest.raises(ValueError, match=r"'it' gives a padded position .* later layer reads"):
+        in_chunks(stepper, data, [2])
+    found = in_chunks(stepper, data, [2], step=in_mode("xla", stepper.step))
+    assert_close(found[0], expected[0], 1e-4)
+    assert np.isnan(found[1]).all()
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +116,6 @@ def bounded():
 
 
 @pytest.mark.parametrize("mode", ["graph", "xla"])
-@pytest.mark.usefixtures("short_trials")
 def test_a_cache_of_bounded_layers_never_fills(bounded, mode):
     (model, stepper), x = bounded, normal(2, 40, 3)
     step = in_mode(mode, stepper.step)
@@ -138,7 +138,6 @@ def test_a_model_that_was_built_for_one_length_steps_past_it(dtype):
     assert AGAIN not in summary(stepper)[0].values()
 
 
-@pytest.mark.usefixtures("short_trials")
 def test_a_full_cache_raises_and_gives_nan_under_xla(bounded):
     (model, stepper), x = bounded, normal(2, 4, 3)
     first, cache = stepper.step(x[:, :2], stepper.init_cache(2, 3))  # less than the window
@@ -148,8 +147,18 @@ def test_a_full_cache_raises_and_gives_nan_under_xla(bounded):
     assert_close(np.hstack([first, stepper.step(x[:, 2:3], cache)[0]]), model(x)[:, :3])
 
 
+def test_under_xla_a_row_that_has_failed_gives_no_answer_from_then_on():
+    x = models.embed(tokens := models.ids())
+    x = ka.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True)
+    stepper = ka.Stepper(model := randomize(keras.Model(tokens, [x, ops.argmax(x, -1)])))
+    ids, step = np.array([[1, 2, 3, 4], [1, 99, 3, 4]], "int32"), in_mode("xla", stepper.step)
+    vectors, best = in_chunks(stepper, ids, [1, 2, 3], step=step, max_length=3)
+    assert_close(vectors[0, :3], model(ids[:1])[0][0, :3])
+    has_failed = np.array([[0, 0, 0, 1], [0, 1, 1, 1]], bool)  # a full cache, and a bad id
+    assert np.isnan(vectors).all(-1).tolist() == (best == -1).tolist() == has_failed.tolist()
+
+
 @pytest.mark.parametrize("name", ["keras_io", "stateful"])
-@pytest.mark.usefixtures("short_trials")
 def test_a_translator_takes_its_source_as_another_input(name):
     model, target = (
         randomize(getattr(models, name)()),
@@ -180,21 +189,20 @@ def test_several_targets_a_mask_input_and_several_outputs():
         ka.Stepper(model, "day")
 
 
-def twelve_earlier(x):
-    return ops.pad(x, ((0, 0), (12, 0), (0, 0)))[:, : ops.shape(x)[1]]
+def earlier(x, lag):
+    return ops.pad(x, ((0, 0), (lag, 0), (0, 0)))[:, : ops.shape(x)[1]]
 
 
-@pytest.mark.parametrize("seems_endless", [False, True])
-def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seems_endless):
+def test_a_branch_on_the_length_is_found_before_it_matters():
     x = keras.Input((None, 2))
-    y = x + layers.Lambda(twelve_earlier, (None, 2), name="lag")(x)
-    model = keras.Model(x, y if seems_endless else ops.cumsum(y, axis=1))
+    y = layers.Lambda(lambda x: x + earlier(x, 20) if x.shape[1] > 20 else x, (None, 2), name="lag")
+    model = keras.Model(x, ops.cumsum(y(x), axis=1))
     stepper, data = ka.Stepper(model), normal(1, 30, 2)
-    early = stepper.init_cache(1, 10)
-    assert (summary(stepper)[0]["lag"] == AGAIN) == seems_endless
+    early = stepper.init_cache(1, 15)
+    assert summary(stepper)[0]["lag"] == "at each step"
     assert_close(in_chunks(stepper, data, [7, 8, 20]), model(data))
     assert summary(stepper)[0]["lag"] == AGAIN
-    assert_close(stepper.step(data[:, :10], early)[0], model(data)[:, :10])
+    assert_close(stepper.step(data[:, :15], early)[0], model(data)[:, :15])
     with pytest.raises(ValueError, match="cache is full"):
         stepper.step(data, early)
 
@@ -202,7 +210,7 @@ def test_a_reach_that_the_short_trial_cannot_see_is_found_before_it_matters(seem
 def test_an_early_cache_still_steps_after_its_layer_s_own_step_is_found_wrong():
     class Forgetful(layers.Layer):
         def call(self, x):
-            return x + twelve_earlier(x)
+            return x + earlier(x, 20)
 
         def init_cache(self, batch_size, max_length):
             return [ops.zeros((batch_size, max_length))] * 2
@@ -223,7 +231,6 @@ def test_an_early_cache_still_steps_after_its_layer_s_own_step_is_found_wrong():
         assert_close(stepper.step(data[:, :length], cache)[0], model(data)[:, :length])
 
 
-@pytest.mark.usefixtures("short_trials")
 def test_a_cache_s_tensors_are_named_by_their_layers_and_inputs():
     x, others = keras.Input((None, 2)), [keras.Input((1, 2), name=name) for name in ("源", "訳")]
     twice = layers.GRU(2, return_sequences=True, name="My-GRU")
@@ -251,7 +258,6 @@ def test_another_rate_is_refused_by_the_layer_s_name(layer):
         ka.Stepper(model)
 
 
-@pytest.mark.usefixtures("short_trials")
 def test_bad_arguments_are_refused_with_their_cause(bounded):
     stepper, x = bounded[1], normal(2, 4, 3)
     cache, tokens = stepper.init_cache(2, 8), ka.Stepper(models.subclassed())
@@ -270,7 +276,6 @@ def test_bad_arguments_are_refused_with_their_cause(bounded):
 
 
 @pytest.mark.processes
-@pytest.mark.usefixtures("short_trials")
 def test_the_export_steps_without_this_package(bounded, tmp_path):
     (model, stepper), x = bounded, normal(2, 11, 3)
     stepper.export(tmp_path / "saved", max_length=4)
@@ -280,6 +285,8 @@ import numpy as np, tensorflow as tf
 x, expected = np.load("data.npz").values()
 saved, outputs = tf.saved_model.load("saved"), []
 cache = saved.signatures["init_cache"](batch_size=2)
+in_rows = saved.signatures["init_cache"](batch_size=tf.constant([2]))
+assert all(np.array_equal(x, in_rows[name]) for name, x in cache.items())
 for chunk in np.split(x, [1, 7], axis=1):
     result = saved.signatures["step"](signal=chunk, **cache)
     cache = {name: result["next_" + name] for name in cache}
@@ -287,3 +294,18 @@ for chunk in np.split(x, [1, 7], axis=1):
 np.testing.assert_allclose(np.hstack(outputs), expected, atol=1e-4)
 """
     run_python(code=code, blocked=["keras_attention"], cwd=tmp_path)
+
+
+def test_an_export_of_half_precision_takes_and_gives_float32(tmp_path):
+    x, policy = keras.Input((None, 4), dtype="float16", name="x"), "mixed_float16"
+    model = keras.Model(x, ka.MultiHeadAttention(2, dtype=policy)(x, use_causal_mask=True))
+    ka.Stepper(model).export(tmp_path, max_length=4)
+    saved, data = tf.saved_model.load(tmp_path), normal(1, 3, 4)
+    cache = saved.signatures["init_cache"](batch_size=1)
+    result = saved.signatures["step"](x=data, **cache)
+    assert {x.dtype.name for x in (*cache.values(), *result.values())} == {
+        "float32",
+        "int32",
+        "bool",
+    }
+    assert_close(result["output_0"], model(data), 1e-2)

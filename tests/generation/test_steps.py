@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_attention as ka
-from keras_attention._generation.step import plan
+from keras_attention._stepping import plan
 from tests.base.mechanisms import RunningMean, language_model
 from tests.generation import models
 from tests.generation.models import (

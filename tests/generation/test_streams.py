@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import keras_attention as ka
-from keras_attention._generation import pieces, runner
+from keras_attention._generation import compiled, engine
 from tests.generation import models
 from tests.generation.models import PROMPTS, SOURCE, assert_same, by_definition, sharp
 from tests.helpers import assert_close, in_mode
@@ -50,7 +50,7 @@ def test_a_stream_gives_the_call_s_text_and_new_numbers_compile_nothing(generato
 
 
 def test_a_stream_moves_to_a_larger_cache(generator, monkeypatch):
-    monkeypatch.setattr(runner, "FIRST_BUDGET", 10)
+    monkeypatch.setattr(engine, "FIRST_BUDGET", 10)
     options = {"temperature": 2.0, "seed": 0, "min_new_tokens": 40}
     found = streamed(generator.stream(PROMPTS, 40, **options))
     assert_close(found, generator(PROMPTS, 40, **options).ids)
@@ -108,12 +108,12 @@ def test_leaving_a_stream_keeps_its_prompt_cache_and_an_interruption_empties_it(
     with pytest.raises(RuntimeError, match="a later call has used its `PromptCache`"):
         next(stream)
 
-    def interrupted(*args, original=pieces.Pieces.extend):
+    def interrupted(*args, original=compiled.CompiledDecoder.extend):
         original(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:
-        patched.setattr(pieces.Pieces, "extend", interrupted)
+        patched.setattr(compiled.CompiledDecoder, "extend", interrupted)
         with pytest.raises(KeyboardInterrupt):
             generator([prompt], 5, **options)
     assert_close(generator([prompt], 5, **options), expected, 1e-4)
@@ -146,8 +146,8 @@ def test_other_inputs_other_weights_or_another_model_start_again(generator):
 
 
 @pytest.mark.usefixtures("uncompiled")
-def test_a_window_that_only_a_long_proof_shows_never_reaches_a_stream():
-    model, inputs = sharp(models.far_window()), [SOURCE[:1], PROMPTS[:1]]
+def test_a_window_that_only_the_long_trial_shows_never_reaches_a_stream():
+    model, inputs = sharp(models.far_window(14)), [SOURCE[:1], PROMPTS[:1]]
     found = streamed(ka.Generator(model, None, pad_id=0).stream(inputs, 14))
     assert found.tolist() == [text for text, _ in by_definition(model, inputs, 1, 14)]
 

@@ -10,7 +10,7 @@ import keras_attention as ka
 from keras_attention._backend import few_rows
 from keras_attention._base import cache
 from keras_attention._core.kernels import filled
-from keras_attention._generation import passes
+from keras_attention._generation import decoder
 from keras_attention._hooks.patching import intercepting
 from tests.generation import models
 from tests.generation.models import PROMPTS, VOCABULARY, assert_same, by_definition, sharp
@@ -131,7 +131,7 @@ def test_a_long_call_on_a_batch_transposes_a_small_model_s_kernels_once(
     ("attention", "beams"), [(ka.MultiHeadAttention, 2), (layers.MultiHeadAttention, 1)]
 )
 def test_without_xla_a_cache_grows_with_the_text(attention, beams, monkeypatch):
-    monkeypatch.setattr(passes, "MORE_ROOM", 3)
+    monkeypatch.setattr(decoder, "MORE_ROOM", 3)
     model, slots, write = tied(attention=attention), [], cache.write
     generator = ka.Generator(model, None, pad_id=0, beam_size=beams)
     expected = generator(PROMPTS, 8)  # under XLA, with a cache of one size
@@ -148,15 +148,14 @@ def test_without_xla_a_cache_grows_with_the_text(attention, beams, monkeypatch):
     assert sorted(slots) == [6, 6, 6, 9, 9, 9, 11, 11]  # the longest prompt has 4 tokens
 
 
-def test_only_the_logits_of_new_tokens_are_computed(monkeypatch):
-    monkeypatch.setattr(passes, "CHECKED_AT_ONCE", 2)
+def test_only_the_logits_of_new_tokens_are_computed():
     model, lengths = sharp(models.ours()), []
     expected = by_definition(model, PROMPTS, None, 5)
     generator, head = ka.Generator(model, None), model.get_layer("head")
     call = head.call
     head.call = lambda x, **kwargs: lengths.append(x.shape[1]) or call(x)
     assert_same(generator(PROMPTS, 5), expected)
-    assert set(lengths) == {1, 2}  # of a step, and of a turn of the check
+    assert set(lengths) == {1}
 
 
 def test_keras_s_attention_reads_the_filled_part_of_its_cache(monkeypatch):

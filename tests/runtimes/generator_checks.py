@@ -4,7 +4,6 @@ import sys
 
 import keras
 import numpy as np
-import pytest
 
 import keras_attention as ka
 from tests.base import mechanisms
@@ -25,7 +24,7 @@ for make, given, key in (
     decoding.assert_same(generator(given, 4), expected)
     generator.summary(print_fn=(lines := []).append)
     assert "recomputed" not in lines[0], lines[0]
-    assert "failed" not in lines[0]
+    assert "without a cache" not in lines[0]
 
 # A mechanism and a step of one's own are cached.
 model = decoding.sharp(mechanisms.language_model())
@@ -34,8 +33,7 @@ decoding.assert_same(generator(prompts, 4), decoding.by_definition(model, prompt
 ways, ran_again = decoding.summary(generator)
 assert (ways["mine"], ways["mean"], ran_again) == ("from a cache", "by its own step", False)
 
-# With an effect that no trial shows, it runs the model again.
-model, given = decoding.sharp(decoding.far_window()), [source[:1], np.tile(prompts[:1], 4)]
-with pytest.warns(UserWarning, match="/own' gives other numbers"):
-    result = ka.Generator(model, None, pad_id=0)(given, 2)
+# A window that only the long trial shows.
+model, given = decoding.sharp(decoding.far_window(14)), [source[:1], np.tile(prompts[:1], 6)]
+result = ka.Generator(model, None, pad_id=0)(given, 2)
 decoding.assert_same(result, decoding.by_definition(model, given, 1, 2))

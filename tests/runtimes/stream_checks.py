@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 import keras_attention as ka
-from tests.generation import models
+from tests.generation import grammar, models
 from tests.helpers import normal
 
 assert keras.backend.backend() == sys.argv[1]
@@ -32,3 +32,7 @@ for prompt in ([[1, 5, 3]], [[1, 5, 4]]):
     ((expected, _),) = models.by_definition(model, np.array(prompt), None, 3)
     assert [int(ids[0]) for ids in generator.stream(prompt, 3, kept)] == expected
 assert kept.reused == 2
+
+# Each backend has operations of its own, from which a layer's steps are decided.
+for seed in (0, 6) if sys.argv[1] == "jax" else range(len(grammar.MIXING)):  # JAX compiles each
+    grammar.check(seed)

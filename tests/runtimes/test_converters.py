@@ -181,8 +181,22 @@ def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_pa
     assert masked < min(0.06, 1.5 * error())
 
 
+def lstm_translator():
+    source, target = decoding.ids("source"), decoding.ids("target")
+    both_ways = keras.layers.Bidirectional(keras.layers.LSTM(3, return_sequences=True))
+    memory = both_ways(decoding.embed(source, mask_zero=True))
+    rnn = ka.AttentionRNN(keras.layers.LSTMCell(4), ka.BahdanauAttention(4))
+    x = keras.layers.LSTM(4, return_sequences=True)(rnn(decoding.embed(target), memory))
+    return decoding.finish([source, target], x)
+
+
 @pytest.mark.parametrize(
-    ("make", "beams"), [(lambda: decoding.ours(implementation="plain"), 1), (decoding.keras_io, 2)]
+    ("make", "beams"),
+    [
+        (lambda: decoding.ours(implementation="plain"), 1),
+        (decoding.keras_io, 2),
+        (lstm_translator, 1),
+    ],
 )
 def test_a_generator_s_export_in_litert(make, beams, tmp_path):
     model = decoding.sharp(make())

@@ -1,5 +1,6 @@
 """Runs a model by its sites' strategies: once on the prompts, and then on the next positions."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,22 @@ from keras import tree
 
 from keras_attention._backend.keras_private import set_keras_mask
 from keras_attention._backend.tensors import Nest, Tensor
-from keras_attention._generation.step.sites import LAYER_CALL, Site, tapping_every_call, visiting
-from keras_attention._generation.strategies.general import Recompute, SiteCache
 from keras_attention._hooks.tap import Call
+from keras_attention._stepping.sites import (
+    ARITHMETIC,
+    LAYER_CALL,
+    Site,
+    tapping_every_call,
+    visiting,
+)
+from keras_attention._stepping.strategies.general import Recompute, SiteCache
 
 # Stands around each call: `watch(site, call, serve)`, where `serve()` gives the result.
 Watch = Callable[[Site, Call, Callable[[], Any]], Any]
+
+
+class Finished(BaseException):
+    """Ends a pass early. Keras would wrap an `Exception`, and a layer might catch one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +72,8 @@ class Plan:
             result, caches[site.number] = fill(site, call, read, size)
             return result
 
-        self._run(run, serve, watch)
+        if served := self.served:  # what follows the last, such as the logits, is of no use
+            self._run(run, serve, watch, served[-1])
         return caches
 
     def step(
@@ -78,30 +90,38 @@ class Plan:
             result, state = site.strategy.step(site, call, caches[site.number], at)
             new[site.number] = caches[site.number]._replace(state=state)
             # Keras's attention erases its inputs' masks, and later layers rely on it.
-            for x, erased in zip(tree.flatten(call.arguments), site.erased, strict=False):
+            for x, erased in zip(tree.flatten(call.arguments), site.record.erased, strict=False):
                 if erased:
                     set_keras_mask(x, None)
             return result
 
         return self._run(run, serve, watch), new
 
-    def whole(self, run: Callable[[], Any], watch: Watch) -> Any:
-        """`run` calls the model on whole texts, and each call runs its own code."""
-        return self._run(run, lambda _, call: call.run(), watch)
+    def whole(self, run: Callable[[], Any], watch: Watch, last: Site) -> None:
+        """`run` calls the model on whole texts, and each call runs its own code, up to `last`."""
+        self._run(run, None, watch, last)
 
     def _run(
-        self, run: Callable[[], Any], serve: Callable[[Site, Call], Any], watch: Watch | None
+        self,
+        run: Callable[[], Any],
+        serve: Callable[[Site, Call], Any] | None,
+        watch: Watch | None,
+        last: Site | None = None,
     ) -> Any:
         def handle(site: Site, call: Call) -> Any:
             def own_way() -> Any:
-                if site.strategy is not None:
+                if serve and site.strategy:
                     return serve(site, call)
                 with visiting(site.children, handle):
                     return call.run()
 
-            return own_way() if watch is None else watch(site, call, own_way)
+            result = own_way() if watch is None else watch(site, call, own_way)
+            if site is last:
+                raise Finished
+            return result
 
-        with tapping_every_call(), visiting({self.key: self.root}, handle):
+        roots = {self.key: self.root}
+        with contextlib.suppress(Finished), tapping_every_call(), visiting(roots, handle):
             return run()
 
     def describe(self) -> list[tuple[str, str]]:
@@ -110,6 +130,7 @@ class Plan:
         def rows(site: Site, depth: int) -> list[tuple[str, str]]:
             # A site inside the layer, such as its attention's, speaks for the layer.
             inner = (x for x in site.children.values() if x.method != LAYER_CALL and x.strategy)
+            inner = (x for x in inner if x.method != ARITHMETIC or len(site.children) == 1)
             speaker = site if site.strategy else next(inner, site)
             label = speaker.strategy.label if speaker.strategy else "at each step"
             remarks = dict.fromkeys(x.remark for x in (site, speaker) if x.remark)

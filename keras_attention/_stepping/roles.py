@@ -74,21 +74,23 @@ class Role(NamedTuple):
         sizes = list(zip(long.shape, short.shape, strict=True))
         batched = sizes[:1] == [(2, 1)]
         varies = reached or not close(other, short, ROUNDING)
-        varies |= batched and not close(long[1], long[0], tolerance)
+        varies |= batched and not close(long[1:], long[:1], tolerance)
         time = tuple(i for i in range(batched, long.ndim) if sizes[i] == lengths[:2])
         if lengths.long == lengths.short:  # then only the usual layout can be told from chance
             time = (1,) if 1 in time and batched and varies else ()
         if any(a != b for i, (a, b) in enumerate(sizes) if i >= batched and i not in time):
             return cls(batched, (), varies=True, causal=False)
 
-        def start(x: np.ndarray, length: int) -> np.ndarray:
-            x = x[:1] if batched else x
-            return x[tuple(slice(length if i in time else None) for i in range(x.ndim))]
-
+        start = cls(batched, time, varies, True).start
         causal = close(start(other, lengths.alike), start(short, lengths.alike), ROUNDING)
         return cls(
             batched, time, varies, causal and close(start(long, lengths.short), short, tolerance)
         )
+
+    def start(self, x: np.ndarray, length: int) -> np.ndarray:
+        """The first positions of the first row."""
+        x = x[:1] if self.batched else x
+        return x[tuple(slice(length if i in self.time else None) for i in range(x.ndim))]
 
     def _lacks_rows(self, x: Tensor) -> bool:
         return bool(self.time) and not self.batched and (0 in self.time or x.shape[0] != 1)
@@ -112,6 +114,15 @@ class Role(NamedTuple):
 def picked(roles: list[Any], flat: Flat, at: Tensor) -> Flat:
     pairs = zip(roles, flat, strict=True)
     return [x if role is None or x is None else role.pick(x, at) for role, x in pairs]
+
+
+def agree_at(found: Flat, whole: Flat, roles: list[Any], at: np.ndarray, tolerance: float) -> bool:
+    """Whether a step's tensors are those of a whole pass at the positions `at`."""
+    return all(
+        close(values(x), role.pick_values(values(expected), at), tolerance)
+        for x, expected, role in zip(found, whole, roles, strict=False)
+        if x is not None and expected is not None and role is not None and role.causal
+    )
 
 
 def put(buffer: Tensor, new: Tensor, axis: int, at: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """`Stepper`: a model that was written for whole sequences, run a chunk at a time."""
 
+import functools
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,21 +13,27 @@ from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.failures import nan_unless
 from keras_attention._backend import compiling, files
 from keras_attention._backend.modes import is_abstract, require
-from keras_attention._backend.tensors import Nest, Tensor, constant, is_floating, same_shape
+from keras_attention._backend.tensors import (
+    Nest,
+    Tensor,
+    constant,
+    dtype_of,
+    is_floating,
+    same_shape,
+)
 from keras_attention._base.cache import CACHE_IS_FULL
 from keras_attention._base.layer import check_model
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
-from keras_attention._generation.flat_cache import CacheLayout
-from keras_attention._generation.for_devices import exporting_for_devices
-from keras_attention._generation.language_model import check_has_call
-from keras_attention._generation.step.causes import name_of
-from keras_attention._generation.step.derived import DerivedStep
-from keras_attention._generation.step.ids import requiring
-from keras_attention._generation.step.inputs import Inputs, is_declared
-from keras_attention._generation.step.limits import FARTHEST_TRIAL, PROOF_LENGTHS, Limits
-from keras_attention._generation.step.model import Model
-from keras_attention._generation.step.trial import derive
+from keras_attention._stepping.flat_cache import CacheLayout
+from keras_attention._stepping.for_devices import exporting_for_devices
+from keras_attention._stepping.ids import Condition, requiring
+from keras_attention._stepping.inputs import Inputs, check_has_call, is_declared
+from keras_attention._stepping.model import SequenceModel
+from keras_attention._stepping.padded_queries import why_padding_fails
+from keras_attention._stepping.planner import FARTHEST_TRIAL, Planner
+from keras_attention._stepping.serving import Setting, signature_of
+from keras_attention._stepping.step import FAILED, failed_unless
 
 ROOM = "cache_room"  # how many positions each row can take in all
 LONG_ENOUGH_TO_POOL = 1000  # lets a layer with a wide stride run, so that an error can name it
@@ -65,14 +71,15 @@ class Stepper:
         found = Inputs.of(model, by_name=True)
         named = target if isinstance(target, list | tuple) and target else [target]
         targets = [*dict.fromkeys(map(found.number_of, named))]
-        self._model = Model(found, [i for i in targets if not found.may_be_mask(i)] or targets)
+        self._model = SequenceModel(
+            found, [i for i in targets if not found.may_be_mask(i)] or targets
+        )
         self._model.lengths_to_try.append(LONG_ENOUGH_TO_POOL)
-        self._limits = Limits(self._model, derive(self._model, None, with_masks=True), padding=0)
-        # The length that the model was trained on is no limit, if its layers take any.
-        self._limits.positions = self._limits.findings.fixed_length
+        self._planner = Planner(self._model, None, with_masks=True)
+        self._planner.allow_chunks()
         self._layouts: dict[frozenset[str], CacheLayout] = {}
         self._plan_numbers: dict[tuple[tuple[int, type], ...], int] = {}
-        if any(len(role.time) > 1 for role in self._limits.findings.plan.root.made if role):
+        if any(len(role.time) > 1 for role in self._planner.plan.root.made if role):
             raise ValueError(
                 f"An output of '{model.name}' has two axes that grow with the sequence, as "
                 "attention weights do, so it cannot be computed in chunks. Remove that output from "
@@ -84,9 +91,6 @@ class Stepper:
         self, batch_size: Tensor, max_length: Tensor, others: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
         """Creates an empty cache for `step`.
-
-        The first call for each `max_length` may take a few seconds. It checks on random inputs that
-        stepping gives the same outputs as the whole model.
 
         Args:
             batch_size: The number of sequences.
@@ -103,14 +107,18 @@ class Stepper:
         room = checks.integer_or_tensor("max_length", max_length)
         room = room if is_abstract(room) else int(room)
         room = self._fitted(room)
-        derived = DerivedStep(self._model, self._limits.findings.plan)
-        size = self._limits.findings.fixed_length or room
-        cache = derived.empty(self._read_others(others, batch), batch, size)
+        derived, checked = self._planner.step, self._read_others(others, batch)
+        fixed = [requiring(conditions, x) for x, conditions in checked]
+        cache = derived.empty(fixed, batch, self._model.fixed_length or room)
+        conditions = [x for _, own in checked for x in own]
+        cache = cache._replace(position=checked_position(conditions, cache.position))
         strategies = tuple((x.number, type(x.strategy)) for x in derived.plan.served)
         number = self._plan_numbers.setdefault(strategies, len(self._plan_numbers))
         layout = CacheLayout.of(derived, cache, number)
         if (reach := derived.plan.reach) is not None:
-            room = ops.where(room >= min(reach, LAST_POSITION), LAST_POSITION, room)
+            room = ops.where(
+                room >= min(reach, LAST_POSITION), self._planner.clip(LAST_POSITION), room
+            )
         flat = {**layout.flattened(cache), ROOM: ops.zeros_like(cache.position) + room}
         self._layouts[frozenset(flat)] = layout
         return flat
@@ -121,8 +129,8 @@ class Stepper:
     ) -> tuple[Nest, dict[str, Tensor]]:
         """Runs the model on the next chunk of the sequence.
 
-        Stepping past the end of a cache that can fill raises an error. Code compiled with XLA
-        cannot raise, so its outputs are NaN instead.
+        Stepping past the end of a cache that can fill raises an error, and so does a bad id. Code
+        compiled with XLA cannot raise, so that row's outputs are NaN from then on, or -1.
 
         Args:
             chunk: The next positions of the target input, (batch, steps, ...). With several
@@ -141,19 +149,27 @@ class Stepper:
             rule = "be the result of this stepper's `init_cache` or `step`"
             checks.refuse("cache", rule, [*cache] if isinstance(cache, Mapping) else type(cache))
         before, room = layout.nested(dict(cache)), ops.convert_to_tensor(cache[ROOM])
-        targets, mask = self._read_chunk(chunk, mask, before.position)
+        targets, mask, conditions = self._read_chunk(chunk, mask, before.position)
+        derived, steps = layout.derived, ops.shape(targets[0])[1]
         if targets[0].shape[1] == 0:
             one = [ops.zeros((ops.shape(x)[0], 1, *x.shape[2:]), x.dtype) for x in targets]
-            outputs, _ = layout.derived.step(one, before)
+            outputs, _ = derived.step(one, before)
             return self._of_positions(layout, outputs, lambda x: x[:, :0]), dict(cache)
-        if layout.derived.plan.reach == 0:
-            outputs, after = layout.derived.step(targets, before, mask)
-        else:
-            fits = before.position <= room - ops.shape(targets[0])[1]
-            position = require(ops.all(fits), CACHE_IS_FULL, then=before.position)
-            before = before._replace(position=position)
-            outputs, after = layout.derived.step(targets, before, mask)
-            outputs = self._of_positions(layout, outputs, lambda x: nan_unless(fits, x))
+        if derived.plan.reach != 0 or self._planner.clip(LAST_POSITION) < LAST_POSITION:
+            conditions.append(Condition(before.position <= room - steps, CACHE_IS_FULL))
+        position = checked_position(conditions, before.position)
+        targets = [requiring(conditions, x) for x in targets]
+        outputs, after = derived.step(targets, before._replace(position=position), mask)
+        if derived.risks:
+            message = (
+                f"{why_padding_fails(derived.risks)} A later layer reads that position. Use "
+                "`ka.MultiHeadAttention` in its place, or step only inputs that have no padding."
+            )
+            position = require(ops.all(after.position != FAILED), message, after.position)
+            after = after._replace(position=position)
+        if is_abstract(after.position):  # which may yet be compiled, and then cannot raise
+            blank = functools.partial(no_answer_unless, after.position != FAILED)
+            outputs = self._of_positions(layout, outputs, blank)
         return outputs, {**layout.flattened(after), ROOM: room}
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:
@@ -162,11 +178,11 @@ class Stepper:
         Args:
             print_fn: The function that receives the text, as one string.
         """
-        reach = self._limits.findings.plan.reach
+        reach = self._planner.plan.reach
         last = "A cache fills at its `max_length`."
         if reach is not None:
             last = f"A cache never fills, if its `max_length` is at least {max(reach, 1):,}."
-        print_fn("\n".join([*self._limits.describe(), last]))
+        print_fn("\n".join([*self._planner.describe(), last]))
 
     def export(
         self,
@@ -200,50 +216,49 @@ class Stepper:
         max_length, model = checks.integer("max_length", max_length), self._model
         batch = checks.optional_integer("batch_size", batch_size)
         steps, spec = checks.optional_integer("steps", steps), keras.KerasTensor
-        first = [spec((batch, *x.shape[1:]), x.dtype, name=x.name) for x in model.other_specs]
-        first += [] if batch else [spec((), "int32", name="batch_size")]
+        others = [spec((batch, *x.shape[1:]), x.dtype, name=x.name) for x in model.other_specs]
 
-        def init_cache(*given: Tensor) -> dict[str, Tensor]:
-            others = {x.name: y for x, y in zip(model.other_specs, given, strict=False)}
-            return self.init_cache(batch or given[-1], max_length, others)
+        def init_cache(given: dict[str, Tensor]) -> dict[str, Tensor]:
+            empty.update(self.init_cache(batch or given.pop("batch_size"), max_length, given))
+            return dict(empty)
 
-        with exporting_for_devices(has_a_loop=False):
-            start = files.traced(init_cache, first)
-        cache = start.get_concrete_function().structured_outputs
-        targets = [model.specs[i] for i in model.targets]
-        signature = [spec((batch, steps, *x.shape[2:]), x.dtype, name=x.name) for x in targets]
-        signature += [spec((batch, steps), "bool", name="mask")] * with_mask
-        signature += [spec((batch, *x.shape[1:]), x.dtype, name=name) for name, x in cache.items()]
-
-        def step(*given: Tensor) -> dict[str, Tensor]:
-            named = {x.name: y for x, y in zip(signature, given, strict=True)}
-            chunk, old = {x.name: named[x.name] for x in targets}, {x: named[x] for x in cache}
-            outputs, new = self.step(chunk, old, named["mask"] if with_mask else None)
-            if not isinstance(outputs, dict) or outputs.keys() & named.keys():
+        def step(given: dict[str, Tensor]) -> dict[str, Tensor]:
+            chunk, old = {x.name: given[x.name] for x in targets}, {x: given[x] for x in empty}
+            outputs, new = self.step(chunk, old, given["mask"] if with_mask else None)
+            if not isinstance(outputs, dict) or outputs.keys() & given.keys():
                 outputs = {f"output_{i}": x for i, x in enumerate(tree.flatten(outputs))}
             return {**outputs, **{f"next_{name}": x for name, x in new.items()}}
 
+        empty: dict[str, Tensor] = {}
+        targets = [model.specs[i] for i in model.targets]
         with exporting_for_devices(has_a_loop=False):
-            signatures = {"init_cache": start, "step": files.traced(step, signature)}
+            start = signature_of(
+                init_cache, others, [] if batch else [Setting("batch_size", "int32")]
+            )
+            specs = [spec((batch, steps, *x.shape[2:]), x.dtype, name=x.name) for x in targets]
+            specs += [spec((batch, steps), "bool", name="mask")] * with_mask
+            specs += [spec((batch, *x.shape[1:]), x.dtype, name=name) for name, x in empty.items()]
+            signatures = {"init_cache": start, "step": signature_of(step, specs)}
             files.save_served(path, signatures, [model.layer], [])
 
     def _fitted(self, length: Tensor) -> Tensor:
-        """Proves the step for this `max_length`, and refuses one that the model cannot take."""
-        limits = self._limits
-        longest = length if isinstance(length, int) else FARTHEST_TRIAL
-        may_be_endless = limits.findings.plan.reach is not None
-        limits.prove(max(longest, PROOF_LENGTHS[0]) if may_be_endless else longest)
-        if (most := limits.clip(LAST_POSITION)) == LAST_POSITION:
+        """Makes the plan right for this `max_length`, or refuses it if the model cannot take it."""
+        planner, is_known = self._planner, isinstance(length, int)
+        planner.explore(length if is_known else FARTHEST_TRIAL)
+        if planner.plan.reach is not None:  # the cache may never fill
+            planner.explore(FARTHEST_TRIAL)
+        most = planner.trusted_length or planner.positions
+        if most is None or (not is_known and planner.plan.reach is not None):
             return length
-        cause = (
-            limits.why_unsteady() if most == limits.steady else f"The model has {most:,} positions"
-        )
-        message = f"{cause}, so `max_length` must be at most {most:,}. {limits.error}"
-        if isinstance(length, int) and length > most:
+        cause = planner.why_unsteady or "For more, give `max_length` as a Python integer."
+        if most == planner.positions:
+            cause = f"The model has {most:,} positions. {planner.error}"
+        message = f"`max_length` must be at most {most:,}. {cause}"
+        if is_known and length > most:
             raise ValueError(message)
-        return length if isinstance(length, int) else require(length <= most, message, length)
+        return length if is_known else require(length <= most, message, length)
 
-    def _read_others(self, others: Any, batch: Tensor) -> list[Tensor]:
+    def _read_others(self, others: Any, batch: Tensor) -> list[tuple[Tensor, list[Condition]]]:
         model = self._model
         if not model.others and not others:
             return []
@@ -257,9 +272,11 @@ class Stepper:
         for i, x in found.items():
             if isinstance(batch, int):
                 inputs.check_batch(model.specs[i].name, tuple(x.shape), "batch_size", (batch,))
-        return [self._converted(i, found[i]) for i in model.others]
+        return [self._checked(i, found[i]) for i in model.others]
 
-    def _read_chunk(self, chunk: Nest, mask: Any, position: Tensor) -> tuple[list[Tensor], Tensor]:
+    def _read_chunk(
+        self, chunk: Nest, mask: Any, position: Tensor
+    ) -> tuple[list[Tensor], Tensor, list[Condition]]:
         model = self._model
         if len(model.targets) > 1 and not isinstance(chunk, Mapping):
             checks.refuse("chunk", f"be a dict of the targets, {model.target_names}", type(chunk))
@@ -277,26 +294,17 @@ class Stepper:
         masks = [ops.not_equal(ops.cast(found[i], "int32"), 0) for i in model.masks if i in found]
         mask = inputs.mask_of(found[model.targets[0]], mask)
         mask = all_of(*masks, None if mask is None else inputs.read_mask(mask))
-        if self._limits.padding_leaks and (mask is not None or self._limits.findings.masks_zero):
-            warnings.warn(
-                f"At padded positions, {name_of(self._limits.inexact_layer)} gives other outputs "
-                "in steps than in a whole call, and a later layer reads those positions. So the "
-                "model's outputs differ after any padding. Use `ka.MultiHeadAttention` for that "
-                "layer, or multiply its outputs by zero at padded positions.",
-                stacklevel=4,
-            )
-        targets = {i: self._converted(i, found[i]) for i in model.targets}
-        if mask is not None and self._limits.findings.masks_zero:
-            ids = [
-                i for i, x in targets.items() if i in (model.id_counts or {}) and len(x.shape) == 2
-            ]
+        checked = {i: self._checked(i, found[i]) for i in model.targets}
+        targets = {i: x for i, (x, _) in checked.items()}
+        if mask is not None and model.masks_zero:
+            ids = [i for i, x in targets.items() if model.id_count(i) and len(x.shape) == 2]
             targets |= {i: ops.where(mask, targets[i], constant(0, targets[i])) for i in ids}
         elif mask is not None and not (model.masks or model.takes_keras_mask):
             rule = "be left out, as the model has no mask input and cannot use a Keras mask"
             checks.refuse("mask", rule, tuple(mask.shape))
-        return [*targets.values()], mask
+        return [*targets.values()], mask, [x for _, own in checked.values() for x in own]
 
-    def _converted(self, i: int, x: Any) -> Tensor:
+    def _checked(self, i: int, x: Any) -> tuple[Tensor, list[Condition]]:
         model, name = self._model, self._model.specs[i].name
         if not is_declared(model.layer) and is_floating(x) and not is_floating(model.specs[i]):
             raise ValueError(
@@ -304,8 +312,7 @@ class Stepper:
                 "does not declare its inputs' dtypes. Pass integers, or declare the dtype by "
                 "wrapping the model: `keras.Model(x, model(x))`, where `x` is a `keras.Input`."
             )
-        x, conditions = model.checked(i, x)
-        return requiring(conditions, x)
+        return model.checked(i, x)
 
     @staticmethod
     def _of_positions(layout: CacheLayout, outputs: Nest, change: Callable[..., Tensor]) -> Nest:
@@ -313,3 +320,14 @@ class Stepper:
         pairs = zip(tree.flatten(outputs), layout.derived.plan.root.made[::2], strict=True)
         changed = [change(x) if role and role.time else x for x, role in pairs]
         return tree.pack_sequence_as(outputs, changed)
+
+
+def checked_position(conditions: list[Condition], position: Tensor) -> Tensor:
+    return failed_unless(all_of(*(x.holds for x in conditions)), position)
+
+
+def no_answer_unless(is_sound: Tensor, x: Tensor) -> Tensor:
+    """NaN or -1 in the other rows. Booleans and unsigned integers have no such value."""
+    if not dtype_of(x).startswith("int"):
+        return nan_unless(is_sound, x)
+    return ops.where(ops.reshape(is_sound, (-1, *(1 for _ in x.shape[1:]))), x, constant(-1, x))

@@ -1,6 +1,5 @@
 """Recurrent layers and stateful attention, carried by their states."""
 
-import functools
 from typing import Any
 
 from keras import ops, tree
@@ -8,13 +7,14 @@ from keras import ops, tree
 from keras_attention._backend.keras_private import set_keras_mask, with_attributes
 from keras_attention._backend.scan import scan
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of
-from keras_attention._core.masks import all_of, keep_rows
-from keras_attention._generation.step.sites import Site
-from keras_attention._generation.strategies.attention import attend, joined_mask, pairs_of, prepare
-from keras_attention._generation.strategies.general import SiteCache, WithState
+from keras_attention._core.masks import all_of
 from keras_attention._hooks.tap import Call
 from keras_attention._layers.recurrent import cells
 from keras_attention._layers.recurrent.loop import by_step
+from keras_attention._stepping.rnn_loop import as_list, run_cell
+from keras_attention._stepping.sites import Site
+from keras_attention._stepping.strategies.attention import attend, joined_mask, pairs_of, prepare
+from keras_attention._stepping.strategies.general import SiteCache, WithState
 
 
 def up_to(read: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -39,24 +39,10 @@ class Recurrence(WithState):
     def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         layer, x, mask = call.layer, call.arguments["sequences"], call.arguments["mask"]
 
-        def one(_: Tensor, old: Nest, inputs: list[Tensor]) -> tuple[Nest, list[Tensor]]:
-            output, states = cells.advance(layer.cell, inputs[0], old, False)
-            real = None if mask is None else inputs[1] > 0
-            states = tree.map_structure(functools.partial(keep_rows, real), states, old)
-            if mask is None:
-                return states, [output]
-            if layer.zero_output_for_mask:
-                return states, [keep_rows(real, output, ops.zeros_like(output))]
-            return states, [keep_rows(real, output, cells.top_state(layer.cell, old))]
-
-        sequences = [x] if mask is None else [x, ops.cast(mask, "float32")]
+        last = None if mask is None else cells.top_state(layer.cell, cache.state)
         spec = (ops.shape(x)[0], *site.example[0].shape[1:]), dtype_of(site.example[0])
-        states, (outputs,) = scan(one, cache.state, sequences, [spec], layer)
-        return (outputs[:, -1], outputs, states), states
-
-
-def as_list(states: Nest) -> list[Nest]:
-    return list(states) if tree.is_nested(states) else [states]
+        result = run_cell(layer, x, cache.state, mask, last, spec)
+        return result, result[2]
 
 
 class StatefulCrossAttention(WithState):
@@ -77,7 +63,7 @@ class StatefulCrossAttention(WithState):
         return (output, *weights) if weights else output, state
 
 
-class Decoder(WithState):
+class AttentionRecurrence(WithState):
     """`AttentionRNN`."""
 
     label = StatefulCrossAttention.label

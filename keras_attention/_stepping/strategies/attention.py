@@ -35,11 +35,12 @@ from keras_attention._core.masks import all_of
 from keras_attention._core.modifiers import Band, Mask
 from keras_attention._core.positions import positions
 from keras_attention._core.scores import DotProduct
-from keras_attention._generation.step.roles import put
-from keras_attention._generation.step.sites import Site
-from keras_attention._generation.strategies.general import SiteCache, Strategy, prolong
 from keras_attention._hooks.tap import Call
 from keras_attention._search.exporting import EXPORT
+from keras_attention._stepping.dataflow import ALL, POSITIONS, Label
+from keras_attention._stepping.roles import put
+from keras_attention._stepping.sites import Site, is_stock
+from keras_attention._stepping.strategies.general import SiteCache, Strategy, prolong
 
 
 def joined_mask(call: Call, *names: str) -> Tensor | None:
@@ -89,6 +90,7 @@ def readable(call: Call, mask: Tensor) -> Tensor:
 
 class CrossAttention(Strategy):
     label = "from a prepared memory"
+    reads_the_past = False
 
     def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         memory = prepare(call)  # first, as the call may erase masks
@@ -96,6 +98,19 @@ class CrossAttention(Strategy):
 
     def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
         return attend(call, cache.rows, at[:, 0], attention_mask=pairs_of(call)), None
+
+
+class KerasCrossAttention(Strategy):
+    """Between Keras's projections, of which those of the memory are computed once."""
+
+    label = "at each step"
+    reads_the_past = False
+
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        return call.run(), SiteCache()
+
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
+        return call.run(), None
 
 
 class CachedAttention(Strategy):
@@ -120,16 +135,23 @@ class CachedAttention(Strategy):
     def rewinds(self, site: Site, batch: int, size: int) -> bool:
         return size <= (window_of(site.layer) or size)
 
-    def objection(self, call: Call) -> str | None:
+    def takes(self, site: Site, label: Label) -> bool:
+        """A mask of pairs must hide whole keys, and may hide the same positions as queries."""
+        is_a_mask = label is site.label_of("attention_mask")
+        others = sum(x is label for x in site.flow.labels) > 1  # `POSITIONS` is one object
+        is_known = label is POSITIONS or (label.form == ALL and label.sides != {-2})
+        return is_a_mask and is_known and not others
+
+    def unsupported_argument(self, call: Call) -> str | None:
         """Whether `readable` is right about the mask. No rounding can hide a fault from this."""
         if (pairs := pairs_of(call)) is None:
             return None
         length = max(pairs.shape[2:])
         mask = np.broadcast_to(to_numpy(pairs), (*pairs.shape[:2], length, length))
-        back = np.subtract.outer(np.arange(length), np.arange(length))
-        in_reach = (back >= 0) & (back < (window_of(call.layer) or length))
+        too_far = np.tri(length, k=-(window_of(call.layer) or length), dtype=bool)
         real = np.diagonal(mask, axis1=2, axis2=3)
-        if np.all((mask == real[:, :, None]) | ~in_reach | ~real[..., None]):
+        in_reach = np.tri(length, dtype=bool) & ~too_far & real[..., None]
+        if not np.any((mask != real[:, :, None]) & in_reach):
             return None
         return "has an `attention_mask` that hides more than later positions and padding"
 
@@ -202,6 +224,9 @@ class SelfAttention(CachedAttention):
 
 class KerasSelfAttention(CachedAttention):
     """Between Keras's projections, where tensors are (batch, length, heads, width)."""
+
+    def needs_long_trial(self, site: Site) -> bool:
+        return not is_stock(site.layer)
 
     @staticmethod
     def memory_of(call: Call) -> PreparedMemory:

@@ -9,7 +9,7 @@ from keras import ops, tree
 
 from keras_attention._backend.nests import map_tensors
 from keras_attention._backend.tensors import Tensor
-from keras_attention._generation.step.derived import Cache, DerivedStep
+from keras_attention._stepping.step import Cache, DerivedStep
 
 
 class CacheLayout(NamedTuple):

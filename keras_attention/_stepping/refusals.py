@@ -2,21 +2,19 @@
 
 from typing import Any, NoReturn
 
-import numpy as np
-
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.tensors import Shape
-from keras_attention._generation.step.model import Model
-from keras_attention._generation.step.proof import paired
-from keras_attention._generation.step.roles import Flat, close, values
-from keras_attention._generation.step.sites import LAYER_CALL, Record, Site
+from keras_attention._stepping.model import SequenceModel
+from keras_attention._stepping.roles import Flat, close, values
+from keras_attention._stepping.sites import LAYER_CALL, Record, Site
+from keras_attention._stepping.trial import paired
 
 
 def name_of(layer: Any) -> str:
     return repr(getattr(layer, "path", None) or layer.name)
 
 
-def refuse_stateful(model: Model) -> None:
+def refuse_stateful(model: SequenceModel) -> None:
     for layer in all_layers(model.layer):
         if getattr(layer, "stateful", False) is True:
             raise ValueError(
@@ -49,11 +47,10 @@ def refuse_other_rate(root: Site, whole: Record, length: int, output: Shape) -> 
     )
 
 
-def refuse_unstable(
-    model: Model, root: Site, others: list[Any], tokens: np.ndarray, tolerance: float
-) -> NoReturn:
+def refuse_unstable(model: SequenceModel, root: Site) -> NoReturn:
     """For a model whose outputs at the first positions were not the same in all trials."""
-    first, again, in_a_batch = (model.record(others, x) for x in (tokens[:1], tokens[:1], tokens))
+    tokens, tolerance = model.trial_tokens, model.tolerance
+    first, again, in_a_batch = map(model.record, (tokens[:1], tokens[:1], tokens))
     if site := first_difference(root, first, again, tolerance):
         raise ValueError(
             f"{name_of(site.layer)} gives other results each time, also with `training=False`: it "

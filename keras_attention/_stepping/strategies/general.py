@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from keras import ops, tree
 
 from keras_attention._backend.keras_private import get_keras_mask
+from keras_attention._backend.portable import pick
 from keras_attention._backend.tensors import Nest, Tensor, is_floating
-from keras_attention._generation.step.roles import Flat, flatten, picked, put, refill
-from keras_attention._generation.step.sites import Site
 from keras_attention._hooks.tap import Call
+from keras_attention._stepping.dataflow import POSITIONS, Label
+from keras_attention._stepping.roles import Flat, flatten, picked, put, refill
+from keras_attention._stepping.sites import Record, Site, joins_a_table
 
 
 class SiteCache(NamedTuple):
@@ -25,7 +27,8 @@ class SiteCache(NamedTuple):
 
 class Strategy:
     label: str  # for the summary
-    sees_length = False  # whether the layer's own code gets to see how long the text is
+    reads_the_past = True
+    obeys_masks = True  # whether a mask hides a position from the later ones
 
     def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         """The call's result, and a cache of `size` that has each row's first `read` positions."""
@@ -55,8 +58,29 @@ class Strategy:
         """Whether `prefill` must see as many positions as there will ever be."""
         return False
 
-    def objection(self, call: Call) -> str | None:
-        """What a call on a whole sequence does that `step` cannot follow, if anything."""
+    def needs_long_trial(self, site: Site) -> bool:
+        """Whether its steps rest on the layer's own code, which may fail far from the start."""
+        return False
+
+    def reads(self, site: Site) -> list[bool]:
+        """Which of the call's flattened arguments a step reads."""
+        return [True] * len(site.given)
+
+    def gives(self, site: Site) -> list[Any]:
+        """The roles of the flattened results that a step gives as a whole pass does."""
+        return site.made
+
+    def takes(self, site: Site, label: Label) -> bool:
+        """Whether a step can take an argument that has this label, and no axis of positions."""
+        return False
+
+    def unsupported_label(self, site: Site) -> str | None:
+        """What the calling code does to an argument, so that a step would get a wrong one."""
+        read = (x for x, own in zip(site.flow.labels, self.reads(site), strict=False) if x and own)
+        return next((x.lost_by for x in read if not x.axis and not self.takes(site, x)), None)
+
+    def unsupported_argument(self, call: Call) -> str | None:
+        """What the arguments of a call on a whole sequence hold that `step` cannot follow."""
         return None
 
 
@@ -70,7 +94,7 @@ class WithState(Strategy):
 def input_of(call: Call) -> tuple[Tensor, Tensor | None]:
     """A layer's first argument, cast as calling the layer would cast it, and its mask."""
     named = call.arguments.get("kwargs", {})
-    x = next(iter([*call.arguments.get("args", ()), *named.values()]))
+    x = tree.flatten([*call.arguments.get("args", ()), *named.values()])[0]
     mask = get_keras_mask(x) if named.get("mask") is None else named["mask"]
     if call.layer.autocast and is_floating(x):
         x = ops.cast(x, call.layer.input_dtype)
@@ -98,12 +122,17 @@ class ComputeOnce(Strategy):
     """The tokens do not reach it. If it has a time axis, it is a table to look positions up in."""
 
     label = "computed once"
+    reads_the_past = False
 
     @staticmethod
     def fits(site: Site) -> bool:
         made = [role for role in site.made if role]
-        unreached = not any(role and role.varies for role in (*site.given, *made))
-        return unreached and bool(made) and all(role.causal for role in made)
+        if not made or not all(role.causal and not role.varies for role in made):
+            return False
+        return any(site.flow.made_labels) or not any(role and role.varies for role in site.given)
+
+    def reads(self, site: Site) -> list[bool]:
+        return []
 
     def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         result = call.run()
@@ -119,11 +148,54 @@ class ComputeOnce(Strategy):
         return None if self.needs_whole_length(site) else 0
 
 
+class WithTable(Strategy):
+    """A sum or a product of the data and a tensor that the layer has made from the positions.
+
+    That table depends on no data. The prefill keeps it at its whole length, and a step takes rows.
+    """
+
+    label = "at each step, with a table of positions"
+    reads_the_past = False
+
+    def __init__(self, followed: Record) -> None:
+        self.index = followed.labels[2::2].index(POSITIONS)  # after the function's own entry
+        self.rank, self.axis = len(followed.result.shape), followed.made_labels[0].axis.number  # type: ignore[union-attr]
+        shape = tuple(followed.call.arguments["operands"][self.index].shape)
+        self.is_per_row = len(shape) == self.rank and shape[0] > 1
+
+    @staticmethod
+    def fits(followed: Record) -> bool:
+        label = followed.made_labels[0]
+        return joins_a_table(followed) and bool(
+            label and label.axis and followed.result.shape[0] == 2
+        )
+
+    def reads(self, site: Site) -> list[bool]:
+        return [i // 2 != self.index + 1 for i in range(len(site.given))]
+
+    def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
+        table = call.arguments["operands"][self.index]
+        while len(table.shape) < self.rank:
+            table = ops.expand_dims(table, 0)
+        return call.run(), SiteCache(rows=table) if self.is_per_row else SiteCache(shared=table)
+
+    def step(self, site: Site, call: Call, cache: SiteCache, at: Tensor) -> tuple[Any, Nest]:
+        operands = [*call.arguments["operands"]]
+        operands[self.index] = pick(cache.rows if self.is_per_row else cache.shared, at, self.axis)
+        return call.run(operands=operands), None
+
+    def needs_whole_length(self, site: Site) -> bool:
+        return True
+
+    def reach(self, site: Site) -> int | None:
+        return None
+
+
 class Recompute(Strategy):
     """Its inputs go into buffers, and it runs on those. That is right for any causal call."""
 
     label = "recomputed over the whole sequence at every step (slow)"
-    sees_length = True
+    obeys_masks = False
 
     @staticmethod
     def buffered(site: Site) -> list[bool]:
@@ -132,6 +204,9 @@ class Recompute(Strategy):
             bool(role and role.batched and len(role.time) == 1 and (role.varies or i % 2))
             for i, role in enumerate(site.given)
         ]
+
+    def reads(self, site: Site) -> list[bool]:
+        return self.buffered(site)
 
     @classmethod
     def fits(cls, site: Site) -> bool:

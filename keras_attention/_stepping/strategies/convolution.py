@@ -7,9 +7,10 @@ from keras import layers, ops
 from keras_attention._backend.keras_private import with_attributes
 from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor
-from keras_attention._generation.step.sites import Record, Site
-from keras_attention._generation.strategies.general import SiteCache, WithState, input_of
 from keras_attention._hooks.tap import Call
+from keras_attention._stepping.dataflow import PADDED, Label
+from keras_attention._stepping.sites import Record, Site, is_stock
+from keras_attention._stepping.strategies.general import SiteCache, WithState, input_of
 
 CONVOLUTIONS = (layers.Conv1D, layers.DepthwiseConv1D, layers.SeparableConv1D)
 POOLINGS = (layers.AveragePooling1D, layers.MaxPooling1D)
@@ -22,6 +23,7 @@ class Convolution(WithState):
     """
 
     label = "from its recent inputs"
+    obeys_masks = False
 
     def __init__(self, own_padding: int, given_padding: int) -> None:
         self.own_padding, self.given_padding = own_padding, given_padding
@@ -39,6 +41,12 @@ class Convolution(WithState):
             own = layer.dilation_rate[0] * (layer.kernel_size[0] - 1)
         given = input_of(record.call)[0].shape[1] - length
         return cls(own, given) if given >= 0 and own + given else None
+
+    def takes(self, site: Site, label: Label) -> bool:
+        return label.form == PADDED
+
+    def needs_long_trial(self, site: Site) -> bool:
+        return not is_stock(site.layer)
 
     def prefill(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         padded = ops.pad(input_of(call)[0], ((0, 0), (self.own_padding, 0), (0, 0)))

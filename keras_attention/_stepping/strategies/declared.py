@@ -10,10 +10,10 @@ from keras_attention._backend.portable import pick, places
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.attention_base import AttentionBase
 from keras_attention._core.masks import keep_rows
-from keras_attention._generation.step.sites import Site
-from keras_attention._generation.strategies.general import SiteCache, WithState, input_of
 from keras_attention._hooks.tap import Call
 from keras_attention._search.common import while_loop
+from keras_attention._stepping.sites import Site, is_stock
+from keras_attention._stepping.strategies.general import SiteCache, WithState, input_of
 
 # Prompts differ in length, and `step` takes as many positions for every row. So each row takes
 # chunks of the first size for as long as its prompt has one left, and then of the next size.
@@ -32,7 +32,15 @@ def declares_a_step(layer: Any) -> bool:
 
 class DeclaredStep(WithState):
     label = "by its own step"
-    sees_length = True
+
+    def needs_long_trial(self, site: Site) -> bool:
+        return not is_stock(site.layer)
+
+    def unsupported_argument(self, call: Call) -> str | None:
+        given = [x for x in tree.flatten(call.arguments) if ops.is_tensor(x)]
+        if all(any(x is y for y in (given[0], input_of(call)[1])) for x in given):
+            return None
+        return "is called with tensors that `step` would not get"
 
     def begin(self, site: Site, call: Call, read: Tensor, size: Tensor) -> tuple[Any, SiteCache]:
         return call.run(), SiteCache(empty_cache(call, size))

@@ -16,6 +16,13 @@ from keras_attention._base.layer import names_arguments, required_arguments
 
 Path = tuple[Any, ...]
 MASK_ENDINGS = ("padding_mask", "attention_mask")
+NO_CALL = """'{name}' has no `call`, so it does not say how its parts give logits. Join them in a
+model of their own, as its `train_step` does. For an `encoder` and a `decoder`:
+
+    source = keras.Input((None,), dtype="int32")
+    tokens = keras.Input((None,), dtype="int32")
+    model = keras.Model([source, tokens], model.decoder(tokens, model.encoder(source)))
+"""
 
 
 class Inputs:
@@ -74,10 +81,16 @@ class Inputs:
         named = self.names[i], spelled(self.paths[i])
         return len(self.specs[i].shape) == 2 and any(x.endswith(MASK_ENDINGS) for x in named)
 
+    def may_count_positions(self, i: int) -> bool:
+        return len(self.specs[i].shape) == 2 and self.names[i].endswith("position_ids")
+
     def number_of(self, target: Any) -> int:
-        """From a name or an index. None is the last input that is no mask."""
+        """From a name or an index. None is the last input that holds no mask and no positions."""
         if target is None:
-            return [i for i in self.listed if not self.may_be_mask(i) or len(self.specs) == 1][-1]
+            own = [
+                i for i in self.listed if not (self.may_be_mask(i) or self.may_count_positions(i))
+            ]
+            return (own or self.listed)[-1]
         if isinstance(target, int) and -len(self.listed) <= target < len(self.listed):
             return self.listed[target]
         for labels in self._namings():
@@ -143,6 +156,11 @@ class Inputs:
         checks.refuse(name, rule, sorted(map(spelled, found)))
 
 
+def check_has_call(model: Any) -> None:
+    if isinstance(model, keras.Model) and type(model).call is keras.Model.call:
+        raise ValueError(NO_CALL.format(name=model.name))
+
+
 def is_declared(model: Any) -> bool:
     """Whether it knows its inputs, as a functional model does and a subclassed one does not."""
     return bool(getattr(model, "inputs", None))
@@ -162,6 +180,8 @@ def as_arrays(inputs: Nest) -> Nest:
         return {name: as_arrays(x) for name, x in inputs.items()}
     if not isinstance(inputs, list | tuple):
         return inputs if inputs is None or ops.is_tensor(inputs) else np.asarray(inputs)
+    if inputs and all(isinstance(x, str) for x in inputs):
+        return np.asarray(inputs)
     if all(isinstance(x, list) and not any(map(tree.is_nested, x)) for x in inputs):
         if len({len(x) for x in inputs}) > 1:
             checks.refuse("inputs", "have rows of one length: pad prompts with `pad_id`", inputs)
