@@ -271,8 +271,7 @@ def test_generate_obeys_a_generation_config_as_transformers_does(tmp_path):
     prompts = [tokenizer(x, return_tensors="pt") for x in SENTENCES]
     texts = [original.generate(**x, max_new_tokens=40)[0] for x in prompts]
     assert all(text[-1] in ends for text in texts)
-    flags = "--model", tmp_path, "--repetition-penalty=1.2"
-    said = run_python(ROOT / "examples/generate.py", *flags, *SENTENCES).stdout
+    said = run_python(ROOT / "examples/generate.py", "--model", tmp_path, *SENTENCES).stdout
     assert said == "".join(tokenizer.decode(text) + "\n" for text in texts)
 
 

@@ -19,6 +19,11 @@ LAYER_FILES = [path for release in models.RELEASES for path in sorted(release.gl
 
 # Each break of a signature, with the words by which CHANGELOG.md names it.
 BREAKS = {
+    **{
+        (f"examples/{script}.py", f"{flag} has another default"): "default to the model's own"
+        for script in ("chat", "generate")
+        for flag in ("--temperature", "--repetition-penalty")
+    },
     ("keras_attention.Generator", "end_id has another default"): "`Generator` requires `end_id`",
     ("keras_attention.AttentionRNN", "seed is gone"): "`AttentionRNN` takes no `seed`",
 }

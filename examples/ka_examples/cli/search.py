@@ -11,17 +11,16 @@ from ka_examples.cli import flags
 FLAGS = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
 # The settings that are obeyed, each with `Generator`'s name for it.
 RULES = {
+    "repetition_penalty": "repetition_penalty",
     "no_repeat_ngram_size": "no_repeat_ngram_size",
     "min_new_tokens": "min_new_tokens",
     "suppress_tokens": "suppress_ids",
 }
 FILTERS = ("top_k", "top_p", "min_p")
-OBEYED = {*RULES, *FILTERS, "eos_token_id"}
-# Flags always have a value for these.
-OVERRULED = {"do_sample", "temperature", "repetition_penalty", "max_length", "max_new_tokens"}
-# These change no token of a greedy or a sampled text.
+OBEYED = {*RULES, *FILTERS, "do_sample", "temperature", "eos_token_id"}
+# These change no token of a greedy or a sampled text. --max-new-tokens always sets its length.
 HARMLESS = {
-    *("bos_token_id", "pad_token_id", "decoder_start_token_id"),
+    *("max_length", "max_new_tokens", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
     *("length_penalty", "early_stopping", "use_cache", "cache_implementation", "disable_compile"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "transformers_version", "_from_model_config"),
@@ -45,9 +44,8 @@ def add_flags(parser: argparse.ArgumentParser, new_tokens: int) -> None:
     parser.add_argument(
         "--temperature",
         type=float,
-        default=0.0,
         help="0 always picks the most likely token. A value above 0 samples, and higher values "
-        "give more varied text (default: 0)",
+        "give more varied text (default: the model's, or 0)",
     )
     parser.add_argument(
         "--top-k",
@@ -64,8 +62,8 @@ def add_flags(parser: argparse.ArgumentParser, new_tokens: int) -> None:
     parser.add_argument(
         "--repetition-penalty",
         type=float,
-        default=1.0,
-        help="a value above 1 makes repeated tokens less likely (default: 1, no penalty)",
+        help="a value above 1 makes repeated tokens less likely "
+        "(default: the model's, or 1 for no penalty)",
     )
     parser.add_argument(
         "--seed",
@@ -80,7 +78,7 @@ def end_ids(settings: Any) -> list[int]:
 
 def options(settings: Any, args: argparse.Namespace) -> dict[str, Any]:
     """`Generator`'s arguments, from transformers' `GenerationConfig` and the flags."""
-    for name in sorted(type(settings)().to_dict().keys() - OBEYED - OVERRULED - HARMLESS):
+    for name in sorted(type(settings)().to_dict().keys() - OBEYED - HARMLESS):
         value = getattr(settings, name)
         if value is not False and value not in (None, [], NEUTRAL.get(name)):
             sys.exit(
@@ -89,7 +87,11 @@ def options(settings: Any, args: argparse.Namespace) -> dict[str, Any]:
             )
     chosen = {ours: x for name, ours in RULES.items() if (x := getattr(settings, name))}
     given = {name: x for name in FLAGS if (x := getattr(args, name)) is not None}
-    if args.temperature:
+    if settings.do_sample:
+        chosen["temperature"] = 1.0 if settings.temperature is None else settings.temperature
+    if (chosen | given).get("temperature"):
         chosen |= {name: x for name in FILTERS if (x := getattr(settings, name))}
+        if settings.do_sample and settings.top_k is None:
+            chosen["top_k"] = 50  # the default of transformers
     # Every id is a token, so -1 pads.
     return {"end_id": end_ids(settings) or None, "pad_id": -1, **chosen, **given}

@@ -101,17 +101,21 @@ SAMPLES = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "repetition_pena
     [
         ({"num_beams": 1, "min_length": 0, "max_length": 9, "token_healing": False}, "", {}),
         ({"top_k": 5, "suppress_tokens": [3]}, "", {"suppress_ids": [3]}),
-        ({"top_k": 0, "min_p": 0.1}, "--temperature=2", {"temperature": 2, "min_p": 0.1}),
-        (SAMPLES, "", {}),
-        (SAMPLES, "--temperature=1 --top-p=0.5", {"temperature": 1, "top_p": 0.5}),
+        ({"do_sample": True, "top_k": 0, "min_p": 0.1}, "", {"temperature": 1, "min_p": 0.1}),
+        ({}, "--temperature=2", {"temperature": 2}),
+        (SAMPLES, "--temperature=0", {"temperature": 0, "repetition_penalty": 1.1}),
+        (
+            SAMPLES,
+            "--top-p=0.5 --repetition-penalty=1",
+            {"temperature": 0.7, "top_k": 50, "top_p": 0.5, "repetition_penalty": 1},
+        ),
     ],
 )
 def test_the_model_s_settings_hold_where_no_flag_is_given(saved, flags, expected, tmp_path):
     change(tmp_path / "generation_config.json", **saved)
     search.add_flags(parser := argparse.ArgumentParser(), new_tokens=1)
     found = search.options(pretrained.read_settings(tmp_path), parser.parse_args(flags.split()))
-    usual = {"end_id": None, "pad_id": -1, "temperature": 0, "repetition_penalty": 1}
-    assert found == usual | expected
+    assert found == {"end_id": None, "pad_id": -1, **expected}
 
 
 @pytest.mark.parametrize(
