@@ -53,6 +53,7 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
+  - programs.md
   - Tutorials:
       - tutorials/1_copying.md
       - tutorials/2_translating.md

@@ -6,38 +6,32 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend import compiling
 from keras_attention._backend.files import check_can_export, save_served
-from keras_attention._backend.modes import is_abstract, is_traced, require
+from keras_attention._backend.modes import is_abstract, is_traced
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.layer import check_model
 from keras_attention._base.seeds import next_seed, read_seed
 from keras_attention._core.dropout import fold_in
 from keras_attention._generation.engine import Engine
+from keras_attention._generation.export import Export
 from keras_attention._generation.language_model import LanguageModel
-from keras_attention._generation.options import (
-    INPUTS_OF_EXPORTS,
-    NO_SEED,
-    ZERO_UNLESS_GIVEN,
-    LeftOut,
-    Options,
-    checked_input,
-    read_names,
-)
+from keras_attention._generation.maps import maps_of
+from keras_attention._generation.options import NO_SEED, ZERO_UNLESS_GIVEN, LeftOut, Options
 from keras_attention._generation.prompt_cache import PromptCache
 from keras_attention._generation.prompts import Prompts
 from keras_attention._generation.searching import CallInputs
 from keras_attention._generation.streaming import Stream
-from keras_attention._search.common import Texts
+from keras_attention._generation.text import NO_TOKENIZER, TextModel, Tokenizers, strings_in
+from keras_attention._search.common import SearchResult, Texts
 from keras_attention._search.exporting import tell_export
 from keras_attention._search.sampling import fresh_seed
-from keras_attention._stepping.for_devices import exporting_for_devices
 from keras_attention._stepping.ids import as_integers
 from keras_attention._stepping.inputs import Inputs, as_arrays, check_has_call, is_declared
-from keras_attention._stepping.serving import Setting, signature_of
 
 # A seed generator is read and then assigned, so two threads could draw one seed.
 LOCK = threading.RLock()
@@ -49,6 +43,10 @@ class Generator:
     Each row gets the text that you would get by running the whole model again for every token, on
     that row alone. A model in which an output depends on later tokens is refused.
 
+    With a `tokenizer`, the generator also takes strings, and then returns strings. For a model with
+    two inputs of tokens, a string is the source to translate. For a model with one, it is a prompt,
+    and prompt + result reads right, with any space between them.
+
     Each argument is also an attribute, and a new value applies from the next call on. You can also
     pass `end_id`, and any argument after it, to a single call.
 
@@ -56,13 +54,21 @@ class Generator:
         model: A model that takes the tokens so far, and perhaps other inputs. It must return the
             logits or probabilities of each next token, (batch, length, vocabulary). A task or a
             backbone of keras-hub works too. The weights may change between calls.
+        tokenizer: The `ka.text.Tokenizer` or `keras.layers.TextVectorization` that the model was
+            trained with. `start_id`, `end_id` and `suppress_ids` may then be words.
+        target_tokenizer: A translator's tokenizer for its output, if that has its own vocabulary.
+        start_id: The token that is put before a prompt, or that begins a translation, when you pass
+            strings. None puts nothing there. The default is that of a `Tokenizer`. With a
+            `TextVectorization`, you must give it.
         target: The name or the index of the input that holds the tokens. The default is the last
             input that is not a mask.
         output: The name or the index of the output that holds the logits. The default is the first.
         pad_id: The id that pads prompts, on the left or the right. Use None if there is no padding.
             If you give the model a `padding_mask` input, that mask is used instead. You can leave
-            it out if the model masks id 0, or if the prompts are one column of start tokens.
-        end_id: The token that ends a text, a list of such tokens, or None.
+            it out if there is a tokenizer, if the model masks id 0, or if the prompts are one
+            column of start tokens.
+        end_id: The token that ends a text, a list of such tokens, or None. You must give it, unless
+            a `Tokenizer` does.
         stop_sequences: Lists of ids. A text ends as soon as it has produced one of these lists,
             unless it is still shorter than `min_new_tokens`.
         beam_size: A value above 1 turns on beam search, with this many beams.
@@ -95,8 +101,11 @@ class Generator:
     def __init__(
         self,
         model: Any,
-        end_id: Any,
+        end_id: Any = ...,
         *,
+        tokenizer: Any = None,
+        target_tokenizer: Any = None,
+        start_id: Any = ...,
         target: str | int | None = None,
         pad_id: int | None = ZERO_UNLESS_GIVEN,
         beam_size: int = 1,
@@ -124,13 +133,20 @@ class Generator:
         self.repetition_penalty, self.min_new_tokens = repetition_penalty, min_new_tokens
         self.no_repeat_ngram_size = no_repeat_ngram_size
         self.output, self.logits_fn = output, logits_fn
+        self.tokenizer, self.target_tokenizer, self.start_id = tokenizer, target_tokenizer, start_id
 
+        self._known_tokenizers: Tokenizers | None = None
         self._derived_for: Any = None
         self._seeded_with: Any = None
         self._latest: Engine | None = None
         check_has_call(model)
         check_model(model)
-        options = Options.of(self, {})
+        if tokenizers := self._tokenizers():
+            self.start_id = tokenizers.ids_for("start_id", start_id)
+            self.end_id = tokenizers.ids_for("end_id", self.end_id)
+        elif start_id is not ...:
+            checks.refuse("start_id", "come with a `tokenizer`. Ids are used as given", start_id)
+        options = self._options({})
         self._seeds(options)
         if is_declared(model):
             self._engine(options)
@@ -144,13 +160,15 @@ class Generator:
         num_results: int | None = None,
         prompt_cache: PromptCache | None = None,
         return_token_scores: bool = False,
+        return_attention_scores: bool = False,
         **options: Any,
     ) -> Any:
         """Continues the prompt in each row.
 
         Args:
             inputs: The model's inputs, with the prompts in the `target` input. For a translator,
-                the prompts are a column of start tokens.
+                the prompts are a column of start tokens. With a `tokenizer`, you can pass a string
+                or a list of strings instead.
             max_new_tokens: The largest number of tokens to generate for a row.
             num_results: Returns this many texts for each row, on a new axis after the batch axis.
                 They are the best beams in order, or independent samples.
@@ -158,19 +176,39 @@ class Generator:
             return_token_scores: Whether to return the pair `(result, token_scores)`. The token
                 scores have the shape of `ids`. Each is a token's log-probability under the model,
                 or 0 after the end of the text.
+            return_attention_scores: Whether to return the pair `(result, maps)`, or to add the maps
+                after the token scores. They are the `attention_maps` of the texts that were chosen,
+                with one example for each text. The maps of strings carry their tokens: a row has
+                the token that was written there, and a decoder's key the token that was read.
             **options: Search options for this call alone, such as `temperature=0.7`. If you pass a
                 `seed` here, the call always gives the same text.
 
         Returns:
-            A `SearchResult`, `(ids, lengths, scores)`, with each row's new text.
+            A `SearchResult`, `(ids, lengths, scores)`, with each row's new text. A string gives a
+                string instead, and a list of strings gives a list.
         """
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
-        chosen = Options.of(self, options, num_results)
-        texts = self._generate(inputs, limit, chosen, "seed" in options, prompt_cache)
-        if num_results is not None:
-            batch = ops.shape(texts.ids)[0] // num_results
-            texts = Texts(*(ops.reshape(x, (batch, num_results, *ops.shape(x)[1:])) for x in texts))
-        return (texts.result, texts.token_scores) if return_token_scores else texts.result
+        chosen, text = self._options(options, num_results), None
+        if (strings := strings_in(inputs)) is not None:
+            inputs = (text := self._text_model(chosen)).encode(strings)
+        engine, given = self._read(inputs, limit, chosen, "seed" in options)
+        if return_attention_scores:
+            check_from_python("return_attention_scores", given)
+        texts = nested = generate(engine, chosen, given, prompt_cache)
+
+        results = () if num_results is None else (num_results,)
+        if results:
+            leading = ops.shape(texts.ids)[0] // num_results, num_results
+            nested = Texts(*(ops.reshape(x, (*leading, *ops.shape(x)[1:])) for x in texts))
+        found: list[Any] = [nested.result]
+        if text and strings is not None:
+            written = text.decode(texts, strings, chosen.ends)
+            found = [np.reshape(written, strings.shape + results).tolist()]
+        if return_token_scores:
+            found.append(nested.token_scores)
+        if return_attention_scores:
+            found.append(maps_of(engine.model, chosen, given, texts, text))
+        return tuple(found) if len(found) > 1 else found[0]
 
     def stream(
         self,
@@ -178,13 +216,14 @@ class Generator:
         max_new_tokens: Any,
         prompt_cache: PromptCache | None = None,
         **options: Any,
-    ) -> Iterator[Tensor]:
+    ) -> Iterator[Any]:
         """Generates the same text as a call, but yields each token as soon as it is chosen.
 
         You may stop reading the stream at any time. Beam search cannot be streamed.
 
         Args:
-            inputs: The model's inputs, with the prompts in the `target` input.
+            inputs: The model's inputs, with the prompts in the `target` input. With a `tokenizer`,
+                you can pass one string instead.
             max_new_tokens: The largest number of tokens to generate for a row.
             prompt_cache: A `PromptCache`, so that a conversation is not computed again each turn.
             **options: Search options for this stream alone, such as `temperature=0.7`.
@@ -192,6 +231,7 @@ class Generator:
         Returns:
             An iterator over the next token of every row, (batch,). It stops when all rows have
                 ended. A row that ends early yields the first `end_id`, or `pad_id` if that is None.
+                A string gives pieces of text instead, in whole characters.
 
         Examples:
             >>> ids = keras.Input((None,), dtype="int32")
@@ -201,10 +241,16 @@ class Generator:
             [(2,), (2,), (2,)]
         """
         limit = checks.integer_or_tensor("max_new_tokens", max_new_tokens)
-        chosen = Options.of(self, options)
+        chosen = self._options(options)
         if chosen.beam_size > 1:
             rule = "be 1 in a stream, as beams change their earlier tokens"
             checks.refuse("beam_size", rule, chosen.beam_size)
+        if (string := strings_in(inputs)) is not None:
+            text = self._text_model(chosen)
+            if string.ndim:
+                checks.refuse("inputs", "be one string in a stream, and not a list", inputs)
+            ids = self.stream(text.encode(string), limit, prompt_cache, **options)
+            return text.stream(ids, string.item(), chosen.ends)
         engine, given = self._read(inputs, limit, chosen, "seed" in options)
         check_prompt_cache("stream", prompt_cache, given)
         if not (len(given.prompts.lengths) and int(limit)):
@@ -219,7 +265,7 @@ class Generator:
         Args:
             print_fn: The function that is given the text.
         """
-        engine = self._engine(Options.of(self, {}))
+        engine = self._engine(self._options({}))
         lines = [*engine.planner.describe(), *engine.compiler.remarks]
         if engine.reruns:
             lines.append(f"Calls that had to run without a cache: {engine.reruns}")
@@ -233,6 +279,10 @@ class Generator:
         Its `serving_default` signature takes the model's inputs by name, with any batch size and
         lengths. It returns `ids`, `lengths` and `scores`.
 
+        With a `tokenizer`, it takes `text`, a batch of strings, and returns `text` and `score`, as
+        that of `ka.text.export_generator` does. If that is a `Tokenizer`, you must `import
+        tensorflow_text` before you load the SavedModel.
+
         Args:
             path: The folder to write.
             max_new_tokens: The largest number of tokens to generate for a row.
@@ -241,55 +291,48 @@ class Generator:
                 `"max_new_tokens"`, callers can ask for fewer tokens than the limit given here.
         """
         check_can_export()
-        most, own = checks.integer("max_new_tokens", max_new_tokens), Options.of(self, {})
-        model = self._engine(own).model
-        names = read_names(options, own, model.inputs.names)
-        growing = (model.target, *model.masks)
-        specs = [
-            keras.KerasTensor(
-                (None, None) if i in growing else (None, *x.shape[1:]), x.dtype, name=x.name
+        most, own = checks.integer("max_new_tokens", max_new_tokens), self._options({})
+        export = Export(self._engine(own), own, most, options)
+        seeds = self._seeds(own._replace(temperature=1.0) if "temperature" in export.names else own)
+
+        def search(inputs: Nest, limit: Any, chosen: Options) -> SearchResult:
+            engine, given = self._read(inputs, limit, chosen, False)
+            return generate(engine, chosen, given, None).result
+
+        if self.tokenizer is None:
+            signature, layers = export.of_ids(search), []
+        else:
+            text = self._text_model(own)
+            signature = export.of_strings(search, text)
+            layers = [text.reader.layer, text.writer.layer]
+        save_served(path, {"serving_default": signature}, [self.model, *layers], [seeds])
+
+    def _options(self, changes: dict[str, Any], num_results: int | None = None) -> Options:
+        if tokenizers := self._tokenizers():
+            given = {x: changes.get(x, getattr(self, x)) for x in ("end_id", "suppress_ids")}
+            changes = changes | {name: tokenizers.ids_for(name, x) for name, x in given.items()}
+        elif self.end_id is ...:
+            raise TypeError(
+                "`Generator` needs `end_id`, the token that ends a text, or None if there is none. "
+                "It can also take that from a `tokenizer`."
             )
-            for i, x in enumerate(model.specs)
-            if i not in model.counters
-        ]
-        top_k = own.top_k or self._engine(own).vocabulary.outputs
-        defaults = own._asdict() | {"top_k": top_k, "seed": NO_SEED, "max_new_tokens": most}
-        settings = [Setting(x, INPUTS_OF_EXPORTS[x].dtype, defaults[x]) for x in names]
+        return Options.of(self, changes, num_results)
 
-        def serve(given: dict[str, Tensor]) -> dict[str, Tensor]:
-            numbers = {name: checked_input(name, given.pop(name)) for name in names}
-            limit = numbers.pop("max_new_tokens", most)
-            if "max_new_tokens" in names:
-                limit = require(limit <= most, f"`max_new_tokens` must be at most {most}.", limit)
-            inputs = keras.tree.pack_sequence_as(
-                model.inputs.structure, [given.get(x.name) for x in model.specs]
-            )
-            return self._generate(
-                inputs, limit, own._replace(**numbers), False, None
-            ).result._asdict()
+    def _tokenizers(self) -> Tokenizers | None:
+        layers, known = (self.tokenizer, self.target_tokenizer), self._known_tokenizers
+        if layers == (None, None):
+            return None
+        if self.pad_id != 0:
+            checks.refuse("pad_id", "be left out, as a tokenizer pads with 0", self.pad_id)
+        if known is None or known.layers != layers:
+            self._known_tokenizers = Tokenizers(*layers)
+        return self._known_tokenizers
 
-        seeds = self._seeds(own._replace(temperature=1.0) if "temperature" in names else own)
-        with exporting_for_devices(has_a_loop=True):
-            signatures = {"serving_default": signature_of(serve, specs, settings)}
-            save_served(path, signatures, [self.model], [seeds])
-
-    def _generate(
-        self, inputs: Nest, limit: Any, options: Options, has_own_seed: bool, prompt_cache: Any
-    ) -> Texts:
-        engine, given = self._read(inputs, limit, options, has_own_seed)
-        if prompt_cache is not None:
-            check_prompt_cache("prompt_cache", prompt_cache, given)
-        if is_abstract(given):
-            return engine.in_a_trace(options, given)
-        if not (rows := len(given.prompts.lengths) * options.num_results) or not int(limit):
-            return Texts.empty((rows,), int(limit), 0)
-        options, given = for_compiling(options, given)
-        if (
-            prompt_cache is not None
-            and (stream := Stream(engine, options, given, prompt_cache)).is_steady
-        ):
-            return stream.texts()
-        return engine.from_python(options, given)
+    def _text_model(self, options: Options) -> TextModel:
+        if (tokenizers := self._tokenizers()) is None:
+            raise ValueError(NO_TOKENIZER)
+        with LOCK:
+            return TextModel(self._engine(options).model, tokenizers, self.start_id)
 
     def _read(
         self, inputs: Nest, limit: Any, options: Options, has_own_seed: bool
@@ -298,7 +341,7 @@ class Generator:
             engine = self._engine(options, as_arrays(inputs))
         model, vocabulary = engine.model, engine.vocabulary
         others, tokens, mask, counters = model.read(inputs)
-        says_what_pads = mask is not None or model.masks_zero
+        says_what_pads = mask is not None or model.masks_zero or self.tokenizer is not None
         if isinstance(self.pad_id, LeftOut) and not says_what_pads and tokens.shape[1] != 1:
             raise ValueError(
                 "`Generator` needs a `pad_id`: the model does not mask id 0 and was given no "
@@ -358,6 +401,23 @@ class Generator:
         return engine
 
 
+def generate(engine: Engine, options: Options, given: CallInputs, prompt_cache: Any) -> Texts:
+    if prompt_cache is not None:
+        check_prompt_cache("prompt_cache", prompt_cache, given)
+    if is_abstract(given):
+        return engine.in_a_trace(options, given)
+    rows, limit = len(given.prompts.lengths) * options.num_results, int(given.limit)
+    if not (rows and limit):
+        return Texts.empty((rows,), limit, 0)
+    options, given = for_compiling(options, given)
+    if (
+        prompt_cache is not None
+        and (stream := Stream(engine, options, given, prompt_cache)).is_steady
+    ):
+        return stream.texts()
+    return engine.from_python(options, given)
+
+
 def for_compiling(options: Options, given: CallInputs) -> tuple[Options, CallInputs]:
     """Numbers become tensors, so that new values compile nothing."""
     fixed, numbers = options.split()
@@ -368,8 +428,12 @@ def for_compiling(options: Options, given: CallInputs) -> tuple[Options, CallInp
 def check_prompt_cache(user: str, prompt_cache: Any, given: CallInputs) -> None:
     if not isinstance(prompt_cache, PromptCache | None):
         checks.refuse("prompt_cache", "be a `PromptCache`", type(prompt_cache))
+    check_from_python(user, given)
+
+
+def check_from_python(user: str, given: CallInputs) -> None:
     if is_abstract(given):
         raise ValueError(
-            f"`{user}` runs from Python, and compiles its own steps. Use it outside `tf.function` "
-            "and `jax.jit`. Inside them, make a plain call, or use a `Stepper`."
+            f"`{user}` runs from Python. Use it outside `tf.function` and `jax.jit`. "
+            "Inside them, make a plain call, or use a `Stepper`."
         )

@@ -17,6 +17,7 @@ from keras_attention._hooks.patching import holding
 from keras_attention._hooks.tap import Call, Listener, listening, tapping
 from keras_attention._inspection.by_hand import PAUSED, HandWritten, HandWrittenFinder, Rewrite
 from keras_attention._inspection.lineage import Lineage
+from keras_attention._inspection.strings import with_string_tensors
 from keras_attention._inspection.weights import attention_of, flow_of
 from keras_attention._layers.linear.layer import LinearAttention
 from keras_attention._layers.pooling import AttentionPooling
@@ -32,7 +33,8 @@ class Inspector:
         check_model(model)
         if hasattr(inputs, "element_spec") or isinstance(inputs, keras.utils.PyDataset):
             checks.refuse("inputs", "be one batch, as in `inputs, _ = next(iter(dataset))`", inputs)
-        self.model, self.inputs, self.paths, self.refusal = model, inputs, paths_below(model), ""
+        self.model, self.paths, self.refusal = model, paths_below(model), ""
+        self.inputs = with_string_tensors(model, inputs)
         # The attention inside an `AttentionRNN` is reported under the RNN's path.
         self.inside_rnns = {
             attention_of(x): y for x, y in self.paths.items() if attention_of(x) != x

@@ -11,7 +11,7 @@ from keras_attention._hooks.tap import Call
 from keras_attention._inspection.by_hand import HandWritten
 from keras_attention._inspection.inspector import Inspector, LayerSelection
 from keras_attention._inspection.labelled import with_tokens
-from keras_attention._inspection.strings import sentences_of, with_string_tensors
+from keras_attention._inspection.strings import sentences_of
 from keras_attention._inspection.weights import attention_of, run_with_weights, shape_of_weights
 
 MAX_BYTES = 2**30
@@ -54,7 +54,6 @@ def attention_maps(
         >>> ka.inspection.attention_maps(model, np.ones((1, 4, 8)))
         {'pool': array([[0.25, 0.25, 0.25, 0.25]], dtype=float32)}
     """
-    inputs = with_string_tensors(model, inputs)
     inspector, max_bytes = Inspector(model, inputs, layers), checks.integer("max_bytes", max_bytes)
     maps, sizes = {}, []
 
@@ -85,5 +84,5 @@ def attention_maps(
     # Each map must own its memory, so that a slice of it has the map itself as its `base`.
     maps = {key: np.require(x, requirements="O") for key, x in maps.items()}
     lineage.annotate(maps)
-    sentences = sentences_of(model, inputs)
+    sentences = sentences_of(model, inspector.inputs)
     return with_tokens(maps, *sentences) if sentences else maps

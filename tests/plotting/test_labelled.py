@@ -146,6 +146,13 @@ def test_a_model_that_takes_strings_labels_its_own_maps(tokenizer, split):
         assert [x[0] for x in marks(highlight(None, weights[0]))] == ["a", "dogs"]
 
 
+def test_head_effects_takes_a_list_of_strings(tokenizer):
+    x = layers.Embedding(400, 4)(tokenizer(strings := keras.Input((), dtype="string")))
+    model, batch = keras.Model(strings, ka.MultiHeadAttention(2)(x)), ["a dogs", "run"]
+    effects = [ka.inspection.head_effects(model, x, np.sum) for x in (batch, tf.constant(batch))]
+    assert_close(*effects)
+
+
 def test_strings_for_a_model_that_takes_ids_are_refused():
     model = keras.Sequential([keras.Input((None,)), layers.Embedding(9, 4), ka.AttentionPooling()])
     for strings, message in ((["a", "b"], "takes no strings"), ("a", "not one string")):
