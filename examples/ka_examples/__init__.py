@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def silenced_stderr() -> Iterator[None]:
-    """For importing TensorFlow and for making a tokenizer, which both log at any log level."""
+    """For code of TensorFlow's that logs at any log level, as its import does."""
     terminal = os.dup(2)
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)

@@ -1,7 +1,7 @@
 # %% [markdown]
 # # A small Transformer, from strings to strings
 #
-# In this tutorial you build a Transformer from `MultiHeadAttention`, and train it to translate
+# In this tutorial you build a Transformer from `TransformerBlock`, and train it to translate
 # simple English into French. You then export it as a SavedModel that takes and returns strings.
 #
 # The model cannot translate word for word: "the green cow" becomes "la vache verte". The colour
@@ -28,6 +28,9 @@ WIDTH = 48
 # ## Data
 # Every sentence has a subject, a verb and an object. We hold out 200 sentences for testing. Two
 # `TextVectorization` layers turn words into ids: `read` for English, and `write` for French.
+#
+# The decoder's input begins with `<s>`, and its labels end with `</s>`. Both have the same length,
+# so their padding is at the same places, and Keras's loss counts only the real words.
 
 # %%
 MASCULINE = {"dog": "chien", "cat": "chat", "horse": "cheval", "wolf": "loup"}
@@ -48,63 +51,50 @@ english, french = ([" ".join(part[side] for part in x) for x in sentences] for s
 read, write = (layers.TextVectorization(standardize=None) for _ in range(2))
 read.adapt(english)
 write.adapt([*french, "<s> </s>"])
-START, END = write("<s> </s>").numpy().tolist()
-sources, targets = read(english[200:]), write([f"<s> {x} </s>" for x in french[200:]])
+shown = write([f"<s> {x}" for x in french[200:]])
+labels = write([f"{x} </s>" for x in french[200:]])
 
 # %% [markdown]
 # ## The model
-# The encoder has one self-attention layer. The decoder has a causal self-attention layer, and then
-# a cross-attention layer that reads the encoder's output. After each attention layer, `block` adds
-# the usual residual connections, normalization and feed-forward network.
+# A block wraps its attention in norms and residual connections, and adds a feed-forward network.
+# The decoder's block also has a cross-attention layer, which reads the encoder's output. That block
+# is causal: it hides later words, so that a position cannot see the word that it must predict.
 #
-# Id 0 is padding. With `mask_zero=True`, Keras passes the padding mask to every attention layer.
-# `rotary_base` turns on rotary position embeddings, which tell self-attention the word order.
-
+# Id 0 is padding. With `mask_zero=True`, Keras passes the padding mask to every layer.
+# `SinusoidalPositions` tells the model the order of the words.
 
 # %%
-def block(x: keras.KerasTensor, update: keras.KerasTensor) -> keras.KerasTensor:
-    x = layers.LayerNormalization()(layers.Add()([x, update]))
-    thought = layers.Dense(WIDTH)(layers.Dense(2 * WIDTH, "relu")(x))
-    return layers.LayerNormalization()(layers.Add()([x, thought]))
-
-
 source = keras.Input((None,), dtype="int32", name="source")
 x = layers.Embedding(read.vocabulary_size(), WIDTH, mask_zero=True)(source)
-memory = block(x, ka.MultiHeadAttention(4, 12, rotary_base=100.0, name="encoder")(x, x))
+x = ka.SinusoidalPositions()(x)
+memory = ka.TransformerBlock(ka.MultiHeadAttention(4), name="encoder")(x)
 
 target = keras.Input((None,), dtype="int32", name="target")
 y = layers.Embedding(write.vocabulary_size(), WIDTH, mask_zero=True)(target)
-# The causal mask hides later words, so that a position cannot see the word that it must predict.
-decoder = ka.MultiHeadAttention(4, 12, rotary_base=100.0, name="decoder")
-y = block(y, decoder(y, y, use_causal_mask=True))
-y = block(y, ka.MultiHeadAttention(4, 12, name="cross")(y, memory))
+y = ka.SinusoidalPositions()(y)
+cross = ka.MultiHeadAttention(4)
+y = ka.TransformerBlock(ka.MultiHeadAttention(4), cross_attention=cross, name="decoder")(y, memory)
 model = keras.Model([source, target], layers.Dense(write.vocabulary_size())(y))
 
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 model.compile(keras.optimizers.Adam(0.003), loss, jit_compile=True)
-model.fit([sources, targets[:, :-1]], targets[:, 1:], batch_size=31, epochs=EPOCHS, verbose=2)
+model.fit([read(english[200:]), shown], labels, batch_size=31, epochs=EPOCHS, verbose=2)
 
 # %% [markdown]
 # ## From strings to strings
 # `Generator` translates with beam search. It detects that the encoder needs to run only once, and
 # that the decoder can cache its keys and values. `summary` prints what it found for each layer.
 #
-# `export_generator` then writes a SavedModel that contains the model, the search and both
-# vocabularies.
+# `export` then writes a SavedModel that contains the model, the search and both vocabularies.
 
 # %%
-generator = ka.Generator(model, end_id=END, beam_size=2)
+generator = ka.Generator(
+    model, tokenizer=read, target_tokenizer=write, start_id="<s>", end_id="</s>", beam_size=2
+)
 generator.summary()
-
-
-def translate(ids: tf.Tensor) -> ka.SearchResult:
-    return generator([ids, tf.fill((tf.shape(ids)[0], 1), START)], max_new_tokens=10)
-
-
-ka.text.export_generator("translator", model, read, translate, target_tokenizer=write)
+generator.export("translator", max_new_tokens=10)
 translator = tf.saved_model.load("translator")
-found = translator.signatures["serving_default"](text=tf.constant(english[:200]))
-translations = [text.decode() for text in found["text"].numpy()]
+translations = [text.decode() for text in translator.serve(english[:200])["text"].numpy()]
 print(f"{np.mean(np.array(translations) == french[:200]):.0%} of new sentences are exactly right.")
 
 # %% [markdown]
@@ -113,10 +103,9 @@ print(f"{np.mean(np.array(translations) == french[:200]):.0%} of new sentences a
 # English words, and the rows are the French words that the model wrote.
 
 # %%
-longest = max(range(200), key=lambda i: len(english[i]))
-question, answer = english[longest], translations[longest]
+question = max(english[:200], key=len)
+answer, maps = generator(question, max_new_tokens=10, return_attention_scores=True)
 print(question, "->", answer)
-maps = ka.inspection.attention_maps(model, [read([question]), write([f"<s> {answer}"])])
-picture = ka.plotting.plot_heads(maps["cross"][0], question.split(), [*answer.split(), "</s>"])
+picture = ka.plotting.plot_heads(maps["decoder/cross"][0])
 picture.savefig("translating.png")
 picture

@@ -8,6 +8,7 @@
 # Run this file as a script, or open it as a notebook.
 
 # %%
+import random
 import string
 
 import keras
@@ -26,11 +27,12 @@ EPOCHS = 3
 # is random. To predict the second half, the model must look back at the right letter.
 
 # %%
-SYMBOLS = np.array(["<pad>", "|", *string.ascii_lowercase])
 HALF = 6
-letters = np.random.default_rng(0).integers(2, len(SYMBOLS), (6600, HALF), "int32")
-texts = np.hstack([letters, np.ones((len(letters), 1), "int32"), letters[:, ::-1]])
-test, train = texts[:200], texts[200:]
+halves = ["".join(random.choices(string.ascii_lowercase, k=HALF)) for _ in range(6600)]
+texts = [f"{x}|{x[::-1]}" for x in halves]
+letters = layers.TextVectorization(standardize=None, split="character")
+letters.adapt(texts)
+test, train = letters(texts[:200]), letters(texts[200:])
 
 # %% [markdown]
 # ## A plain Keras model
@@ -44,7 +46,7 @@ class Embeddings(layers.Layer):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tokens = layers.Embedding(len(SYMBOLS), 32)
+        self.tokens = layers.Embedding(letters.vocabulary_size(), 32)
         self.positions = layers.Embedding(2 * HALF, 32)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
@@ -56,7 +58,7 @@ x = Embeddings()(ids)
 for name in ("first", "second"):
     normed = layers.LayerNormalization()(x)
     x += layers.MultiHeadAttention(3, 16, name=name)(normed, normed, use_causal_mask=True)
-model = keras.Model(ids, layers.Dense(len(SYMBOLS))(layers.LayerNormalization()(x)))
+model = keras.Model(ids, layers.Dense(letters.vocabulary_size())(layers.LayerNormalization()(x)))
 
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 model.compile(keras.optimizers.Adam(0.003), loss)
@@ -72,7 +74,7 @@ model.fit(train[:, :-1], train[:, 1:], batch_size=32, epochs=EPOCHS, verbose=2)
 
 # %%
 maps = ka.inspection.attention_maps(model, test[:1, :-1])
-page = ka.plotting.view(maps, SYMBOLS[test[0, :-1]])
+page = ka.plotting.view(maps, list(texts[0][:-1]))
 page.save("maps.html")
 page
 
@@ -102,19 +104,19 @@ print(f"The logits differ by at most {difference:.0e}.")
 # %% [markdown]
 # ## Generating and saving
 # `Generator` continues a prompt, and caches keys and values so that it computes each position once.
-# It accepts the original model as well as the converted one.
+# It accepts the original model as well as the converted one. Our texts have no start or end token.
 #
 # `export` writes a SavedModel. Loading it needs only TensorFlow, and neither this package nor the
 # `Embeddings` class above.
 
 # %%
-generator = ka.Generator(converted, end_id=None, pad_id=0)
-prompts = test[:, : HALF + 1]
-endings = generator(prompts, max_new_tokens=HALF).ids.numpy()
-print("".join(SYMBOLS[prompts[0]]) + "".join(SYMBOLS[endings[0]]))
-print(f"{np.mean(np.all(endings == test[:, -HALF:], axis=1)):.0%} of the endings are exact.")
+generator = ka.Generator(converted, tokenizer=letters, start_id=None, end_id=None)
+prompts, right = [f"{x}|" for x in halves[:200]], [x[::-1] for x in halves[:200]]
+endings = generator(prompts, max_new_tokens=HALF)
+print(prompts[0] + endings[0])
+print(f"{np.mean(np.array(endings) == right):.0%} of the endings are exact.")
 
 generator.export("mirror", max_new_tokens=HALF)
 mirror = tf.saved_model.load("mirror")
-served = mirror.signatures["serving_default"](ids=tf.constant(prompts))
-print("The SavedModel gives the same endings:", np.array_equal(served["ids"], endings))
+served = mirror.serve(prompts)["text"].numpy()
+print("The SavedModel gives the same endings:", [x.decode() for x in served] == endings)

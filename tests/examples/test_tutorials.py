@@ -24,7 +24,7 @@ PRINTS = {
         r"With attention, ([5-9]\d|100)% of the copies are exact",
         "SavedModel gives the same copies: True",
     ],
-    "2_translating": [r"(9\d|100)% of new sentences are exactly right", "decoder +from a cache"],
+    "2_translating": [r"(9\d|100)% of new sentences are exactly right", "self +from a cache"],
     "3_your_own_model": [
         r"differ by at most (0e\+00|\de-(0[5-9]|[1-9]\d))\.",
         r"(9\d|100)% of the endings are exact",

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ka_examples import silenced_stderr
 from ka_examples.cli.runs import Run
 from ka_examples.data import translation
 from ka_examples.data.files import atomic_write, exit_if_unreadable
@@ -40,7 +39,7 @@ def begin(
             if not (run.checkpoint.exists() and (out / "tokenizer.model").exists()):
                 with atomic_write(out / "tokenizer.model") as path:
                     translation.learn_tokenizer(splits.train, plan["vocabulary_size"]).save(path)
-            with exit_if_unreadable(out / "tokenizer.model") as path, silenced_stderr():
+            with exit_if_unreadable(out / "tokenizer.model") as path:
                 text.Tokenizer.load(path)
                 vocabulary = path.read_bytes()
 
@@ -52,5 +51,4 @@ def begin(
             f"The chief has {chief_command}, but this worker has {command}."
         )
     shared = devices.from_chief(strategy, vocabulary)
-    with silenced_stderr():
-        return run, Settings.from_dict(plan), text.Tokenizer(shared)
+    return run, Settings.from_dict(plan), text.Tokenizer(shared)

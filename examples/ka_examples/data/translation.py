@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ka_examples import silenced_stderr
 from ka_examples.data import grammar
 from ka_examples.data.corpus import Corpus, Pair, read_corpus
 from ka_examples.data.lines import CorpusError
@@ -76,7 +75,6 @@ def read_alike(paths: Sequence[Path], training: Corpus, **form: Any) -> Corpus:
     return corpus
 
 
-@silenced_stderr()
 def learn_tokenizer(pairs: list[Pair], vocabulary_size: int) -> text.Tokenizer:
     # A text that is all on one line would take long, and is left out of training anyway.
     most = LONGEST_TOKEN * MAX_TRAINING_TOKENS

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+import keras_attention as ka
 from ka_examples.data.batching import pad
 from ka_examples.data.grammar import Aligned
-from ka_examples.models.decoding import alignment
 
 
 class WordScores(NamedTuple):
@@ -30,7 +30,7 @@ def score_words(model: keras.Model, tokenizer: Any, sentences: list[Aligned]) ->
         for side in zip(*(sentence.pair for sentence in sentences), strict=True)
     )
     previous, labels = pad([[tokenizer.start_id, *ids[:-1]] for ids in targets]), pad(targets)
-    weights = alignment(model, pad(sources), previous)
+    weights = ka.inspection.attention_maps(model, (pad(sources), previous))["decoder"]
 
     # Each sentence whole, then without each of its words in turn.
     versions = [

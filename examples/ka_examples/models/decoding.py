@@ -19,15 +19,15 @@ class Decoder:
     """
 
     def __init__(self, model: keras.Model, start_id: int, end_id: int, beam_size: int = 1) -> None:
-        self.model, self.start_id = model, start_id
+        self.start_id = start_id
         turn_off_cudnn(model)
         self.generator = ka.Generator(
             with_limits(model, end_id), end_id, beam_size=beam_size, length_penalty=1.0
         )
 
-    def __call__(self, source: tf.Tensor) -> ka.SearchResult:
-        longest = ops.max(limits(source), initial=1)
-        return self.generator((source, tf.fill((tf.shape(source)[0], 1), self.start_id)), longest)
+    def __call__(self, source: tf.Tensor, **options: Any) -> Any:
+        starts = tf.fill((tf.shape(source)[0], 1), self.start_id)
+        return self.generator((source, starts), ops.max(limits(source), initial=1), **options)
 
 
 def turn_off_cudnn(model: keras.Model) -> None:
@@ -65,25 +65,11 @@ def with_limits(model: keras.Model, end_id: int) -> keras.Model:
     return keras.Model((source, target), logits)
 
 
-def attention_layers(model: keras.Model) -> list[Any]:
-    return [x for x in model.layers if isinstance(x, ka.AttentionBase | ka.AttentionRNN)]
-
-
-def alignment(model: keras.Model, source: Any, previous: Any) -> np.ndarray:
-    """The last attention's weights on the source, over any heads: (batch, target, source)."""
-    last = attention_layers(model)[-1]
-    (weights,) = ka.inspection.attention_maps(model, (source, previous), layers=last).values()
-    return weights.mean(axis=1) if weights.ndim == 4 else weights
-
-
 def draw_alignment(
     decode: Decoder, source: Any, labels: Callable[[Any], list[str]]
 ) -> tuple[Any, np.ndarray]:
     """Decodes one row of ids. Returns a figure of where each output token looked, and the ids."""
-    sources = tf.constant([source], tf.int32)
-    result = decode(sources)
-    output = result.ids[0, : result.lengths[0]].numpy()
-    weights = alignment(
-        decode.model, sources, tf.constant([[decode.start_id, *output[:-1]]], tf.int32)
-    )
-    return ka.plotting.plot_alignment(weights[0], labels(source), labels(output)).figure, output
+    result, maps = decode(tf.constant([source], tf.int32), return_attention_scores=True)
+    output, (weights,) = result.ids[0, : result.lengths[0]].numpy(), [*maps.values()][-1]
+    weights = weights.mean(axis=0) if weights.ndim == 3 else weights  # over any heads
+    return ka.plotting.plot_alignment(weights, labels(source), labels(output)).figure, output

@@ -7,10 +7,11 @@ from typing import Any
 
 import keras
 
+import keras_attention as ka
 from ka_examples.data.corpus import normalize
 from ka_examples.data.files import exit_if_unreadable, save_figure
 from ka_examples.data.translation import MAX_SERVING_TOKENS
-from ka_examples.models.decoding import attention_layers, draw_alignment
+from ka_examples.models.decoding import draw_alignment
 from ka_examples.serving.saved_model import BEAM_SIZE, decoder_of, load_parts
 
 
@@ -28,7 +29,7 @@ def plot(folder: Path, path: Path, sentence: str, beam_size: int | None) -> None
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or path.is_dir():
         sys.exit(f"--plot needs a picture's file name, such as a .png, .pdf or .svg, not {path}")
     model, tokenizer = load_parts(folder, "--plot")
-    if not attention_layers(model):
+    if not any(isinstance(x, ka.AttentionBase | ka.AttentionRNN) for x in model.layers):
         sys.exit(f"The model in {folder} has no attention to draw. Train one with another --model.")
     (ids,) = tokenizer.tokenize([normalize(sentence)]).to_list()
     if not 0 < len(ids) <= MAX_SERVING_TOKENS:
