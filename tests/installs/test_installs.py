@@ -30,9 +30,14 @@ def python(tmp_path):
     return run
 
 
-def run_the_readme_s_code(python):
+def run_the_readme_s_code(python, count=None):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    python("-c", "".join(blocks) + "assert 'site-packages' in ka.__file__")
+    python("-c", "".join(blocks[:count]) + "assert 'site-packages' in ka.__file__")
+
+
+def run_what_needs_no_extra(python):
+    run_the_readme_s_code(python, count=1)
+    python(ROOT / "examples/tutorials/3_your_own_model.py")
 
 
 def run_a_copy_of_the_examples(python, folder):
@@ -51,8 +56,9 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
     shutil.rmtree(tmp_path / "clone")
     (wheel,) = tmp_path.glob("*.whl")
     python(*pip, "install", wheel, *floors())
-    run_the_readme_s_code(python)
+    run_what_needs_no_extra(python)
     python(*pip, "install", "pytest", "pytest-xdist", *floors("text", "plot"))
+    run_the_readme_s_code(python)
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
@@ -66,7 +72,8 @@ def test_the_wheel_with_the_oldest_declared_versions(python, tmp_path):
 def test_a_git_url_with_the_newest(python, tmp_path):
     install = ("-m", "pip", "--quiet", "install")
     python(*install, f"git+{ROOT.as_uri()}")
-    run_the_readme_s_code(python)
+    run_what_needs_no_extra(python)
     # After a name, older versions of pip take no URL without a host.
     python(*install, f"keras_attention[examples] @ git+file://localhost{ROOT}")
+    run_the_readme_s_code(python)
     run_a_copy_of_the_examples(python, tmp_path)
