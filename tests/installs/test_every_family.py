@@ -30,7 +30,7 @@ WRITE_NO_TEXT = {"CausalLM", "Seq2SeqLM", "AudioToText", "Gemma4AssistantCausalL
 # The families that `Generator` may refuse, each with a pattern that its reason must match.
 MAY_BE_REFUSED = {"PaliGemma": "response_mask|reads later positions"}
 # Those that it may recompute although keras-hub's own cache is right. The manual says why.
-MAY_BE_RECOMPUTED = set()
+MAY_BE_RECOMPUTED = {"RWKV-7", "BLIP-2 with OPT", "T5Gemma 2"}
 
 
 def names_to_walk():

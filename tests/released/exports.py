@@ -25,10 +25,16 @@ def export(model, path):
 
 
 def signatures(path):
-    """The name, dtype and shape of each input and output."""
+    """The name, dtype and shape of each input and output.
+
+    `batch_size` only has to take a scalar, as a server may also give it a batch axis.
+    """
+
+    def shape(name, x):
+        return (x.shape.with_rank(0) if name == "batch_size" else x.shape).as_list()
 
     def described(tensors):
-        return {name: (x.dtype, x.shape.as_list()) for name, x in tensors.items()}
+        return {name: (x.dtype, shape(name, x)) for name, x in tensors.items()}
 
     return {
         name: [described(x.structured_input_signature[1]), described(x.structured_outputs)]
