@@ -88,8 +88,8 @@ class LongTrial:
         return dict.fromkeys(other, "runs other operations on a longer input") | self.faults
 
     def _see(self, op: EagerOp) -> None:
-        # A backend copies and broadcasts only where it must, and JAX traces each new shape.
-        is_work = any(len(x.shape) > 1 and not is_abstract(x) for x in op.outputs)
+        # A backend copies, broadcasts and counts only where it must, and JAX traces each new shape.
+        is_work = op.inputs and any(len(x.shape) > 1 and not is_abstract(x) for x in op.outputs)
         if self._running and is_work and kind_of(op) not in COPIES | SPREADS:
             self.operations[self._running][op.name] += 1
 

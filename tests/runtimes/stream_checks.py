@@ -34,5 +34,5 @@ for prompt in ([[1, 5, 3]], [[1, 5, 4]]):
 assert kept.reused == 2
 
 # Each backend has operations of its own, from which a layer's steps are decided.
-for seed in (0, 6) if sys.argv[1] == "jax" else range(len(grammar.MIXING)):  # JAX compiles each
+for seed in (0, 1, 6) if sys.argv[1] == "jax" else range(len(grammar.MIXING)):  # JAX compiles each
     grammar.check(seed)
