@@ -68,6 +68,8 @@ class Case(NamedTuple):
         shapes: list[tuple[int, ...]] = [(width, *heads), heads] * 3 + [(*heads, width), (width,)]
         if self.additive:
             shapes = [(width, width), (width, width), (width,), (width,)]
+        if self.decoder:
+            shapes += [(2 * width, 3 * width), (width, 3 * width), (2, 3 * width)]
         if self.bias == "RelativeBias":
             shapes.append((32, self.heads))
         x = random.standard_normal((self.batch, self.length, width), np.float32)

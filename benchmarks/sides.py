@@ -1,4 +1,4 @@
-"""The same computation by this package and by Keras. Each imports only what it needs."""
+"""The same computation by this package and by its peers. Each imports only what it needs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +57,33 @@ def stock_keras(case: Case) -> Modes:
     return modes_of(case, [query, key, additive], lambda x: additive([query(x), x, key(x)]))
 
 
+def pytorch_decoder(case: Case) -> Modes:
+    """The loop of `AttentionRNN` as a PyTorch user writes it, with weights in Keras's layout."""
+    import torch
+
+    array, values = case.arrays()
+    x, *weights = sources = [torch.tensor(y, requires_grad=True) for y in (array, *values)]
+
+    def for_pytorch(gates: Any) -> Any:
+        update, reset, candidate = gates.chunk(3, dim=-1)
+        return torch.cat([reset, update, candidate], dim=-1)
+
+    def work() -> list[Any]:
+        of_query, of_key, bias, vector, *cell = weights
+        kernel, recurrent, biases = map(for_pytorch, cell)
+        keys, state, outputs = x @ of_key + bias, x.new_zeros(case.batch, case.width), []
+        for step in x.unbind(1):
+            scores = torch.tanh((state @ of_query)[:, None] + keys) @ vector
+            context = torch.bmm(scores.softmax(-1)[:, None], x)[:, 0]
+            joined = torch.cat([step, context], -1)
+            state = torch.gru_cell(joined, state, kernel.T, recurrent.T, *biases)
+            outputs.append(torch.cat([state, context], -1))
+        output = torch.stack(outputs, 1)
+        return [output.detach(), *torch.autograd.grad(output, sources, output.detach())]
+
+    return {"eager": work}
+
+
 def block(case: Case, converted: bool) -> Modes:
     """A Transformer block of Keras's layers, before or after `convert`."""
     import keras
@@ -78,6 +105,7 @@ def block(case: Case, converted: bool) -> Modes:
 SIDES: dict[str, Callable[[Case], Modes]] = {
     "ours": ours,
     "Keras": stock_keras,
+    "PyTorch": pytorch_decoder,
     "block": lambda case: block(case, converted=False),
     "converted block": lambda case: block(case, converted=True),
     "plain": lambda case: ours(case, "plain"),

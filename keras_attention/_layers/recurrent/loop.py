@@ -8,13 +8,14 @@ from typing import Any
 from keras import ops
 
 from keras_attention._arguments import inputs
+from keras_attention._backend.after_the_loop import weight_gradients_after
 from keras_attention._backend.keras_private import all_layers, taking_losses
 from keras_attention._backend.modes import mean_of_replicas
 from keras_attention._backend.scan import scan
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.seeds import fixed_seed, next_seed
 from keras_attention._core.dropout import fold_in
-from keras_attention._hooks.patching import holding
+from keras_attention._hooks.patching import holding, intercepting
 
 # Inside a loop, this collects the losses that are to be averaged over all the unpadded steps.
 STEP_LOSSES: ContextVar[list[Tensor] | None] = ContextVar("step losses", default=None)
@@ -35,6 +36,8 @@ def run_steps(
     to `layer` after it.
     """
     given = {name: x for name, x in sequences.items() if x is not None}
+    first = next(iter(given.values()))
+    deferring = weight_gradients_after(first, intercepting)
     seed = None if generator is None else next_seed(generator)
     has_losses = [False, False]  # those that are summed, and those that are averaged
 
@@ -45,6 +48,7 @@ def run_steps(
             fixed_seed(generator, None if seed is None else fold_in(seed, t)),
             holding(STEP_LOSSES, averaged),
             taking_losses(parts) as summed,
+            deferring(t),
         ):
             state, outputs = step(state, query_offset=t, **dict(zip(given, slices, strict=True)))
         totals = list(totals)
@@ -58,8 +62,7 @@ def run_steps(
     if has_losses[0]:
         layer.add_loss(totals[0])
     if has_losses[1]:
-        batch_and_steps = ops.shape(next(iter(given.values())))[:2]
-        layer.add_loss(totals[1] / count_real(given.get("query_mask"), batch_and_steps))
+        layer.add_loss(totals[1] / count_real(given.get("query_mask"), ops.shape(first)[:2]))
     return state, outputs
 
 
