@@ -11,6 +11,7 @@ from keras import tree
 from keras_attention._backend.attributes import left_as_found
 from keras_attention._backend.keras_private import in_stateless_scope
 from keras_attention._backend.modes import on_jax, on_tensorflow, tf
+from keras_attention._backend.nests import tensors_of, with_tensors
 from keras_attention._backend.tensors import Nest, is_floating
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -66,26 +67,36 @@ def is_large(x: Any) -> bool:
 
 
 def in_place_on_tensorflow(function: Callable[..., Nest]) -> Callable[..., Nest]:
-    """There XLA changes only variables in place, so the state's large tensors become variables."""
+    """There XLA changes only variables in place, so the state's large tensors become variables.
 
-    @tf.function(jit_compile=True, autograph=False)
-    def compiled(state: Nest, argument: Nest) -> Nest:
-        new, result = function(as_tensors(state), argument)
-        pairs = [*zip(tree.flatten(state), tree.flatten(new), strict=True)]
-        for old, x in pairs:
-            if is_large(old):
-                old.assign(x)
-        return [None if is_large(old) else x for old, x in pairs], result
+    The nests must keep their structure. Their leaves are matched with a trace here, since
+    `tf.function` takes as long for that as a small model does for a token.
+    """
+    traces: dict[Any, Any] = {}
 
-    # TensorFlow counts the traces of all these functions as one's, and would warn of retracing.
-    compiled._omit_frequent_tracing_warning = True
+    def trace(like: Nest) -> Any:
+        def in_place(*leaves: Any) -> Nest:
+            state, argument = with_tensors(like, leaves)
+            new, result = function(as_tensors(state), argument)
+            pairs = [*zip(tree.flatten(state), tree.flatten(new), strict=True)]
+            for old, x in pairs:
+                if is_large(old):
+                    old.assign(x)
+            return [None if is_large(old) else x for old, x in pairs], result
+
+        compiled = tf.function(in_place, jit_compile=True, autograph=False)
+        return compiled.get_concrete_function(*tensors_of(like))
 
     def run(state: Nest, argument: Nest) -> Nest:
         flat = [
             tf.Variable(x, trainable=False) if isinstance(x, tf.Tensor) and is_large(x) else x
             for x in tree.flatten(state)
         ]
-        small, result = compiled(tree.pack_sequence_as(state, flat), argument)
+        leaves = tensors_of((flat, argument))
+        if (key := tuple((*x.shape, x.dtype) for x in leaves)) not in traces:
+            traces[key] = trace([tree.pack_sequence_as(state, flat), argument])
+        tensors = [x.handle if isinstance(x, tf.Variable) else x for x in leaves]
+        small, result = traces[key]._call_flat(tensors, traces[key].captured_inputs)
         flat = [old if x is None else x for old, x in zip(flat, small, strict=True)]
         return tree.pack_sequence_as(state, flat), result
 

@@ -39,8 +39,10 @@ class Compiler:
         It may reuse the memory of `state`, so only the new state is good afterwards.
         """
         if self.uses_xla:
-            variables = self.model.layer.variables
-            xla = self._once((key, "XLA"), lambda: compiling.for_each_shape(function, variables))
+            layer = self.model.layer
+            xla = self._once(
+                (key, "XLA"), lambda: compiling.for_each_shape(function, layer.variables)
+            )
             try:
                 return tuple(xla(state, argument))
             except compiling.xla_refusals() as error:

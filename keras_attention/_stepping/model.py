@@ -206,10 +206,15 @@ class SequenceModel:
 def random_for_zeros(weights: list[Any]) -> list[tuple[Any, Any]]:
     """Other values for weights that are near zero, which would hide what they multiply."""
     random = np.random.default_rng(0)
+
+    def is_near_zero(x: Tensor) -> bool:
+        parts = ops.ravel(x)[:64], x  # most weights show it at once, and need not be copied
+        return all(np.abs(values(part)).max(initial=0) < 0.01 for part in parts)
+
     return [
         (w, random.normal(0, 0.5 * max(np.prod(w.shape[:-1]), 1) ** -0.5, w.shape))
         for w in weights
-        if is_floating(w) and np.abs(values(w.value)).max(initial=0) < 0.01
+        if is_floating(w) and is_near_zero(w.value)
     ]
 
 
