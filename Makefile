@@ -29,7 +29,9 @@ browser: $(READY)
 	$(BIN)/python -m pytest tests/browser/test_*.py
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict
+	rm -rf build/docs
+	$(BIN)/python -m docs.prepare build/docs
+	$(BIN)/python -m zensical build --clean --strict
 
 runtimes: $(READY)
 	$(BIN)/python -m pip install --quiet -e ".[runtimes]"
@@ -69,7 +71,7 @@ bench: $(READY) $(COLAB)/.hub $(ENGINES)/.ready
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.generation
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.streams
 	PYTHONPATH=examples $(BIN)/python -m benchmarks.engines
-	PYTHONPATH=examples $(BIN)/python -m benchmarks.release
+	PYTHONPATH=examples $(BIN)/python -m benchmarks.features
 
 # In the Python that has Keras already, since that is where an accelerator has been set up.
 device:

@@ -1,6 +1,7 @@
+# Zensical builds the site from what `python -m docs.prepare` has written. `make docs` runs both.
 site_name: keras_attention
+docs_dir: build/docs
 theme:
-  name: material
   font: false # it would come from the network
   features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
   palette:
@@ -12,19 +13,9 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
       toggle: { icon: material/brightness-4, name: Follow the system }
-hooks:
-  - docs/hooks/offline_search.py
-  - docs/hooks/reference.py
-  - docs/hooks/tutorials.py
-exclude_docs: hooks/
 extra:
   # offline_search.py writes this. Unless one has "iframe-worker" in its name, the theme fetches its own.
-  polyfills: [assets/in-place-of-iframe-worker.js]
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  polyfills: [in-place-of-iframe-worker.js]
 markdown_extensions:
   - toc:
       permalink: true
@@ -39,6 +30,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs.prepare.docstrings]
             members: false # reference.py gives each an entry
             show_root_heading: true
             show_root_full_path: false
@@ -52,34 +44,31 @@ plugins:
             merge_init_into_class: true
             docstring_section_style: list
 nav:
-  - index.md
-  - programs.md
+  - Start:
+      - Overview: index.md
+      - programs.md
+      - install.md
   - Tutorials:
       - tutorials/1_copying.md
       - tutorials/2_translating.md
       - tutorials/3_your_own_model.md
-  - Guide:
+  - Build a model:
       - layers.md
       - masks.md
       - positions.md
-      - modern.md
-      - stateful.md
       - extending.md
-      - recipes.md
       - migration.md
-      - inspection.md
+  - Use a model:
+      - text.md
       - generation.md
-      - streaming.md
-      - keras-hub.md
+      - inspection.md
       - saving.md
-      - runtimes.md
-  - Examples:
-      - examples.md
+  - Scripts and figures:
       - training.md
       - why-attention.md
+      - performance.md
   - Reference:
       - reference.md
-      - performance.md
-      - limits.md
+      - changelog.md
       - contributing.md
 extra_css: [site.css]

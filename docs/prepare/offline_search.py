@@ -5,10 +5,7 @@ theme would fetch a work-around from the network. Ours starts the worker from th
 """
 
 import json
-from pathlib import Path
-
-from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.structure.files import File, Files
+from importlib import resources
 
 SCRIPT = """
 if (location.protocol === "file:") {
@@ -18,7 +15,7 @@ if (location.protocol === "file:") {
 """
 
 
-def on_files(files: Files, config: MkDocsConfig) -> None:
-    (worker,) = (x for x in files if Path(x.src_uri).match("workers/search.*.js"))
-    (name,) = config.extra["polyfills"]
-    files.append(File.generated(config, name, content=SCRIPT % json.dumps(worker.content_string)))
+def script() -> str:
+    workers = resources.files("zensical_ui") / "templates/assets/javascripts/workers"
+    (worker,) = (x for x in workers.iterdir() if x.name.startswith("search."))
+    return SCRIPT % json.dumps(worker.read_text(encoding="utf-8"))

@@ -1,7 +1,6 @@
 """Expands each `::: name` in `reference.md`, so that a class comes with its methods and fields.
 
 Each gets an entry of its own. One that a base class describes is named in a line that links there.
-The source is read and not imported, which would take as long as the rest of the build.
 """
 
 import json
@@ -13,18 +12,17 @@ from typing import Any
 import griffe
 
 PACKAGE = "keras_attention"
+PAGE = Path(__file__).parents[1] / "reference.md"
+LISTED = re.compile(rf"^::: {PACKAGE}\.(.*)", re.MULTILINE)
 # What Keras calls by itself, and describes in its own manual.
 OF_KERAS = """__call__ add_weight build build_from_config compute_mask compute_output_shape
 compute_output_spec dtype_policy from_config get_config on_epoch_end on_train_begin"""
 
 
-def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
-    if page.file.src_uri != "reference.md":
-        return markdown
+def expanded(markdown: str) -> str:
     package = griffe.load(PACKAGE, search_paths=[Path(__file__).parents[2]])
-    listed = re.compile(rf"^::: {PACKAGE}\.(.*)", re.MULTILINE)
-    public = {package[name].canonical_path: name for name in listed.findall(markdown)}
-    return listed.sub(lambda x: "\n\n".join(entries(x[1], package[x[1]], public)), markdown)
+    public = {package[name].canonical_path: name for name in LISTED.findall(markdown)}
+    return LISTED.sub(lambda x: "\n\n".join(entries(x[1], package[x[1]], public)), markdown)
 
 
 def entries(name: str, thing: Any, public: dict[str, str]) -> Iterator[str]:

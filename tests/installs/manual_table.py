@@ -1,14 +1,15 @@
-"""Reads and writes the table of families in `docs/keras-hub.md`."""
+"""Reads and writes the table of families in `docs/migration.md`."""
 
 from tests.helpers import ROOT
 
-PAGE = ROOT / "docs/keras-hub.md"
+PAGE = ROOT / "docs/migration.md"
 COLUMNS = ("Generator", "Colab", "own cache", "convert", "maps")
+RULE = "| --- " * (1 + len(COLUMNS)) + "|\n"  # no other table of the page has as many columns
 
 
 def read():
     """The page's text before the table's rows, the rows by family, and the text after them."""
-    before, rule, rest = PAGE.read_text("utf-8").partition("| --- |\n")
+    before, rule, rest = PAGE.read_text("utf-8").partition(RULE)
     body, gap, after = rest.partition("\n\n")
     lines = (line[2:-2].split(" | ") for line in body.splitlines())
     rows = {name: dict(zip(COLUMNS, cells, strict=True)) for name, *cells in lines}

@@ -1,6 +1,6 @@
 """Walks through every task of the installed keras-hub that writes text. `make hub` runs this.
 
-What it finds goes into the table of `docs/keras-hub.md`.
+What it finds goes into the table of `docs/migration.md`.
 """
 
 import re

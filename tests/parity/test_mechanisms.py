@@ -24,7 +24,7 @@ PARTS = (slice(0, 100), slice(100, 101), slice(101, 102), slice(102, None))
 
 @pytest.fixture(scope="module")
 def manual():
-    return run_page(ROOT / "docs/modern.md")
+    return run_page(ROOT / "docs/migration.md")
 
 
 def run(config, path, **inputs):

@@ -294,11 +294,8 @@ def test_the_chat_answers_three_turns_as_transformers_does():
     assert said.stdout == expected
 
 
-@pytest.mark.parametrize("page", ["keras-hub.md", "migration.md", "inspection.md"])
-def test_the_manual_s_code_for_keras_hub(page, tmp_path):
+def test_the_manual_s_code_for_keras_hub(tmp_path):
     """It is fenced as `py`, since the main environment, which runs the rest, has no keras-hub."""
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
-    code = (
-        "import keras_hub, keras_attention as ka\nfrom keras_attention import inspection\n" + code
-    )
+    page = (ROOT / "docs/migration.md").read_text("utf-8")
+    (code,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     subprocess.run([ROOT / ".venv-colab/bin/python", "-c", code], cwd=tmp_path, check=True)

@@ -129,7 +129,7 @@ def test_linear_attention_and_positions_over_packed_documents_of_unknown_length(
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("recipes")):
-        return run_page(ROOT / "docs/runtimes.md")
+        return run_page(ROOT / "docs/saving.md")
 
 
 IN_INT8 = {
