@@ -29,7 +29,7 @@ def fingerprint(path: Path) -> str:
 def page_of(path: Path) -> str:
     record = json.loads((RECORDS / f"{path.stem}.json").read_text(encoding="utf-8"))
     if record["code"] != fingerprint(path):
-        command = f"python -m docs.prepare.record_tutorials {path.relative_to(ROOT)}"
+        command = f"python -m docs.prepare.record {path.relative_to(ROOT)}"
         raise SystemExit(f"{path.name} has changed since its output was recorded. Run `{command}`.")
     parts, printed = [], iter(record["printed"])
     for is_code, text in cells_of(path):
