@@ -17,16 +17,42 @@ PUBLIC = [getattr(m, name) for m in MODULES for name in m.__all__]
 WITH_EXAMPLES = [x for x in PUBLIC if callable(x)]
 
 
+def prose_of(page):
+    return "".join(page.read_text(encoding="utf-8").split("```")[::2])
+
+
+def anchors_of(page):
+    """Those that a repository's host gives the headings."""
+    headings = re.findall("^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_s_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+def test_a_page_s_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    content = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", "".join(content.split("```")[::2])):
-        # The site makes a page of each tutorial.
-        source = re.sub(r"^tutorials/(\w+)\.md$", r"../examples/tutorials/\1.py", target)
-        assert (page.parent / source).exists(), target
-    if page.name != "runtimes.md":  # `make runtimes` runs that one
+    if page.name != "saving.md":  # `make runtimes` runs that one
         run_page(page)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_a_page_s_links_work_in_the_repository(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        assert not anchor or anchor in anchors_of(target), (path, anchor)
+
+
+def test_the_manual_with_the_readme_has_at_most_20_000_words():
+    """Code counts too, as does anything else between spaces."""
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 20_000
+
+
+def test_the_four_programs_stay_short():
+    page = (ROOT / "docs/programs.md").read_text(encoding="utf-8")
+    _imports_and_data, *programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for program, most in zip(programs, (20, 20, 10, 15), strict=True):
+        assert len(program.splitlines()) <= most, program
+        assert max(map(len, program.splitlines())) <= 100, program
 
 
 @pytest.mark.parametrize("public", WITH_EXAMPLES, ids=lambda public: public.__name__)

@@ -16,7 +16,8 @@ PAGE = Path(__file__).parents[1] / "reference.md"
 LISTED = re.compile(rf"^::: {PACKAGE}\.(.*)", re.MULTILINE)
 # What Keras calls by itself, and describes in its own manual.
 OF_KERAS = """__call__ add_weight build build_from_config compute_mask compute_output_shape
-compute_output_spec dtype_policy from_config get_config on_epoch_end on_train_begin"""
+compute_output_spec dtype_policy from_config get_build_config get_config
+on_epoch_end on_train_begin"""
 
 
 def expanded(markdown: str) -> str:
@@ -72,12 +73,15 @@ def is_set_on_self(member: Any) -> bool:
 
 def home_of(member: str, cls: Any, public: dict[str, str]) -> str | None:
     """The class under which a member is described, or None if Keras describes it."""
-    owners = [x for x in (cls, *cls.mro()) if member in x.members and x.canonical_path in public]
+    owners = [x for x in (cls, *cls.mro()) if member in x.members]
     described = [x for x in owners if x.members[member].docstring]
     bases = [getattr(base, "canonical_path", base) for x in (cls, *cls.mro()) for base in x.bases]
     if not described and member in OF_KERAS.split() and any(x.startswith("keras.") for x in bases):
         return None
-    return public[(described or owners[-1:] or [cls])[0].canonical_path]
+    # A private base has no entry, so its member goes to the first public class that inherits it.
+    owner = (described or owners[-1:])[0].canonical_path
+    heirs = [x for x in (cls, *cls.mro()) if owner in {y.canonical_path for y in (x, *x.mro())}]
+    return [public[x.canonical_path] for x in heirs if x.canonical_path in public][-1]
 
 
 def attributes_of(cls: Any) -> dict[str, str]:

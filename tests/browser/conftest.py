@@ -29,7 +29,9 @@ def tab(browser):
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
+    """Zensical builds only beside its settings, so they are copied."""
     folder = tmp_path_factory.mktemp("site")
-    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", folder]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return folder
+    settings = shutil.copy(ROOT / "mkdocs.yml", folder)
+    for command in (["docs.prepare", folder / "build/docs"], ["zensical", "build", "-f", settings]):
+        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
+    return folder / "site"

@@ -1,11 +1,13 @@
-"""The built reference has every public method and field of the classes as Python sees them."""
+"""The built reference shows the public names as Python sees them, with examples to copy."""
 
+import doctest
 import functools
 import inspect
 import re
 
 import keras
 
+import keras_attention as ka
 from tests.released.signatures import MODULES
 
 CLASSES = {
@@ -69,3 +71,30 @@ def test_every_public_method_and_field_has_an_entry_or_a_link_to_one(tab, site):
                 assert issubclass(cls, CLASSES[entry.removesuffix(f".{name}")])
                 summary = (docstring or name).splitlines()[0]
                 assert letters(summary) in letters(entries[entry]), entry
+
+
+def test_a_default_is_shown_as_its_value(tab, site):
+    tab.goto((site / "reference.html").as_uri())
+    shown = "".join(tab.locator(".doc-signature").all_text_contents())
+    default = inspect.signature(ka.MultiHeadAttention).parameters["qk_norm_epsilon"].default
+    assert f"qk_norm_epsilon={default}," in shown
+    assert re.findall(r"=[A-Z_]{2,}", tab.locator("article").text_content()) == []
+
+
+def test_a_copied_example_runs_by_itself(tab, site, tmp_path, monkeypatch):
+    """`test_docs.py` runs every docstring's example. These need all four imports between them."""
+    monkeypatch.chdir(tmp_path)
+    tab.goto((site / "reference.html").as_uri())
+    assert ">>>" not in tab.locator("article").text_content()
+    tab.evaluate("document.querySelector('article').append(document.createElement('textarea'))")
+    editor = tab.locator("article textarea")
+    for public in (ka.AttentionBase, ka.Generator, ka.text.export_generator):
+        name = f"{'text.' * inspect.isfunction(public)}{public.__name__}"
+        entry = tab.locator(f"[id='keras_attention.{name}'] ~ .doc-contents")
+        entry.locator(".highlight").last.get_by_title("Copy").click()
+        editor.fill("")
+        editor.press("Control+v")
+        code = editor.input_value()
+        examples = doctest.DocTestParser().get_examples(public.__doc__)
+        assert all(x.source.strip() in code for x in examples)
+        exec(code, {"__name__": "pasted"})
