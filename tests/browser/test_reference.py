@@ -59,7 +59,7 @@ def test_every_public_method_and_field_has_an_entry_or_a_link_to_one(tab, site):
     for path, cls in CLASSES.items():
         for name, owner in members(cls).items():
             # A decorator may attach one of Keras's methods, which the class's source does not show.
-            is_written = re.search(rf"^ +(def )?{name}\b", source_of(owner), re.MULTILINE)
+            is_written = re.search(rf"^ +(def |\w+ = )?{name}\b", source_of(owner), re.MULTILINE)
             entry = inherited[path].get(name, f"{path}.{name}" if is_written else "Keras")
             member = getattr(owner, name, None)
             docstring = member.__doc__ if inspect.isroutine(member) else None

@@ -18,6 +18,7 @@ def test_the_first_entry_that_the_search_finds_is_the_name_s_own(tab, site):
         box.fill(name)
         expect(entry.locator("h2")).to_have_text(name, timeout=60_000)
     entry.click()
+    tab.wait_for_url("**/reference.html#*")
     expect(tab.locator(":target")).to_have_id("keras_attention.Generator")
     expect(tab.locator(":target")).to_be_in_viewport()
 
