@@ -1,7 +1,6 @@
 """Expands each `::: name` in `reference.md`, so that a class comes with its methods and fields.
 
 Each gets an entry of its own. One that a base class describes is named in a line that links there.
-The source is read and not imported, which would take as long as the rest of the build.
 """
 
 import json
@@ -13,18 +12,18 @@ from typing import Any
 import griffe
 
 PACKAGE = "keras_attention"
+PAGE = Path(__file__).parents[1] / "reference.md"
+LISTED = re.compile(rf"^::: {PACKAGE}\.(.*)", re.MULTILINE)
 # What Keras calls by itself, and describes in its own manual.
 OF_KERAS = """__call__ add_weight build build_from_config compute_mask compute_output_shape
-compute_output_spec dtype_policy from_config get_config on_epoch_end on_train_begin"""
+compute_output_spec dtype_policy from_config get_build_config get_config
+on_epoch_end on_train_begin"""
 
 
-def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
-    if page.file.src_uri != "reference.md":
-        return markdown
+def expanded(markdown: str) -> str:
     package = griffe.load(PACKAGE, search_paths=[Path(__file__).parents[2]])
-    listed = re.compile(rf"^::: {PACKAGE}\.(.*)", re.MULTILINE)
-    public = {package[name].canonical_path: name for name in listed.findall(markdown)}
-    return listed.sub(lambda x: "\n\n".join(entries(x[1], package[x[1]], public)), markdown)
+    public = {package[name].canonical_path: name for name in LISTED.findall(markdown)}
+    return LISTED.sub(lambda x: "\n\n".join(entries(x[1], package[x[1]], public)), markdown)
 
 
 def entries(name: str, thing: Any, public: dict[str, str]) -> Iterator[str]:
@@ -74,12 +73,15 @@ def is_set_on_self(member: Any) -> bool:
 
 def home_of(member: str, cls: Any, public: dict[str, str]) -> str | None:
     """The class under which a member is described, or None if Keras describes it."""
-    owners = [x for x in (cls, *cls.mro()) if member in x.members and x.canonical_path in public]
+    owners = [x for x in (cls, *cls.mro()) if member in x.members]
     described = [x for x in owners if x.members[member].docstring]
     bases = [getattr(base, "canonical_path", base) for x in (cls, *cls.mro()) for base in x.bases]
     if not described and member in OF_KERAS.split() and any(x.startswith("keras.") for x in bases):
         return None
-    return public[(described or owners[-1:] or [cls])[0].canonical_path]
+    # A private base has no entry, so its member goes to the first public class that inherits it.
+    owner = (described or owners[-1:])[0].canonical_path
+    heirs = [x for x in (cls, *cls.mro()) if owner in {y.canonical_path for y in (x, *x.mro())}]
+    return [public[x.canonical_path] for x in heirs if x.canonical_path in public][-1]
 
 
 def attributes_of(cls: Any) -> dict[str, str]:
