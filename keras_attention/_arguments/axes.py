@@ -15,10 +15,12 @@ from keras_attention._arguments import inputs
 from keras_attention._arguments.checks import refuse, refuse_shape
 from keras_attention._arguments.segments import is_pair
 from keras_attention._backend.keras_private import get_keras_mask, set_keras_mask
+from keras_attention._backend.portable import known
 from keras_attention._backend.tensors import (
     Shape,
     Tensor,
     as_tensor,
+    broadcasts_to,
     same_shape,
     sizes_differ,
     static_shape,
@@ -149,11 +151,11 @@ class Folding:
         if x is None:
             return None
         x = as_tensor(x)
-        given, full = tuple(x.shape), tuple(n if isinstance(n, int) else None for n in self.shape)
+        given, full = tuple(x.shape), known(self.shape)
         pairs = 2 * len(self.along)
         while name == "attention_mask" and pairs < len(x.shape) < len(full):
             x = ops.expand_dims(x, -pairs - 1)
-        if not same_shape(tuple(None if n == 1 else n for n in x.shape), full):
+        if len(x.shape) != len(full) or not broadcasts_to(tuple(x.shape), full):
             refuse_shape(name, f"have the weights' shape, {full}, where any axis may be 1", given)
         sizes, groups = iter(x.shape), []
         for group in self.groups:  # a group of all 1s is not broadcast, to save memory

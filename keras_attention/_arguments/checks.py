@@ -70,3 +70,10 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         refuse(name, f"be one of {choices}", value)
     return value
+
+
+def scale(value: Any, *words: str) -> Any:
+    """The `scale` argument, which means the same on every layer. Some also take these `words`."""
+    if isinstance(value, bool) or (isinstance(value, str) and value in words):
+        return value
+    return positive("scale", value, "".join(f", {x!r}" for x in words) + ", True or False")

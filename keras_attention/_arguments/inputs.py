@@ -19,6 +19,7 @@ from keras_attention._backend.tensors import (
     Shape,
     Tensor,
     as_tensor,
+    broadcasts_to,
     dtype_of,
     dynamic_shape,
     is_floating,
@@ -153,7 +154,7 @@ def check_padding_mask(name: str, mask: Any, of: Shape) -> None:
     shape, expected = tuple(mask.shape), tuple(of[:-1])
     if len(expected) == 1 and shape[1:] == (1,):
         shape = shape[:1]
-    if len(shape) != len(expected) or any(map(sizes_differ, shape, expected)):
+    if not same_shape(shape, expected):
         refuse_shape(name, f"have one entry for each position, shape {expected}", mask.shape)
 
 
@@ -181,9 +182,7 @@ def check_pairwise(name: str, x: Any, scores: Shape, has_heads: bool) -> None:
         rule = "have shape (batch, heads, queries, keys)"
         refuse_shape(name, f"{rule}: rank 3 is ambiguous, so {fix}", shape)
     expected = scores if len(shape) == 4 else (scores[0], *scores[2:])
-    if len(shape) != len(expected) or any(
-        size != 1 and sizes_differ(size, full) for size, full in zip(shape, expected, strict=True)
-    ):
+    if len(shape) != len(expected) or not broadcasts_to(shape, expected):
         refuse_shape(name, f"{rule}, here {expected}, where any axis may be 1", shape)
 
 
@@ -200,7 +199,7 @@ def check_offset(offset: Any, batch: int | None) -> None:
     tensor = as_tensor(offset)
     if "int" not in dtype_of(tensor):
         refuse("query_offset", "be an integer, or one integer for each example", offset)
-    if len(tensor.shape) > 1 or any(n != 1 and sizes_differ(n, batch) for n in tensor.shape):
+    if not broadcasts_to(tuple(tensor.shape), (batch,)):
         refuse_shape("query_offset", "be a scalar or have shape (batch,)", tensor.shape)
 
 
@@ -286,6 +285,19 @@ def read_offset(offset: Any, length: Tensor, name: str = "query_offset") -> Tens
     is_one_step = isinstance(length, int) and length <= 1
     most = None if is_one_step else LAST_POSITION - ops.maximum(length - 1, 0)
     return in_int32(as_tensor(offset), message, most)
+
+
+def read_integers(name: str, x: Any) -> Tensor:
+    """Ids or positions, which may be ragged, as a dense tensor."""
+    x = x.to_tensor() if is_ragged(x) and ops.is_tensor(x) else as_tensor(x)
+    if "int" not in dtype_of(x):
+        refuse(name, "be integers", dtype_of(x))
+    return x
+
+
+def fits_batch(shape: Shape, batch: int | None, *sizes: int | None) -> bool:
+    """Whether the shape is (batch, *sizes), or that of one example for all."""
+    return same_shape(shape, (batch, *sizes)) or same_shape(shape, (1, *sizes))
 
 
 def in_int32(given: Tensor, message: str, most: Tensor | None = None) -> Tensor:

@@ -5,16 +5,8 @@ from typing import Any
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._arguments.inputs import in_int32
-from keras_attention._backend.modes import is_ragged
-from keras_attention._backend.tensors import (
-    Shape,
-    Tensor,
-    as_tensor,
-    dtype_of,
-    sizes_differ,
-    static_shape,
-)
+from keras_attention._arguments.inputs import fits_batch, in_int32, read_integers
+from keras_attention._backend.tensors import Shape, Tensor, static_shape
 from keras_attention._core.positions import LAST_POSITION, positions
 
 NAME = "positions"
@@ -22,9 +14,7 @@ NAME = "positions"
 
 def with_axes(given: Any, one_step: bool) -> Tensor:
     """Returns the positions as (batch, length, axes). One step's may lack the length axis."""
-    x = given.to_tensor() if is_ragged(given) and ops.is_tensor(given) else as_tensor(given)
-    if "int" not in dtype_of(x):
-        checks.refuse(NAME, "be integers", dtype_of(x))
+    x = read_integers(NAME, given)
     if one_step and len(x.shape) in (1, 2):
         x = ops.expand_dims(x, 1)
     return ops.expand_dims(x, 2) if len(x.shape) == 2 else x
@@ -40,12 +30,7 @@ def check_positions(given: Any, of: Shape, are_used: bool) -> None:
         )
     one_step = len(of) == 2
     shape, length = tuple(with_axes(given, one_step).shape), 1 if one_step else of[1]
-    if (
-        len(shape) != 3
-        or shape[2] is None
-        or sizes_differ(shape[1], length)
-        or (shape[0] != 1 and sizes_differ(shape[0], of[0]))
-    ):
+    if not fits_batch(shape, of[0], length, None) or shape[2] is None:
         rule = (
             f"have shape (batch, length) or (batch, length, axes), starting {(of[0], length)}. A "
             "call's queries and keys both use them. For cross-attention, pass the keys' positions "

@@ -5,16 +5,9 @@ from typing import Any
 from keras import ops
 
 from keras_attention._arguments import checks
-from keras_attention._backend.modes import is_ragged
+from keras_attention._arguments.inputs import fits_batch, read_integers
 from keras_attention._backend.portable import per_key, per_query, pick, places
-from keras_attention._backend.tensors import (
-    Shape,
-    Tensor,
-    as_tensor,
-    dtype_of,
-    sizes_differ,
-    static_shape,
-)
+from keras_attention._backend.tensors import Tensor, dtype_of, static_shape
 from keras_attention._core.modifiers import Segments
 
 NAME = "segment_ids"
@@ -26,25 +19,17 @@ def is_pair(ids: Any) -> bool:
 
 def sides(ids: Any) -> list[Tensor]:
     """The queries' ids and the keys', both dense. A one-step query's may lack their length axis."""
-    found = []
-    for side in ids if is_pair(ids) else (ids, ids):
-        side = side.to_tensor() if is_ragged(side) and ops.is_tensor(side) else as_tensor(side)
-        if "int" not in dtype_of(side):
-            checks.refuse(NAME, "be integers", dtype_of(side))
-        found.append(ops.expand_dims(side, 1) if is_pair(ids) and len(side.shape) == 1 else side)
-    return found
+    if not is_pair(ids):
+        return [read_integers(NAME, ids)] * 2
+    found = (read_integers(NAME, side) for side in ids)
+    return [ops.expand_dims(side, 1) if len(side.shape) == 1 else side for side in found]
 
 
 def check_segments(ids: Any, batch: int | None, queries: int | None, keys: int | None) -> None:
     for side, length in zip(sides(ids), (queries, keys), strict=True):
-        shape: Shape = tuple(side.shape)
-        if (
-            len(shape) != 2
-            or sizes_differ(shape[1], length)
-            or (shape[0] != 1 and sizes_differ(shape[0], batch))
-        ):
+        if not fits_batch(tuple(side.shape), batch, length):
             rule = f"be (batch, length), or a pair of the shapes {(batch, queries)} and"
-            checks.refuse_shape(NAME, f"{rule} {(batch, keys)} for queries and keys", shape)
+            checks.refuse_shape(NAME, f"{rule} {(batch, keys)} for queries and keys", side.shape)
 
 
 def read_segments(ids: Any, queries: Tensor, keys: Tensor) -> Segments:

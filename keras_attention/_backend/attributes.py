@@ -15,11 +15,12 @@ from keras_attention._backend.keras_private import all_layers
 @contextlib.contextmanager
 def left_as_found(model: Any) -> Iterator[None]:
     before = [(layer, dict(vars(layer))) for layer in all_layers(model)]
-    lists = [
-        (x, [*x]) for _, attributes in before for x in attributes.values() if isinstance(x, list)
-    ]
-    dicts = [
-        (x, {**x}) for _, attributes in before for x in attributes.values() if isinstance(x, dict)
+    # Each list or dict in an attribute, with a copy of it.
+    containers: list[tuple[Any, Any]] = [
+        (x, {**x} if isinstance(x, dict) else [*x])
+        for _, attributes in before
+        for x in attributes.values()
+        if isinstance(x, list | dict)
     ]
     try:
         yield
@@ -28,19 +29,14 @@ def left_as_found(model: Any) -> Iterator[None]:
             for name, value in list(vars(layer).items()):
                 if value is not old.get(name) and holds_a_tensor(value):
                     setattr(layer, name, old[name]) if name in old else delattr(layer, name)
-        for members, old_members in lists:
-            if differ(members, old_members) and holds_a_tensor([*members]):
-                members[:] = old_members
-        for entries, old_entries in dicts:
-            if differ(entries.values(), old_entries.values()) and holds_a_tensor(
-                [*entries.values()]
-            ):
-                entries.clear()
-                entries.update(old_entries)
+        for x, copy in containers:
+            if [*map(id, members(x))] != [*map(id, members(copy))] and holds_a_tensor(members(x)):
+                x.clear()
+                (x.update if isinstance(x, dict) else x.extend)(copy)
 
 
-def differ(new: Any, old: Any) -> bool:
-    return [*map(id, new)] != [*map(id, old)]
+def members(container: Any) -> list[Any]:
+    return [*(container.values() if isinstance(container, dict) else container)]
 
 
 def holds_a_tensor(nest: Any) -> bool:

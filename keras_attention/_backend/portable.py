@@ -11,12 +11,14 @@ from keras_attention._backend.modes import is_eager, on_tensorflow, tf
 from keras_attention._backend.tensors import Shape, Tensor, constant, dtype_of, widen
 
 
-def select(mask: Tensor, x: Tensor, other: Tensor) -> Tensor:
-    """`ops.where`, for sides that may hold NaN or infinity.
+def select(mask: Tensor, x: Tensor, other: Tensor | None = None) -> Tensor:
+    """x where the mask is True, and else `other` or zeros. Either side may hold NaN or infinity.
 
-    tf2onnx rewrites a selection as products, which spread NaN, unless it tests for infinity.
+    tf2onnx rewrites a selection as products, which spread NaN, unless it tests for NaN. In LiteRT's
+    int8 that test never holds, so x stays as it is, and finite.
     """
-    return ops.where(ops.isinf(ops.where(mask, math.inf, 0.0)), x, other)
+    is_hidden = ops.isnan(ops.where(mask, 0.0, math.nan))
+    return ops.where(is_hidden, constant(0.0, x) if other is None else other, x)
 
 
 def is_minus_infinity(x: Tensor) -> Tensor:

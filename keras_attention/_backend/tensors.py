@@ -31,7 +31,9 @@ def widen(x: Tensor) -> Tensor:
 
 def as_tensor(x: Any) -> Tensor:
     """Converts arrays and lists, and leaves symbolic tensors alone."""
-    if is_sparse(x):
+    # By the attributes of Keras's, PyTorch's, TensorFlow's, and SciPy's or JAX's sparse types.
+    is_sparse = getattr(x, "sparse", None) is True or getattr(x, "is_sparse", None) is True
+    if is_sparse or hasattr(x, "dense_shape") or hasattr(x, "todense"):
         raise ValueError(
             "Masks, biases and ids must be dense: convert yours with `tf.sparse.to_dense`, or its "
             "`todense`. For a pattern over a long sequence, `sliding_window`, `segment_ids` or a "
@@ -46,12 +48,6 @@ def as_tensor(x: Any) -> Tensor:
 
 def as_int32(x: np.ndarray) -> Tensor:
     return ops.convert_to_tensor(x.astype("int32"))
-
-
-def is_sparse(x: Any) -> bool:
-    """By the attributes of Keras's, PyTorch's, TensorFlow's, and SciPy's or JAX's sparse types."""
-    is_flagged = getattr(x, "sparse", None) is True or getattr(x, "is_sparse", None) is True
-    return is_flagged or hasattr(x, "dense_shape") or hasattr(x, "todense")
 
 
 def to_numpy(x: Any) -> np.ndarray:
@@ -104,3 +100,9 @@ def same_shape(a: Shape | None, b: Shape | None) -> bool:
     if a is None or b is None:
         return a is b
     return len(a) == len(b) and not any(map(sizes_differ, a, b))
+
+
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    """As far as both are known."""
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and not any(n != 1 and sizes_differ(n, m) for n, m in pairs)

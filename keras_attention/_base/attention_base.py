@@ -1,5 +1,6 @@
 """`AttentionBase`: the call, the masks and the decoding methods that attention layers share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,20 +12,19 @@ from keras_attention._arguments.options import QueryOptions, by_name
 from keras_attention._arguments.positions import read_positions
 from keras_attention._backend.keras_private import put_last, sublayers
 from keras_attention._backend.modes import is_ragged, is_taped, on_tensorflow
-from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, static_shape
+from keras_attention._backend.tensors import Shape, Tensor, dynamic_shape, static_shape, wide_dtype
 from keras_attention._base import call_checks
 from keras_attention._base import position_bias as biases
 from keras_attention._base.attend import Attend
-from keras_attention._base.cache import CacheView, KeyValueCache, empty_cache
-from keras_attention._base.layer import attributes_of, freeze_parts, require_built, weights_spec
+from keras_attention._base.cache import CacheView, KeyValueCache
+from keras_attention._base.layer import freeze_parts, require_built, weights_spec
 from keras_attention._base.masking import modifiers_of
-from keras_attention._base.memory import PreparedMemory, WholeMemory, with_full_mask
+from keras_attention._base.memory import PreparedMemory, WholeMemory
+from keras_attention._base.one_weight import OneWeight
 from keras_attention._base.own_score import OwnScore, computed_by, overrides, score_of
 from keras_attention._base.padding.layer import SequenceLayer
-from keras_attention._base.scale import LearnedScale, check_scale
 from keras_attention._base.seeds import draw_dropout, read_seed_option
-from keras_attention._base.shapes import build_sublayers, projected_shapes
-from keras_attention._base.sinks import Sinks
+from keras_attention._base.shapes import build_sublayers, check_made_by, projected_specs
 from keras_attention._core.heads import join_heads, split_heads
 from keras_attention._core.kernels import IMPLEMENTATIONS
 from keras_attention._core.masks import clear_overflow
@@ -99,7 +99,7 @@ class AttentionBase(SequenceLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.scale = check_scale(scale)
+        self.scale = checks.scale(scale, "learned")
         self.dropout = checks.rate("dropout", dropout)
         self.soft_cap = checks.optional_positive("soft_cap", soft_cap)
         self.sliding_window = checks.optional_integer("sliding_window", sliding_window)
@@ -127,26 +127,27 @@ class AttentionBase(SequenceLayer):
             inputs.check_heads(*shapes)
         sequences = (call_checks.without_heads(self, x) for x in shapes)
         self.input_widths = inputs.read_widths(*sequences)
-        self._input_key_heads = shapes[2][1] if len(shapes[2]) == 4 else 1
+        self._input_key_heads = shapes[2][1] if len(shapes[2]) == 4 else None
         heads = call_checks.heads_of_weights(self, shapes[0]) or 1
         for bias in (held := biases.members(self.position_bias)):
             biases.build_and_check(bias, heads)
         if not all(part.built for part in sublayers(self)):
             build_sublayers(self)
         if self.implementation != "plain" and isinstance(score := score_of(self), OwnScore):
-            projected = projected_shapes(self)
-            score.check_it_can_be_tiled(self.num_heads, projected.query_width, projected.key_width)
+            specs = projected_specs(self)
+            score.check_it_can_be_tiled(self.num_heads, specs.query.shape[3], specs.key.shape[3])
         freeze_parts(self, but=held)
 
         # The biases, the sinks and the scale end the list of weights, in this order.
         put_last(self, held)
         options = {"trainable": self.trainable, "dtype": self.dtype_policy}
         if self.use_sinks:
-            self.sinks = Sinks(heads, name="sinks", **options)
-        if self.scale == "learned":
-            projected, is_own = projected_shapes(self), overrides(self, "attend_heads")
-            start = (projected.query_width if is_own else projected.key_width) ** -0.5
-            self.learned_scale = LearnedScale(start, name="learned_scale", **options)
+            self.sinks = OneWeight("logits", (heads,), 0.0, name="sinks", **options)
+        if self.scale == "learned":  # as its logarithm, so that it stays positive
+            specs = projected_specs(self)
+            width = (specs.query if overrides(self, "attend_heads") else specs.key).shape[-1]
+            start = math.log(width**-0.5)
+            self.learned_scale = OneWeight("log_scale", (), start, name="learned_scale", **options)
 
     # The methods that a subclass overrides.
 
@@ -423,7 +424,7 @@ class AttentionBase(SequenceLayer):
         if not isinstance(prepared, WholeMemory):
             require_built(self, "attend", query, prepared, options)
             memory = PreparedMemory.read(prepared)
-            projected_shapes(self).check("prepared", "prepare", memory)
+            check_made_by(self, "prepare", "prepared", memory)
         options["query_mask"] = inputs.mask_of(query, options.get("query_mask"))
         given = QueryOptions(return_attention_scores=return_attention_scores, **options)
         call_checks.check_query(self, static_shape(query), tuple(memory.mask.shape), given)
@@ -472,10 +473,16 @@ class AttentionBase(SequenceLayer):
             A `KeyValueCache`.
         """
         require_built(self, "init_cache", batch_size, max_length)
-        shapes = projected_shapes(self)
+        specs = projected_specs(self)
         batch = checks.integer_or_tensor("batch_size", batch_size, minimum=0)
         length = checks.integer_or_tensor("max_length", max_length)
-        return empty_cache(shapes, (batch, shapes.heads or self._input_key_heads, length))
+        slots = batch, self._input_key_heads or specs.key.shape[1], length
+        key, value = (
+            None if x is None else ops.zeros((*slots, x.shape[3]), x.dtype)
+            for x in (specs.key, specs.value)
+        )
+        mask, index = ops.zeros((batch, length), "bool"), ops.zeros((batch,), "int32")
+        return KeyValueCache(key, value, mask, index)
 
     @tappable
     @nan_on_failure
@@ -526,27 +533,31 @@ class AttentionBase(SequenceLayer):
         cache, mask = KeyValueCache.read(cache), inputs.mask_of(x, mask)
         value = x if value is None else value
         value_mask = mask if value_mask is None else inputs.mask_of(value, value_mask)
-        options = QueryOptions(
-            query_mask=mask,
-            attention_bias=attention_bias,
-            query_offset=cache.index,
-            use_causal_mask=True,
-            return_attention_scores=return_attention_scores,
-            training=training,
-            positions=positions,
-        )
-        projected_shapes(self).check("cache", "init_cache", cache)
+        check_made_by(self, "init_cache", "cache", cache)
         masks, slots = {"mask": mask, "value_mask": value_mask}, tuple(cache.mask.shape)
         call_checks.check_step(self, x, value, value if key is None else key, masks, slots)
-        call_checks.check_query(self, static_shape(x), slots, options._replace(query_mask=None))
-
+        named = {
+            "attention_bias": attention_bias,
+            "query_offset": cache.index,
+            "positions": positions,
+        }
+        for name, option in named.items():
+            if option is not None:
+                call_checks.check_option(self, name, option, static_shape(x), slots)
         new = self._project_memory(value, key, {"value_mask": value_mask}, cache.index, positions)
         for bias in filter(biases.hides, biases.members(self.position_bias)):
             length = ops.shape(cache.mask)[1]
             new = new._replace(key=biases.expect_no_lookahead(bias, length, then=new.key))
         view = CacheView(cache, new, self.sliding_window)
-        options = options._replace(
-            attention_bias=view.by_key(attention_bias), segment_ids=view.segments(segment_ids)
+        options = QueryOptions(
+            query_mask=mask,
+            attention_bias=view.by_key(attention_bias),
+            query_offset=cache.index,
+            segment_ids=view.segments(segment_ids),
+            use_causal_mask=True,
+            return_attention_scores=return_attention_scores,
+            training=training,
+            positions=positions,
         )
         if x is value and value_mask is not None and mask is None:
             x = without_nan(x, new.mask, self.compute_dtype)
@@ -562,7 +573,10 @@ class AttentionBase(SequenceLayer):
         keys, values, mask = inputs.read_memory(value, key, masks.values(), self.compute_dtype)
         at = read_positions(positions, offset, value, dynamic_shape(keys)[-2])
         keys, values = call_checks.projected_memory(self, keys, values, at)
-        return with_full_mask(keys, values, mask)
+        if mask is None:  # a compiled loop needs one structure to carry
+            batch, _, length, _ = dynamic_shape(keys)
+            mask = ops.ones((batch, length), "bool")
+        return PreparedMemory(keys, values, mask)
 
     def _attend(
         self,
@@ -578,9 +592,12 @@ class AttentionBase(SequenceLayer):
         heads = call_checks.heads_of_weights(self, x.shape)
         shape = (batch, heads or 1, queries, keys)
 
+        scale = self.scale or None
+        if scale == "learned":
+            scale = ops.exp(ops.cast(self.learned_scale.log_scale, wide_dtype(self.compute_dtype)))
         attend = Attend(
             score_of(self),
-            self.learned_scale.factor() if self.scale == "learned" else self.scale or None,
+            scale,
             modifiers_of(
                 options._replace(query_mask=mask),
                 shape,
@@ -619,7 +636,7 @@ class AttentionBase(SequenceLayer):
         if any(overrides(self, x) for x in ("project_memory", "attend_heads", "project_output")):
             if not self.built:
                 self.build(query_shape, value_shape, key_shape)
-            last_axes = projected_shapes(self).output_axes
+            last_axes = projected_specs(self).output.shape[2:]
         return (inputs.output_batch(query_shape, value_shape), *query_shape[1:-1], *last_axes)
 
     def compute_weights_shape(self, query_shape: Shape, value_shape: Shape) -> Shape:
@@ -639,13 +656,10 @@ class AttentionBase(SequenceLayer):
 
     def get_config(self) -> dict[str, Any]:
         # A subclass usually fixes these three, so they are saved only if its constructor got them.
-        fixed = {"num_heads", "heads_axis", "uses_positions"} & {*self._constructor_arguments}
-        return {
-            **super().get_config(),
-            **attributes_of(self, "scale", "dropout", "soft_cap", "sliding_window"),
-            **attributes_of(self, "implementation", "use_sinks", "seed"),
-            "position_bias": biases.serialize_biases(self.position_bias),
-            **{name: self._constructor_arguments[name] for name in sorted(fixed)},
+        fixed = ("num_heads", "heads_axis", "uses_positions")
+        config = {name: x for name, x in super().get_config().items() if name not in fixed}
+        return config | {
+            name: x for name, x in self._constructor_arguments.items() if name in fixed
         }
 
 

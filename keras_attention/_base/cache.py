@@ -11,7 +11,6 @@ from keras_attention._backend.modes import require
 from keras_attention._backend.portable import pick
 from keras_attention._backend.tensors import Tensor, as_tensor, dtype_of
 from keras_attention._base.memory import PreparedMemory
-from keras_attention._base.shapes import ProjectedShapes
 from keras_attention._core.heads import transposed
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION, positions
@@ -48,17 +47,6 @@ class KeyValueCache(NamedTuple):
         if not isinstance(cache, tuple) or len(cache) != len(cls._fields):
             checks.refuse("cache", "be the result of `init_cache` or `step`", type(cache))
         return cls(*cache)
-
-
-def empty_cache(shapes: ProjectedShapes, slots: tuple[Tensor, ...]) -> KeyValueCache:
-    """`slots` is (batch, heads, length)."""
-    batch, _, length = slots
-    return KeyValueCache(
-        key=ops.zeros((*slots, shapes.key_width), shapes.key_dtype),
-        value=shapes.value_dtype and ops.zeros((*slots, shapes.value_width), shapes.value_dtype),
-        mask=ops.zeros((batch, length), "bool"),
-        index=ops.zeros((batch,), "int32"),
-    )
 
 
 def cache_of(memory: PreparedMemory, index: Tensor, length: Tensor) -> KeyValueCache:

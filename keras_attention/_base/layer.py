@@ -8,9 +8,10 @@ import keras
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import check_concrete
-from keras_attention._backend.keras_private import TracksListedParts, sublayers
+from keras_attention._backend.keras_private import TracksListedParts, serialize_part, sublayers
 from keras_attention._backend.tensors import Shape, Tensor, wide_dtype
-from keras_attention._base.own_arguments import SavesOwnArguments
+from keras_attention._base.own_arguments import SavesOwnArguments, is_ours, named_parameters
+from keras_attention._base.weight_options import WeightOptions
 
 LayerType = TypeVar("LayerType", bound=type)
 
@@ -32,6 +33,25 @@ class BaseLayer(SavesOwnArguments, TracksListedParts, keras.layers.Layer):
 
     def add_weight(self, *args: Any, **kwargs: Any) -> Any:
         return super().add_weight(*args, **{"autocast": False, **kwargs})
+
+    def get_config(self) -> dict[str, Any]:
+        # An argument of this package's constructors is saved from the attribute of the same name.
+        options = getattr(self, "_options", None)
+        held = options.by_name if isinstance(options, WeightOptions) else {}
+        config: dict[str, Any] = super().get_config()
+        for kind in filter(is_ours, reversed(type(self).__mro__)):
+            for name in (x.name for x in named_parameters(kind)):
+                if name in held or hasattr(self, name):
+                    config[name] = serialized(held[name] if name in held else getattr(self, name))
+        return config
+
+
+def serialized(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return (tuple if isinstance(x, tuple) else list)(map(serialized, x))
+    return (serialize_part if isinstance(x, keras.Layer) else keras.saving.serialize_keras_object)(
+        x
+    )
 
 
 def attributes_of(layer: Any, *names: str) -> dict[str, Any]:

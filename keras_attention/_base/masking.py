@@ -9,7 +9,7 @@ from keras_attention._backend.portable import per_key, per_query
 from keras_attention._backend.tensors import Tensor, wide_dtype
 from keras_attention._base.position_bias import hides, members
 from keras_attention._core.heads import transposed
-from keras_attention._core.modifiers import Band, Bias, Mask, Positional, SoftCap
+from keras_attention._core.modifiers import Band, Bias, Mask, Pattern, Positional, SoftCap
 from keras_attention._core.positions import positions
 from keras_attention._core.problem import Modifier
 from keras_attention._core.substitution import CurrentWeights
@@ -55,5 +55,6 @@ def modifiers_of(
     if options.attention_bias is not None:
         found.append(Bias(read_pairwise(options.attention_bias, wide_dtype(dtype), shape)))
     for bias in members(position_bias):
-        found.append(Positional(at, key_positions, CurrentWeights(bias.weights), bias, hides(bias)))
+        kind = Pattern if hides(bias) else Positional
+        found.append(kind(at, key_positions, CurrentWeights(bias.weights), bias))
     return tuple(found)

@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from keras import ops
-
 from keras_attention._arguments import checks
-from keras_attention._backend.tensors import Tensor, dynamic_shape
+from keras_attention._backend.tensors import Tensor
 
 
 class PreparedMemory(NamedTuple):
@@ -46,9 +44,3 @@ class WholeMemory(PreparedMemory):
     # Without padding, the kernels are spared the mask. It is still there, all True, for a subclass
     # whose `attend` reads it. A copy by `_replace` may have another, and so falls back to this.
     has_padding = True
-
-
-def with_full_mask(key: Tensor, value: Tensor | None, mask: Tensor | None) -> PreparedMemory:
-    """A prepared memory always has a mask, so that a compiled loop has one structure to carry."""
-    batch, _, length, _ = dynamic_shape(key)
-    return PreparedMemory(key, value, ops.ones((batch, length), "bool") if mask is None else mask)

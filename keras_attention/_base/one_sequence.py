@@ -6,6 +6,7 @@ from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.options import by_name
 from keras_attention._arguments.segments import check_own_segments
 from keras_attention._backend.tensors import Shape, Tensor, static_shape
+from keras_attention._base.layer import weights_spec
 from keras_attention._base.padding.layer import SequenceLayer
 
 
@@ -32,7 +33,7 @@ class OneSequenceLayer(SequenceLayer):
 
     def _weights_specs(self, x: Tensor, given: dict[str, Any]) -> list[Tensor]:
         """The symbolic attention weights that follow the output, if the caller asks for them."""
-        return []
+        return [weights_spec(self, x.shape)]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

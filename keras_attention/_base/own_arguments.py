@@ -26,7 +26,7 @@ class SavesOwnArguments:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "__init__" not in vars(cls) or "get_config" in vars(cls):
+        if is_ours(cls) or "__init__" not in vars(cls) or "get_config" in vars(cls):
             return
         kind: Any = cls
 
@@ -45,8 +45,11 @@ class SavesOwnArguments:
                     )
             return config
 
-        if not cls.__module__.startswith("keras_attention."):
-            kind.get_config = get_config
+        kind.get_config = get_config
+
+
+def is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("keras_attention.")
 
 
 def named_parameters(kind: Any) -> list[inspect.Parameter]:

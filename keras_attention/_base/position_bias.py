@@ -7,9 +7,9 @@ from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.failures import expect
-from keras_attention._backend.keras_private import deserialize_part, serialize_part
+from keras_attention._backend.keras_private import deserialize_part
 from keras_attention._backend.portable import is_minus_infinity
-from keras_attention._backend.tensors import Tensor, dtype_of, is_floating
+from keras_attention._backend.tensors import Tensor, broadcasts_to, dtype_of, is_floating
 from keras_attention._base.layer import BaseLayer
 
 Method = TypeVar("Method", bound=Callable[..., Tensor])
@@ -71,28 +71,17 @@ def members(argument: Any) -> list[Any]:
     return [] if argument is None else [argument]
 
 
-def map_members(function: Callable[[Any], Any], argument: Any) -> Any:
-    mapped = [function(x) for x in members(argument)]
-    return mapped if mapped and isinstance(argument, list | tuple) else next(iter(mapped), None)
-
-
 def read_biases(argument: Any, trainable: bool = True) -> Any:
     """Checks the argument, and loads each config in it. A saved bias knows if it is frozen."""
-
-    def read(given: Any) -> PositionBias:
-        bias = deserialize_part(given) if isinstance(given, dict) else given
+    found = []
+    for given in members(argument):
+        found.append(bias := deserialize_part(given) if isinstance(given, dict) else given)
         if not isinstance(bias, PositionBias):
             rule = "be a `PositionBias`, or a list of them; pass a tensor as `attention_bias`"
             checks.refuse("position_bias", rule, argument)
         if not trainable and bias is given:
             bias.trainable = False
-        return bias
-
-    return map_members(read, argument)
-
-
-def serialize_biases(argument: Any) -> Any:
-    return map_members(serialize_part, argument)
+    return found if found and isinstance(argument, list | tuple) else next(iter(found), None)
 
 
 def build_and_check(layer: PositionBias, heads: int) -> None:
@@ -103,8 +92,7 @@ def build_and_check(layer: PositionBias, heads: int) -> None:
         rule = "be floating-point; to hide keys, return `ops.where(allowed, 0.0, -math.inf)`"
         checks.refuse(name, rule, dtype_of(bias))
     full = (1, heads, queries, keys)
-    sizes = zip(reversed(bias.shape), reversed(full), strict=False)
-    if len(bias.shape) > 4 or any(size not in (1, expected) for size, expected in sizes):
+    if not broadcasts_to(tuple(bias.shape), full):
         rule = (
             f"broadcast to (batch, heads, queries, keys), which is {full} in a test call, as the "
             f"attention has {heads} head{'s' * (heads > 1)}"

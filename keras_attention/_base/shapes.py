@@ -15,48 +15,39 @@ from keras_attention._core.positions import positions
 
 
 @dataclass(frozen=True)
-class ProjectedShapes:
-    """The shapes and dtypes of a layer's projected queries, keys, values and output."""
+class ProjectedSpecs:
+    """What a layer's projections give for one position of one example, as `KerasTensor`s."""
 
     compute_dtype: str  # of the layer, when they were inferred
-    heads: Any  # of the keys and values; None for any number
-    query_width: Any
-    key_width: Any
-    value_width: Any
-    output_axes: tuple[Any, ...]
-    key_dtype: str
-    value_dtype: str | None  # None where the keys serve as values
-
-    def check(self, name: str, maker: str, memory: tuple[Tensor, ...]) -> None:
-        """Refuses a prepared memory, or a cache, that another layer made."""
-        shapes = [None if x is None else tuple(x.shape) for x in memory[:3]]
-        batch, keys = (*(shapes[2] or ()), None, None)[:2]
-        key, value = ((batch, self.heads, keys, n) for n in (self.key_width, self.value_width))
-        expected = [key, value if self.value_dtype else None, (batch, keys)]
-        dtype, found = self.value_dtype or self.key_dtype, dtype_of(memory[memory[1] is not None])
-        if found != dtype or not all(map(same_shape, shapes, expected)):
-            rule = f"come from this layer's `{maker}`, with dtype {dtype} and shapes {expected}"
-            checks.refuse(name, rule, (found, shapes))
+    query: Tensor
+    key: Tensor
+    value: Tensor | None  # None where the keys serve as values
+    output: Tensor
 
 
-def projected_shapes(layer: Any) -> ProjectedShapes:
-    known: ProjectedShapes | None = vars(layer).get("_projected_shapes")
-    if known is not None and known.compute_dtype == layer.compute_dtype:
-        return known
-    specs = (keras.KerasTensor((1, 1, n), layer.compute_dtype) for n in built_widths(layer))
-    query, key, value, output = infer_shapes(lambda *x: run_projections(layer, *x), *specs)
-    # This bypasses `setattr`, which Keras's NNX mode forbids while JAX traces the layer.
-    vars(layer)["_projected_shapes"] = found = ProjectedShapes(
-        layer.compute_dtype,
-        None if layer.heads_in_inputs else key.shape[1],
-        query.shape[-1],
-        key.shape[-1],
-        None if value is None else value.shape[-1],
-        output.shape[2:],
-        key.dtype,
-        None if value is None else value.dtype,
-    )
-    return found
+def projected_specs(layer: Any) -> ProjectedSpecs:
+    known: ProjectedSpecs | None = vars(layer).get("_projected_specs")
+    if known is None or known.compute_dtype != layer.compute_dtype:
+        given = (keras.KerasTensor((1, 1, n), layer.compute_dtype) for n in built_widths(layer))
+        found = infer_shapes(lambda *x: run_projections(layer, *x), *given)
+        # This bypasses `setattr`, which Keras's NNX mode forbids while JAX traces the layer.
+        known = vars(layer)["_projected_specs"] = ProjectedSpecs(layer.compute_dtype, *found)
+    return known
+
+
+def check_made_by(layer: Any, maker: str, name: str, memory: tuple[Tensor, ...]) -> None:
+    """Refuses a prepared memory, or a cache, that another layer's method `maker` has made."""
+    specs = projected_specs(layer)
+    own = specs.key, specs.value
+    shapes = [None if x is None else tuple(x.shape) for x in memory[:3]]
+    batch, keys = (*(shapes[2] or ()), None, None)[:2]
+    heads = None if layer.heads_in_inputs else specs.key.shape[1]
+    key, value = (None if x is None else (batch, heads, keys, x.shape[3]) for x in own)
+    expected = [key, value, (batch, keys)]
+    dtype, found = (dtype_of(x[0] if x[1] is None else x[1]) for x in (own, memory))
+    if found != dtype or not all(map(same_shape, shapes, expected)):
+        rule = f"come from this layer's `{maker}`, with dtype {dtype} and shapes {expected}"
+        checks.refuse(name, rule, (found, shapes))
 
 
 def build_sublayers(layer: Any) -> None:

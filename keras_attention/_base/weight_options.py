@@ -17,21 +17,15 @@ class WeightOptions:
     def __init__(self, **kinds: tuple[Any, Any, Any]) -> None:
         """`kernel`, and `bias` if there is one, are each (initializer, regularizer, constraint)."""
         self.kinds = tuple(kinds)
-        self._options = {
-            (kind, option): family.get(value)
+        self.by_name = {
+            f"{kind}_{option}": family.get(value)
             for kind, values in kinds.items()
             for (option, family), value in zip(FAMILIES.items(), values, strict=True)
         }
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            f"{kind}_{option}": FAMILIES[option].serialize(value)
-            for (kind, option), value in self._options.items()
-        }
-
     def of(self, kind: str) -> dict[str, Any]:
         """The initializer, regularizer and constraint for one "kernel" or one "bias"."""
-        options = {option: self._options[kind, option] for option in FAMILIES}
+        options = {option: self.by_name[f"{kind}_{option}"] for option in FAMILIES}
         if isinstance(options["initializer"], keras.initializers.Initializer):
             # A reused initializer repeats its draws, so query and key kernels would start equal.
             options["initializer"] = options["initializer"].clone()

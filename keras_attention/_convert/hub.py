@@ -12,10 +12,11 @@ import numpy as np
 from keras import ops
 from keras.layers import MultiHeadAttention
 
+from keras_attention._arguments.inputs import for_each_example
 from keras_attention._backend import keras_hub_private as hub
 from keras_attention._backend.devices import on_accelerator
 from keras_attention._backend.keras_private import unfused, with_attributes
-from keras_attention._backend.tensors import Tensor, dtype_of, to_floats
+from keras_attention._backend.tensors import Tensor, dtype_of, dynamic_shape, to_floats
 from keras_attention._hooks.tap import tappable
 from keras_attention._layers.functions import IMPLEMENTATION, dot_product_attention
 
@@ -44,9 +45,7 @@ class OnOurKernels:
         cache_update_index: Tensor | None = None,
     ) -> Tensor:
         """`query`, `key`, `value` and the result are all (batch, length, heads, width)."""
-        if key.shape[0] == 1 and query.shape[0] != 1:  # one memory serves every example
-            batch = ops.shape(query)[0]
-            key, value = (ops.broadcast_to(x, (batch, *ops.shape(x)[1:])) for x in (key, value))
+        key, value = (for_each_example(x, dynamic_shape(query)[0]) for x in (key, value))
         mask = None
         if attention_mask is not None:
             start = 0 if cache_update_index is None else cache_update_index

@@ -15,7 +15,6 @@ from keras_attention._backend.modes import is_being_saved, is_for_xla, is_taped
 from keras_attention._backend.portable import select, softmax
 from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 from keras_attention._core.heads import grouped_matmul
-from keras_attention._core.masks import cleared
 from keras_attention._core.problem import Problem, modify
 
 
@@ -81,7 +80,7 @@ def softmax_in_range(logits: Tensor, allowed: Tensor) -> Tensor:
     A hidden key scores just enough below its row to vanish from a float32 sum, and then loses its
     weight. That takes three more passes over the logits.
     """
-    logits = cleared(logits, allowed)
+    logits = select(allowed, logits)
     least = ops.stop_gradient(ops.min(logits, axis=-1, keepdims=True))  # which is at most 0
     gap = 25.0 if dtype_of(logits) == "float32" else 50.0
     weights = softmax(ops.where(allowed, logits, 1.01 * least - gap))

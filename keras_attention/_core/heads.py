@@ -2,7 +2,6 @@
 
 from keras import ops
 
-from keras_attention._backend.portable import matmul_transposed
 from keras_attention._backend.tensors import Tensor
 
 
@@ -17,11 +16,6 @@ def regroup(x: Tensor, heads: int) -> Tensor:
 def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     """x @ shared, where `shared` may have fewer heads than x, without repeating it."""
     return regroup(ops.matmul(regroup(x, shared.shape[1]), shared), x.shape[1])
-
-
-def dot_products(x: Tensor, shared: Tensor) -> Tensor:
-    """x @ transposed(shared), where `shared` may have fewer heads than x."""
-    return regroup(matmul_transposed(regroup(x, shared.shape[1]), shared), x.shape[1])
 
 
 def transposed(x: Tensor) -> Tensor:

@@ -78,6 +78,8 @@ class Segments(Modifier):
     """`segment_ids`: a query reads only keys of its own id."""
 
     only_hides = True
+    # Ids that are not in order can have ranges that overlap, and none in common.
+    hides_beyond_reach = True
     queries: Tensor = tensor(BY_PAIR)
     keys: Tensor = tensor(BY_PAIR)
 
@@ -86,10 +88,6 @@ class Segments(Modifier):
 
     def reach(self, tiles: TileSummary) -> Tensor:
         return tiles.overlap(self.queries, self.queries, self.keys)
-
-    @property
-    def hides_beyond_reach(self) -> bool:
-        return True  # ids that are not in order can have ranges that overlap, and none in common
 
 
 @dataclass(frozen=True)
@@ -123,17 +121,16 @@ class Positional(Modifier):
     keys: Tensor = tensor(BY_PAIR)
     weights: tuple[Tensor, ...] = tensor(WHOLE)
     layer: Any = None
-    hides: bool = True
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         with substituted(self.layer, self.weights):
             bias = ops.cast(self.layer.bias(self.queries, self.keys), dtype_of(logits))
         while len(bias.shape) < 4:
             bias = ops.expand_dims(bias, 0)
-        return Bias(bias)(logits) if self.hides else (logits + bias, None)
+        return Bias(bias)(logits) if self.may_add_infinity else (logits + bias, None)
 
-    @property
-    def hides_beyond_reach(self) -> bool:
-        return self.hides
 
-    may_add_infinity = hides_beyond_reach
+class Pattern(Positional):
+    """A `PositionBias` that may hide keys."""
+
+    may_add_infinity = hides_beyond_reach = True

@@ -112,14 +112,13 @@ class Modifier(Part):
     """Changes logits, hides pairs, or both."""
 
     only_hides: ClassVar[bool] = False
+    may_add_infinity: ClassVar[bool] = False
+    # Whether a tile within its `reach` may prove empty, so that it pays to look first.
+    hides_beyond_reach: ClassVar[bool] = False
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """The new logits, and True where a query may read a key, or None if it may everywhere."""
         raise NotImplementedError
-
-    @property
-    def may_add_infinity(self) -> bool:
-        return False
 
     def reach(self, tiles: TileSummary) -> Tensor | None:
         """False for the tiles that it hides whole, or None if it cannot tell of any."""
@@ -129,11 +128,6 @@ class Modifier(Part):
     def diagonals(self) -> Diagonals:
         """The band that it allows, if it is known to hide just what lies outside one."""
         return None
-
-    @property
-    def hides_beyond_reach(self) -> bool:
-        """Whether a tile within its `reach` may prove empty, so that it pays to look first."""
-        return False
 
 
 def modify(logits: Tensor, modifiers: Iterable[Modifier]) -> tuple[Tensor, Tensor | None]:

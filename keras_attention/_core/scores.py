@@ -8,9 +8,9 @@ from typing import Any
 from keras import ops
 
 from keras_attention._backend.modes import computed_once, is_for_xla, is_traced, on_tensorflow
-from keras_attention._backend.portable import project
+from keras_attention._backend.portable import matmul_transposed, project
 from keras_attention._backend.tensors import Tensor, dtype_of, widen
-from keras_attention._core.heads import dot_products, grouped_matmul, regroup, transposed
+from keras_attention._core.heads import grouped_matmul, regroup, transposed
 from keras_attention._core.problem import WHOLE, ByHand, Score, tensor
 
 MOST_HIDDEN_ELEMENTS = 2**24
@@ -25,7 +25,7 @@ class DotProduct(Score):
     is_dot_product = True
 
     def __call__(self, query: Tensor, key: Tensor) -> Tensor:
-        return widen(dot_products(query, key))
+        return widen(regroup(matmul_transposed(regroup(query, key.shape[1]), key), query.shape[1]))
 
     def scaled(self, query: Tensor, factor: Tensor) -> tuple[Score, Tensor]:
         return self, query * ops.convert_to_tensor(factor, dtype_of(query))

@@ -19,7 +19,7 @@ from keras_attention._backend.tensors import (
     wide_dtype,
     widen,
 )
-from keras_attention._base.layer import attributes_of, register, require_built
+from keras_attention._base.layer import register, require_built
 from keras_attention._base.one_sequence import OneSequenceLayer
 from keras_attention._core.masks import clear_padding
 from keras_attention._core.positions import angles_at
@@ -140,9 +140,6 @@ class SinusoidalPositions(AbsolutePositions):
         waves = ops.take(waves[0], positions, axis=0) if is_whole else waves
         return (x * constant(width**0.5, x) if self.scale_inputs else x) + waves
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **attributes_of(self, "base", "scale_inputs")}
-
 
 @register
 class LearnedPositions(AbsolutePositions):
@@ -181,6 +178,3 @@ class LearnedPositions(AbsolutePositions):
         )
         positions = expect(ops.all(positions < self.max_length), message, then=positions)
         return x + ops.take(widen(self.table), ops.minimum(positions, self.max_length - 1), axis=0)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "max_length": self.max_length}

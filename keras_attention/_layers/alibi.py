@@ -52,6 +52,3 @@ class ALiBi(PositionBias):
         dtype = wide_dtype(self.compute_dtype)
         distance = ops.abs(comparable(key_positions) - comparable(query_positions))
         return ops.cast(distance, dtype) * ops.convert_to_tensor(-self.slopes[:, None, None], dtype)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "num_heads": self.num_heads}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_attention._arguments import checks
-from keras_attention._arguments.inputs import output_batch, read_widths
+from keras_attention._arguments.inputs import read_widths
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Shape, Tensor, widen
 from keras_attention._base.attention_base import AttentionBase
@@ -91,13 +91,3 @@ class BahdanauAttention(AttentionBase):
     def score_heads(self, query: Tensor, key: Tensor) -> Tensor:
         """Returns vᵀ tanh(query + key) for every pair of a projected query and a projected key."""
         return Additive(widen(self.score_vector))(query, key)
-
-    def compute_output_shape(
-        self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
-    ) -> Shape:
-        value_shape = value_shape or query_shape
-        return (output_batch(query_shape, value_shape), *query_shape[1:-1], value_shape[-1])
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"units": self.units, "use_bias": self.use_bias}
-        return {**super().get_config(), **own, **self._options.get_config()}

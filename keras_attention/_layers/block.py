@@ -9,11 +9,12 @@ from keras import ops
 from keras_attention._arguments import checks, inputs
 from keras_attention._arguments.failures import nan_on_failure
 from keras_attention._arguments.segments import is_pair
-from keras_attention._backend.keras_private import deserialize_part, get_keras_mask, serialize_part
+from keras_attention._backend.keras_private import deserialize_part, get_keras_mask
 from keras_attention._backend.modes import on_tensorflow
+from keras_attention._backend.portable import select
 from keras_attention._backend.tensors import Shape, Tensor, constant, static_shape
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import attributes_of, freeze_parts, register, weights_spec
+from keras_attention._base.layer import freeze_parts, register, weights_spec
 from keras_attention._base.one_sequence import OneSequenceLayer
 from keras_attention._base.padding.handing import with_mask
 from keras_attention._base.projection import (
@@ -21,7 +22,6 @@ from keras_attention._base.projection import (
     own_policy,
 )
 from keras_attention._base.weight_options import WeightOptions
-from keras_attention._core.masks import cleared
 from keras_attention._layers.hashed_dropout import HashedDropout
 
 
@@ -190,7 +190,7 @@ class TransformerBlock(WithProjections, OneSequenceLayer):
         if mask is not None:
             # Padding may hold NaN. A norm would divide zeros by √epsilon, which int8 cannot hold.
             signs = ops.convert_to_tensor((-1.0) ** np.arange(self._width), self.compute_dtype)
-            y = cleared(y, ops.expand_dims(mask, 2), signs)
+            y = select(ops.expand_dims(mask, 2), y, signs)
         weights: list[Tensor] = []
 
         def attend(layer: Any, query: Tensor, *value: Tensor, **options: Any) -> Tensor:
@@ -258,15 +258,8 @@ class TransformerBlock(WithProjections, OneSequenceLayer):
         return [own, weights_spec(self.cross_attention, x.shape, memory.shape)]
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "attention": serialize_part(self.attention),
-            "cross_attention": serialize_part(self.cross_attention),
-            **attributes_of(self, "hidden_dim", "causal", "dropout", "gated"),
-            **attributes_of(self, "norm", "norm_first", "epsilon", "use_bias"),
-            "activation": keras.activations.serialize(self.activation),
-            "seed": self.drop.seed,
-        }
+        own = {"activation": keras.activations.serialize(self.activation), "seed": self.drop.seed}
+        return {**super().get_config(), **own}
 
 
 def gelu(x: Tensor) -> Tensor:

@@ -10,14 +10,7 @@ from keras_attention._arguments.failures import nan_on_failure
 from keras_attention._arguments.options import QueryOptions
 from keras_attention._arguments.segments import check_segments
 from keras_attention._backend.portable import select
-from keras_attention._backend.tensors import (
-    Tensor,
-    as_tensor,
-    constant,
-    dtype_of,
-    is_floating,
-    same_shape,
-)
+from keras_attention._backend.tensors import Tensor, as_tensor, broadcasts_to, dtype_of, is_floating
 from keras_attention._base.attend import Attend
 from keras_attention._base.layer import register
 from keras_attention._base.masking import modifiers_of
@@ -171,8 +164,7 @@ def read_mask_or_bias(name: str, x: Any, scores: tuple[Any, ...]) -> Tensor | No
         checks.refuse(name, rule, dtype_of(x))
     if name == "bias" and not is_floating(x):
         checks.refuse(name, "be floating-point. Pass a mask as `mask`", dtype_of(x))
-    sizes = (None,) * (4 - len(x.shape)) + tuple(None if n == 1 else n for n in x.shape)
-    if not same_shape(sizes, scores):
+    if not broadcasts_to(tuple(x.shape), scores):
         checks.refuse_shape(name, f"broadcast to (batch, heads, queries, keys), {scores}", x.shape)
     return x
 
@@ -189,8 +181,7 @@ def without_hidden(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> l
         batch, _, keys, _ = ops.shape(is_read)
         is_read = ops.broadcast_to(is_read, (batch, query.shape[1], keys, 1))
         is_read = ops.any(ops.reshape(is_read, (batch, key.shape[1], -1, keys, 1)), axis=2)
-    pairs = (reads, query), (is_read, key), (is_read, value)
-    return [select(kept, x, constant(0.0, x)) for kept, x in pairs]
+    return [select(reads, query), select(is_read, key), select(is_read, value)]
 
 
 @register

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import read_widths
 from keras_attention._backend.tensors import Shape, Tensor, dtype_of
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import attributes_of, register
+from keras_attention._base.layer import register
 from keras_attention._base.projection import (
     Projection,
     WithProjections,
@@ -172,14 +171,8 @@ class LatentAttention(WithProjections, AttentionBase):
         return self.output_dense(swap_heads_and_length(mix))
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            **attributes_of(self, "num_heads", "key_dim", "value_dim"),
-            **attributes_of(self, "latent_dim", "rotary_dim", "query_latent_dim"),
-            "rotary": keras.saving.serialize_keras_object(self.rotary),
-            "output_shape": tuple(self._output_axes) or None,
-            **self._options.get_config(),
-        }
+        own = {"num_heads": self.num_heads, "output_shape": tuple(self._output_axes) or None}
+        return {**super().get_config(), **own}
 
 
 class Expansion(Projection):

@@ -55,6 +55,3 @@ class LuongAttention(AttentionBase):
 
     def project_query(self, query: Tensor, positions: Tensor) -> Tensor:
         return one_head(project(widen(query), self.kernel))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._options.get_config()}

@@ -14,7 +14,7 @@ from keras_attention._arguments.options import by_name
 from keras_attention._backend.portable import project
 from keras_attention._backend.tensors import Shape, Tensor, wide_dtype, widen
 from keras_attention._base.attend import Attend
-from keras_attention._base.layer import attributes_of, register
+from keras_attention._base.layer import register
 from keras_attention._base.padding.layer import SequenceLayer
 from keras_attention._base.seeds import draw_dropout, read_seed_option
 from keras_attention._base.weight_options import WeightOptions
@@ -146,7 +146,3 @@ class AttentionPooling(SequenceLayer):
         output = keras.KerasTensor(self.compute_output_shape(inputs.shape), self.compute_dtype)
         weights = keras.KerasTensor(inputs.shape[:-1], wide_dtype(self.compute_dtype))
         return (output, weights) if given.get("return_attention_scores") else output
-
-    def get_config(self) -> dict[str, Any]:
-        own = attributes_of(self, "units", "dropout", "seed")
-        return {**super().get_config(), **own, **self._options.get_config()}

@@ -80,7 +80,3 @@ class RelativeBias(PositionBias):
             ops.cast(self.table, wide_dtype(self.compute_dtype)), self._buckets(), axis=0
         )
         return ops.transpose(ops.take(by_offset, offsets + most, axis=0), (0, 3, 1, 2))
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("num_heads", "num_buckets", "max_distance", "bidirectional")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}

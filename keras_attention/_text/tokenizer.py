@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 from keras_attention._arguments import checks
-from keras_attention._arguments.inputs import in_int32
 from keras_attention._backend.files import write_file
 from keras_attention._backend.keras_private import take_inputs_unconverted
 from keras_attention._backend.modes import on_tensorflow, require, tf
@@ -236,9 +235,7 @@ def with_a_column(ids: Tensor) -> Tensor:
 def as_ids(ids: Any) -> Tensor:
     ids = ids.to_tensor(PAD_ID) if isinstance(ids, tf.RaggedTensor) else tf.convert_to_tensor(ids)
     message = "`ids` must hold whole numbers that fit int32."
-    if on_tensorflow():
-        return in_int32(ids, message)
-    # Another backend cannot read a `tf.data` graph's tensors, and JAX would wrap int64 unseen.
+    # Not by `keras.ops`: another backend cannot read a `tf.data` graph's tensors.
     whole = tf.cast(ids, tf.int32)
     return require(tf.reduce_all(tf.cast(whole, ids.dtype) == ids), message, then=whole)
 

@@ -82,9 +82,6 @@ class SequenceLayer(BaseLayer):
             set_arguments(node_of(output), arguments.args, {**arguments.kwargs, **notes})
         return outputs
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "find_masks": self.find_masks}
-
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         """Creates a layer from its config.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import keras
 
+from keras_attention._backend.modes import is_for_xla
 from keras_attention._core.attention import Attended, attention
 from keras_attention._core.kernels import blocked, capped, filled, fused, one_query
 from keras_attention._core.kernels.tiled import gradient as tiled
@@ -28,8 +29,8 @@ class Kernel(NamedTuple):
 PLAIN = Kernel("plain", None, lambda *_: True, lambda problem, _: attention(problem))
 KERNELS = [
     Kernel("one query", None, one_query.supports, one_query.run),
-    Kernel("filled", ("tensorflow",), filled.supports, filled.run),
-    Kernel("capped", ("tensorflow",), capped.supports, capped.run),
+    Kernel("filled", ("tensorflow with XLA",), filled.supports, filled.run),
+    Kernel("capped", ("tensorflow with XLA",), capped.supports, capped.run),
     Kernel("fused", ("torch", "jax"), fused.supports, fused.run),
     Kernel("tiled", ("tensorflow",), tiled.supports, tiled.run),
     Kernel("blocked", ("torch", "jax", "numpy"), blocked.supports, blocked.run),
@@ -41,7 +42,8 @@ def kernel_for(problem: Problem, implementation: str) -> Kernel:
     if implementation == "plain" or 0 in (*problem.query.shape, *problem.key.shape):
         return PLAIN
     backend = keras.backend.backend()
-    here = [x for x in KERNELS if x.backends is None or backend in x.backends]
+    names = {backend, f"{backend} with XLA"} if is_for_xla() else {backend}
+    here = [x for x in KERNELS if x.backends is None or names & {*x.backends}]
     if implementation == "tiled" and all(x.backends is None for x in here):
         raise ValueError(
             f'Keras\'s {backend} backend has no tiled path. Use `implementation="auto"`.'

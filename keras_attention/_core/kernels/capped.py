@@ -12,7 +12,7 @@ from keras import ops
 from keras_attention._backend.tensors import constant, dtype_of
 from keras_attention._core.attention import Attended, attention
 from keras_attention._core.heads import transposed
-from keras_attention._core.kernels.costs import in_parts, is_masked_inference_in_xla
+from keras_attention._core.kernels.costs import in_parts, is_masked_inference
 from keras_attention._core.problem import Problem, modify
 
 LEAST_PAIRS = 2**20  # fewer scores stay in the processor's cache, and gain nothing
@@ -21,7 +21,7 @@ LARGEST_KEY = 1e30  # whose products with a query do not overflow
 
 def supports(problem: Problem, implementation: str) -> bool:
     return (
-        is_masked_inference_in_xla(problem)
+        is_masked_inference(problem)
         and dtype_of(problem.query) == "float32"
         and math.prod(problem.query.shape[:3]) * problem.key.shape[2] >= LEAST_PAIRS
         and not in_parts(problem, implementation)

@@ -6,7 +6,7 @@ from keras import ops
 
 from keras_attention._backend.devices import on_accelerator
 from keras_attention._backend.gradients import may_be_differentiated
-from keras_attention._backend.modes import is_for_xla, is_taped
+from keras_attention._backend.modes import is_taped
 from keras_attention._backend.tensors import Tensor, dtype_of, dynamic_shape
 from keras_attention._core.problem import Problem
 
@@ -28,11 +28,10 @@ def is_known(problem: Problem) -> bool:
     return all(isinstance(n, int) for x in (problem.query, problem.key) for n in x.shape[1:])
 
 
-def is_masked_inference_in_xla(problem: Problem) -> bool:
-    """Whether TensorFlow's XLA is to compute only the mix of masked dot products, on a CPU."""
+def is_masked_inference(problem: Problem) -> bool:
+    """Whether TensorFlow is to compute only the mix of masked dot products, on a CPU."""
     return (
-        is_for_xla()
-        and not (is_taped() or on_accelerator(problem.query))
+        not (is_taped() or on_accelerator(problem.query))
         and problem.is_masked_dot_product
         and bool(problem.modifiers)
         and all(isinstance(n, int) for x, _ in problem.tensors() for n in x.shape)

@@ -10,7 +10,7 @@ from keras import ops
 from keras_attention._backend.modes import tf
 from keras_attention._backend.tensors import Tensor, dtype_of, wide_dtype, widen
 from keras_attention._core.attention import Attended, attention
-from keras_attention._core.kernels.costs import is_masked_inference_in_xla
+from keras_attention._core.kernels.costs import is_masked_inference
 from keras_attention._core.problem import KEYS, Problem, modify
 
 BLOCK, LEAST_BLOCKS, MOST_QUERIES = 128, 4, 32
@@ -20,7 +20,7 @@ MOST_FILLED = 5 / 8  # a block must be copied to be read, so a fuller cache is r
 def supports(problem: Problem, implementation: str) -> bool:
     queries, keys = problem.query.shape[2], problem.key.shape[2]
     return (
-        is_masked_inference_in_xla(problem)
+        is_masked_inference(problem)
         and queries <= MOST_QUERIES
         and keys % BLOCK == 0
         and keys >= LEAST_BLOCKS * BLOCK

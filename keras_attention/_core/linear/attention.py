@@ -15,7 +15,7 @@ FORGET_ALL = -1e4  # a log decay whose exponential is 0. It is finite, so that 0
 def as_terms(given: Terms, mask: Tensor | None, starts: Tensor | None) -> Terms:
     """`mask` marks real positions, and `starts` those that begin a document: (batch, length)."""
     if mask is not None:  # terms of zero neither write, decay nor read
-        given = map_tensors(lambda x: select(by_position(mask), x, constant(0.0, x)), given)
+        given = map_tensors(lambda x: select(by_position(mask), x), given)
     query, key, value, log_decay, beta = given
     group = value.shape[2] // key.shape[2]
     if group > 1:

@@ -19,11 +19,9 @@ from keras_attention._backend.tensors import (
     wide_dtype,
 )
 from keras_attention._base.layer import (
-    attributes_of,
     freeze_parts,
     register,
     require_built,
-    weights_spec,
 )
 from keras_attention._base.one_sequence import OneSequenceLayer
 from keras_attention._base.projection import (
@@ -129,9 +127,7 @@ class LinearAttention(WithProjections, OneSequenceLayer):
         if self.num_heads % self.num_key_heads:
             checks.refuse("num_key_heads", f"divide `num_heads`, {num_heads}", num_key_heads)
         self.use_gate = checks.flag("use_gate", use_gate)
-        self.scale = (
-            scale if isinstance(scale, bool) else checks.positive("scale", scale, ", True or False")
-        )
+        self.scale = checks.scale(scale)
         self._output_axes = read_output_shape(output_shape)
         self._options = WeightOptions(
             kernel=(kernel_initializer, kernel_regularizer, kernel_constraint)
@@ -303,17 +299,8 @@ class LinearAttention(WithProjections, OneSequenceLayer):
         """Returns the shape of the attention weights, for an input of this shape."""
         return (input_shape[0], self.num_heads, input_shape[1], input_shape[1])
 
-    def _weights_specs(self, x: Tensor, given: dict[str, Any]) -> list[Tensor]:
-        return [weights_spec(self, x.shape)]
-
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            **attributes_of(self, "num_heads", "key_dim", "value_dim", "num_key_heads"),
-            **attributes_of(self, "decay", "delta_rule", "conv_size", "use_gate", "scale"),
-            "output_shape": tuple(self._output_axes) or None,
-            **self._options.get_config(),
-        }
+        return {**super().get_config(), "output_shape": tuple(self._output_axes) or None}
 
 
 def silu(x: Tensor) -> Tensor:

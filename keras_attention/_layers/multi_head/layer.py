@@ -16,7 +16,7 @@ from keras_attention._backend.keras_private import (
 )
 from keras_attention._backend.tensors import Shape, Tensor
 from keras_attention._base.attention_base import AttentionBase, output_spec
-from keras_attention._base.layer import attributes_of, register
+from keras_attention._base.layer import register
 from keras_attention._base.projection import (
     NORM_EPSILON,
     WithProjections,
@@ -253,16 +253,12 @@ class MultiHeadAttention(WithProjections, AttentionBase):
         )
 
     def get_config(self) -> dict[str, Any]:
-        rotary = None if self.rotary_base else self.rotary
         return {
             **super().get_config(),
-            **attributes_of(self, "num_heads", "key_dim", "value_dim", "num_key_value_heads"),
-            **attributes_of(self, "use_bias", "attention_axes", "use_gate", "keras_masks"),
-            **attributes_of(self, "rotary_base", "qk_norm", "qk_norm_epsilon"),
-            "rotary": keras.saving.serialize_keras_object(rotary),
+            **({"rotary": None} if self.rotary_base else {}),
+            "num_heads": self.num_heads,
             "activity_regularizer": keras.regularizers.serialize(self._activity_penalty),
             "output_shape": tuple(self._output_axes) or None,
-            **self._options.get_config(),
         }
 
 

@@ -61,6 +61,3 @@ class CoverageAttention(StatefulAttention):
             return weights, (total + weights,)
         repeated = ops.sum(ops.minimum(weights, total), axis=1)
         return weights, (total + weights,), self.loss_weight * repeated
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "loss_weight": self.loss_weight}

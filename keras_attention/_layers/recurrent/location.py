@@ -78,7 +78,3 @@ class LocationSensitiveAttention(StatefulAttention):
     def weigh(self, step: AttentionStep) -> tuple[Tensor, State]:
         weights = step.softmax()
         return weights, (weights, *(total + weights for total in step.state[1:]))
-
-    def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("filters", "kernel_size", "cumulative")}
-        return {**super().get_config(), **own}

@@ -102,10 +102,6 @@ class MonotonicAttention(StatefulAttention):
             weights = walk(last, -ops.softplus(logits)) * ops.sigmoid(logits)
         return weights, (weights,)
 
-    def get_config(self) -> dict[str, Any]:
-        own = {"stepwise": self.stepwise, "noise": self.noise, "hard": self.hard}
-        return {**super().get_config(), **own}
-
 
 def walk(start: Tensor, log_pass: Tensor) -> Tensor:
     """reach[j] = start[j] + reach[j - 1] · exp(log_pass[j - 1]), for (batch, keys) tensors.

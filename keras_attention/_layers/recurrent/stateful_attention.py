@@ -10,7 +10,7 @@ from keras import ops
 from keras_attention._arguments import checks, inputs
 from keras_attention._backend.keras_private import sublayers
 from keras_attention._backend.portable import per_key, select, softmax
-from keras_attention._backend.tensors import Tensor, constant, dtype_of, wide_dtype, widen
+from keras_attention._backend.tensors import Tensor, dtype_of, wide_dtype, widen
 from keras_attention._base.attend import Attend
 from keras_attention._base.layer import register
 from keras_attention._base.memory import PreparedMemory
@@ -341,9 +341,8 @@ class StatefulAttention(BahdanauAttention):
         weights, new, *losses = result
         inputs.check_states("weigh(step)[0]", [weights], [tuple(logits.shape)])
         inputs.check_states("weigh(step)[1]", new, [tuple(x.shape) for x in old])
-        zero = constant(0.0, logits)
         return [
-            select(allowed, ops.cast(weights, zero.dtype), zero),
+            select(allowed, ops.cast(weights, dtype_of(logits))),
             *(keep_rows(has_keys, *pair) for pair in zip(new, old, strict=True)),
             *(keep_rows(has_keys, x, ops.zeros_like(x)) for x in losses),
         ]
