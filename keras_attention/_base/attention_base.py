@@ -1,7 +1,7 @@
 """`AttentionBase`: the call, the masks and the decoding methods that attention layers share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from keras import ops
@@ -336,7 +336,7 @@ class AttentionBase(SequenceLayer):
         named = {"value_mask": value_mask, "key_mask": key_mask}
         masks = {name: mask for name, mask in named.items() if mask is not None}
         call_checks.check_memory(self, value, key, masks, positions, query)
-        memory = WholeMemory(*self._project_memory(value, key, masks, None, positions))
+        memory = WholeMemory(*self._project_memory(value, key, masks.values(), None, positions))
         memory.has_padding = bool(masks) or is_ragged(value) or is_ragged(key)
         if query is value and masks and inputs.mask_of(query, query_mask) is None:
             query = without_nan(query, memory.mask, self.compute_dtype)
@@ -384,7 +384,7 @@ class AttentionBase(SequenceLayer):
         """
         require_built(self, "prepare", value, key, mask, positions)
         call_checks.check_memory(self, value, key, {"mask": mask}, positions)
-        masks = {"value": inputs.mask_of(value, mask), "key": inputs.mask_of(key, mask)}
+        masks = [inputs.mask_of(x, mask) for x in (value, key)]
         offset = None
         if key_offset is not None:
             offset = inputs.read_offset(key_offset, inputs.length_of(value), "key_offset")
@@ -544,7 +544,7 @@ class AttentionBase(SequenceLayer):
         for name, option in named.items():
             if option is not None:
                 call_checks.check_option(self, name, option, static_shape(x), slots)
-        new = self._project_memory(value, key, {"value_mask": value_mask}, cache.index, positions)
+        new = self._project_memory(value, key, [value_mask], cache.index, positions)
         for bias in filter(biases.hides, biases.members(self.position_bias)):
             length = ops.shape(cache.mask)[1]
             new = new._replace(key=biases.expect_no_lookahead(bias, length, then=new.key))
@@ -568,9 +568,9 @@ class AttentionBase(SequenceLayer):
     # What `call`, `prepare`, `attend` and `step` share, once their arguments are checked.
 
     def _project_memory(
-        self, value: Any, key: Any, masks: dict[str, Any], offset: Tensor, positions: Any
+        self, value: Any, key: Any, masks: Collection[Any], offset: Tensor, positions: Any
     ) -> PreparedMemory:
-        keys, values, mask = inputs.read_memory(value, key, masks.values(), self.compute_dtype)
+        keys, values, mask = inputs.read_memory(value, key, masks, self.compute_dtype)
         at = read_positions(positions, offset, value, dynamic_shape(keys)[-2])
         keys, values = call_checks.projected_memory(self, keys, values, at)
         if mask is None:  # a compiled loop needs one structure to carry

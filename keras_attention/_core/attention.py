@@ -33,7 +33,7 @@ def attention(problem: Problem, scores: Tensor | None = None) -> Attended:
     if allowed is not None and may_be_quantized(problem):
         weights = softmax_in_range(logits, allowed)
         return Attended(mixed(weights, problem), weights)
-    logits, has_keys = hide(logits, allowed)
+    logits, has_keys = (logits, None) if allowed is None else hide(logits, allowed)
     weights = softmax(logits)
     mix = mixed(weights, problem)
     total = ops.logsumexp(logits, -1, keepdims=True) if problem.needs_log_sum_exp else None
@@ -55,13 +55,11 @@ def with_sinks(result: Attended, sinks: Tensor) -> Attended:
     return Attended(mix, None if result.weights is None else result.weights * kept)
 
 
-def hide(logits: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def hide(logits: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
     """-inf for each hidden pair, and whether each query has a key left.
 
     A softmax over nothing but -inf is NaN, so an empty row gets zeros, and must lose its weights.
     """
-    if allowed is None:
-        return logits, None
     has_keys = ops.any(allowed, axis=-1, keepdims=True)
     hidden = ops.where(has_keys, constant(-math.inf, logits), constant(0.0, logits))
     return select(allowed, logits, hidden), has_keys

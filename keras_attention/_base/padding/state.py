@@ -8,6 +8,7 @@ from keras_attention._arguments.options import parameter_names
 from keras_attention._backend.keras_graph import readers_of
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.tensors import Tensor
+from keras_attention._base.own_arguments import is_ours
 
 
 class Gap(NamedTuple):
@@ -69,7 +70,7 @@ def mask_arguments(operation: Any) -> dict[str, str]:
     A subclass of one of this package's layers takes the masks that its parent takes.
     """
     kinds: Any = type(operation).__mro__
-    parent = next((x for x in kinds if x.__module__.startswith("keras_attention.")), kinds[0])
+    parent: Any = next(filter(is_ours, kinds), kinds[0])
     names = parameter_names(parent.call)
     found = {name: f"{name}_mask" for name in names if f"{name}_mask" in names}
     # A subclass may have renamed its one input.
