@@ -153,3 +153,12 @@ def test_an_override_can_build_on_the_method_that_it_replaces(parent, sizes):
     ours = built(lambda: Doubled(*sizes, scale=False))
     assert_close(ours(query, value), built(lambda: parent(*sizes, scale=2.0))(query, value), 1e-4)
     assert reached
+
+
+def test_a_subclass_of_the_additive_layer_has_the_shape_of_its_own_output():
+    class Narrow(ka.BahdanauAttention):
+        def project_output(self, mix, query):
+            return mix[:, 0, :, :2]
+
+    assert Narrow(4).compute_output_shape((None, 5, 3), (None, 7, 8)) == (None, 5, 2)
+    assert Narrow(4)(keras.Input((5, 3)), keras.Input((7, 8))).shape == (None, 5, 2)
