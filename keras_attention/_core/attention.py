@@ -15,7 +15,6 @@ from keras_attention._backend.modes import is_being_saved, is_for_xla, is_taped
 from keras_attention._backend.portable import select, softmax
 from keras_attention._backend.tensors import Tensor, constant, dtype_of, widen
 from keras_attention._core.heads import grouped_matmul
-from keras_attention._core.masks import cleared
 from keras_attention._core.problem import Problem, modify
 
 
@@ -34,7 +33,7 @@ def attention(problem: Problem, scores: Tensor | None = None) -> Attended:
     if allowed is not None and may_be_quantized(problem):
         weights = softmax_in_range(logits, allowed)
         return Attended(mixed(weights, problem), weights)
-    logits, has_keys = hide(logits, allowed)
+    logits, has_keys = (logits, None) if allowed is None else hide(logits, allowed)
     weights = softmax(logits)
     mix = mixed(weights, problem)
     total = ops.logsumexp(logits, -1, keepdims=True) if problem.needs_log_sum_exp else None
@@ -56,13 +55,11 @@ def with_sinks(result: Attended, sinks: Tensor) -> Attended:
     return Attended(mix, None if result.weights is None else result.weights * kept)
 
 
-def hide(logits: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def hide(logits: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
     """-inf for each hidden pair, and whether each query has a key left.
 
     A softmax over nothing but -inf is NaN, so an empty row gets zeros, and must lose its weights.
     """
-    if allowed is None:
-        return logits, None
     has_keys = ops.any(allowed, axis=-1, keepdims=True)
     hidden = ops.where(has_keys, constant(-math.inf, logits), constant(0.0, logits))
     return select(allowed, logits, hidden), has_keys
@@ -81,7 +78,7 @@ def softmax_in_range(logits: Tensor, allowed: Tensor) -> Tensor:
     A hidden key scores just enough below its row to vanish from a float32 sum, and then loses its
     weight. That takes three more passes over the logits.
     """
-    logits = cleared(logits, allowed)
+    logits = select(allowed, logits)
     least = ops.stop_gradient(ops.min(logits, axis=-1, keepdims=True))  # which is at most 0
     gap = 25.0 if dtype_of(logits) == "float32" else 50.0
     weights = softmax(ops.where(allowed, logits, 1.01 * least - gap))
