@@ -146,16 +146,18 @@ def attention_of(model: Any) -> list[Any]:
     return [x for x in model.layers if isinstance(x, layers.MultiHeadAttention)]
 
 
-@beside("a second model that returns the weights")
+@beside("calling each layer again on its input")
 def attention_maps(size: Size) -> Sides:
     (ours, stock), ids = language_models(size[2]), ids_of(*size[:2])
-    options = {"use_causal_mask": True, "return_attention_scores": True}
-    calls = [(layer, *layer.input[:2]) for layer in attention_of(stock)]
-    maps = keras.Model(stock.inputs[0], [layer(*x, **options)[1] for layer, *x in calls])
-    return (
-        lambda: [*ka.inspection.attention_maps(ours, ids).values()],
-        lambda: [x.numpy() for x in maps(ids)],
-    )
+    attention = attention_of(stock)
+    inputs_of = keras.Model(stock.inputs[0], [layer.input[0] for layer in attention])
+
+    def by_hand() -> list[Any]:
+        options = {"use_causal_mask": True, "return_attention_scores": True}
+        calls = zip(attention, inputs_of(ids), strict=True)
+        return [layer(x, x, **options)[1].numpy() for layer, x in calls]
+
+    return lambda: [*ka.inspection.attention_maps(ours, ids).values()], by_hand
 
 
 @beside("zeroing each head's output kernel")
@@ -192,10 +194,11 @@ def tokenizer(size: Size) -> Sides:
     )
 
 
-def whole_model_for_each_token(model: Any, ids: Any, count: Any) -> Any:
-    for _ in count:
-        tf.autograph.experimental.set_loop_options(shape_invariants=[(ids, [None, None])])
-        ids = tf.concat([ids, tf.argmax(model(ids)[:, -1:], -1, "int32")], 1)
+def whole_model_for_each_token(model: Any, ids: Any) -> Any:
+    def extend(ids: Any) -> list[Any]:
+        return [tf.concat([ids, tf.argmax(model(ids)[:, -1:], -1, "int32")], 1)]
+
+    (ids,) = tf.while_loop(lambda _: True, extend, [ids], maximum_iterations=NEW_TOKENS)
     return ids[:, -NEW_TOKENS:]
 
 
@@ -206,7 +209,7 @@ def served_export(size: Size) -> Sides:
     archive.track(stock)
     archive.add_endpoint(
         "serve",
-        lambda ids: whole_model_for_each_token(stock, ids, tf.range(NEW_TOKENS)),
+        lambda ids: whole_model_for_each_token(stock, ids),
         [tf.TensorSpec((None, None), "int32")],
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -221,7 +224,7 @@ def new_generator(size: Size) -> Sides:
     (ours, stock), ids = language_models(size[2]), ids_of(*size[:2])
     return (
         lambda: ka.Generator(ours, None, pad_id=0)(ids, NEW_TOKENS).ids,
-        lambda: whole_model_for_each_token(stock, ids, range(NEW_TOKENS)),
+        lambda: whole_model_for_each_token(stock, tf.constant(ids)),
     )
 
 

@@ -1,5 +1,6 @@
 """Runs a model once under the tap, and names the attention calls that it makes."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -46,6 +47,7 @@ class Inspector:
             if (isinstance(layer, ATTENTION_LAYERS) or "Attention" in type(layer).__name__)
             and layer not in self.inside_rnns
         ]
+        self.may_be_hand_written = True  # until a run has found no such attention
         self.choices = None if layers is None else self.paths_of(layers)
 
     def paths_of(self, layers: Any) -> list[str]:
@@ -69,8 +71,10 @@ class Inspector:
 
         `by_hand` is called for each chosen hand-written attention. `rewrite` is passed on to
         `HandWrittenFinder`. Returns the model's outputs, and the lineage of all its attention.
+        Watching each operation is slow, so only the first run is sure to do it, and to give that.
         """
         calls, lineage = Counter[str](), Lineage(self.inputs)
+        watches, self.may_be_hand_written = self.may_be_hand_written, False
 
         def next_key(layer: Any) -> tuple[str, bool]:
             """The key of the layer's next map, and whether that is chosen."""
@@ -80,6 +84,7 @@ class Inspector:
             return key, self.choices is None or any(covers(x, key) for x in self.choices)
 
         def found(attention: HandWritten) -> None:
+            self.may_be_hand_written = True
             key, is_chosen = next_key(attention.site.layer)
             lineage.record(key, attention.flow)
             if is_chosen and attention.shape is None:
@@ -111,12 +116,13 @@ class Inspector:
 
             return Listener(lambda x, name: name in ATTENDING_METHODS and x not in muted, heard)
 
+        finder = HandWrittenFinder(found, rewrite, lineage)
         try:
             # The scope discards what the call assigns, such as a stateful RNN's states.
             with (
                 tapping(weighing_methods(self.paths)),
                 listening(listener(())),
-                HandWrittenFinder(found, rewrite, lineage).searching(),
+                finder.searching() if watches else contextlib.nullcontext(),
                 keras.StatelessScope(),
             ):
                 outputs = call_on(self.model, lineage.inputs)

@@ -111,6 +111,8 @@ class Tokenizer(keras.layers.Layer):
         return [x.decode() for x in self._sentencepiece.id_to_string(as_ids(ids)).numpy()]
 
     def __call__(self, strings: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(strings, list) and not (args or kwargs):  # which `tokenize` does faster
+            return self.call(strings)
         if not isinstance(strings, keras.KerasTensor):
             strings = as_strings(strings)
         return super().__call__(strings, *args, **kwargs)
@@ -125,7 +127,7 @@ class Tokenizer(keras.layers.Layer):
             The int32 ids, (batch, length), padded with 0 on the right. A single string gives the
                 shape (length,).
         """
-        return self._padded(self._rows(strings), strings)
+        return self._padded(self._rows(strings), as_strings(strings))
 
     def teacher_forcing(self, texts: Any) -> tuple[Tensor, Tensor]:
         """Turns texts into the inputs and the labels that train a decoder or a language model.
@@ -141,8 +143,7 @@ class Tokenizer(keras.layers.Layer):
             `(inputs, labels)`, each of int32 ids, (batch, length). The inputs begin with
                 `start_id`, and the labels end with `end_id`.
         """
-        texts = as_strings(texts)
-        ids = self._rows(texts)
+        ids, texts = self._rows(texts), as_strings(texts)
         column = tf.ones((ids.nrows(), 1), tf.int32)
         inputs, labels = (
             tf.concat([START_ID * column, ids], 1),
@@ -150,10 +151,12 @@ class Tokenizer(keras.layers.Layer):
         )
         return self._padded(inputs, texts), self._padded(labels, texts)
 
-    def _rows(self, strings: Tensor) -> Tensor:
-        self.compute_output_shape(tuple(strings.shape))  # which checks the shape
-        is_column = strings.shape.rank == 2
-        return self.tokenize(tf.squeeze(strings, 1) if is_column else tf.reshape(strings, [-1]))
+    def _rows(self, strings: Any) -> Tensor:
+        shape = tuple(as_strings(strings).shape)
+        self.compute_output_shape(shape)  # which checks it
+        if len(shape) == 1:
+            return self.tokenize(strings)
+        return self.tokenize(tf.squeeze(strings, 1) if shape else tf.reshape(strings, [1]))
 
     def _padded(self, rows: Tensor, strings: Tensor) -> Tensor:
         shape, ids = (*strings.shape[:1], None), with_a_column(rows.to_tensor(PAD_ID))
@@ -171,10 +174,13 @@ class Tokenizer(keras.layers.Layer):
         Returns:
             A `tf.RaggedTensor` of ids, with one row for each string.
         """
-        strings = as_strings(strings)
+        texts = as_strings(strings)
         for plain, escaped in ESCAPES:
-            strings = tf.strings.regex_replace(strings, plain, escaped)
-        return self._sentencepiece.tokenize(strings)
+            texts = tf.strings.regex_replace(texts, plain, escaped)
+        # A tensor must stay in TensorFlow's operations, which `attention_maps` follows.
+        if isinstance(strings, list) and tf.executing_eagerly() and texts.shape.rank == 1:
+            return vocabulary.encode_on_all_cores(self._model, texts)
+        return self._sentencepiece.tokenize(texts)
 
     def detokenize(self, ids: Tensor) -> Tensor:
         """Turns ids back into strings. Each string stops before its first end token.

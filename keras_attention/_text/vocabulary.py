@@ -1,6 +1,8 @@
-"""Learns a SentencePiece model from sentences."""
+"""What SentencePiece's own library does for the tokenizer: it learns, and encodes long lists."""
 
+import functools
 import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -91,6 +93,19 @@ def without_rare_characters(lines: list[str], room: int) -> list[str]:
     counts = Counter(character for line in lines for character in line if character != " ")
     blanks = {ord(character): " " for character, _ in counts.most_common()[room:]}
     return [line.translate(blanks) for line in lines]
+
+
+def encode_on_all_cores(model: bytes, strings: Tensor) -> Tensor:
+    """tensorflow-text's operation gives the same ragged ids, but on one core."""
+    rows = processor_of(model).encode(strings.numpy().tolist())
+    ids = np.fromiter(itertools.chain(*rows), "int32")
+    lengths = np.fromiter(map(len, rows), "int64")
+    return tf.RaggedTensor.from_row_lengths(ids, lengths, validate=False)
+
+
+@functools.lru_cache(maxsize=4)
+def processor_of(model: bytes) -> Any:
+    return import_extra("sentencepiece", "text").SentencePieceProcessor(model_proto=model)
 
 
 def unescaped(strings: Tensor) -> Tensor:

@@ -49,6 +49,19 @@ def test_no_character_is_lost(tokenizer):
     assert round_trip(tokenizer, AWKWARD + mixed) == AWKWARD + mixed
 
 
+def test_a_list_takes_a_faster_way_to_the_ids_of_a_tensor(tokenizer):
+    rng = random.Random(1)
+    mixed = ["".join(rng.choices(AWKWARD + SENTENCES, k=3)) for _ in range(300)]
+    faster = vocabulary.encode_on_all_cores
+    for strings in (mixed, [b"the \xff\xc3 cat", b"\xe6\x97"], [""], []):
+        with mock.patch.object(vocabulary, "encode_on_all_cores", wraps=faster) as spy:
+            expected = tokenizer(tf.constant(strings, tf.string))
+            assert not spy.called
+            found = tokenizer(strings)
+            assert spy.called
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
 def test_ids(tokenizer):
     ids = tokenizer(["the cat", "", "the"]).numpy()
     assert ids.dtype == np.int32

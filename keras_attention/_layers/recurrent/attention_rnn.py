@@ -10,7 +10,7 @@ from keras_attention._arguments import checks
 from keras_attention._arguments import inputs as arguments
 from keras_attention._arguments.failures import nan_on_failure
 from keras_attention._arguments.options import by_name
-from keras_attention._backend.keras_private import deserialize_part, serialize_part, set_keras_mask
+from keras_attention._backend.keras_private import deserialize_part, set_keras_mask
 from keras_attention._backend.tensors import (
     Nest,
     Shape,
@@ -20,7 +20,7 @@ from keras_attention._backend.tensors import (
     wide_dtype,
 )
 from keras_attention._base.attention_base import AttentionBase
-from keras_attention._base.layer import attributes_of, freeze_parts, register, require_built
+from keras_attention._base.layer import freeze_parts, register, require_built
 from keras_attention._base.memory import PreparedMemory
 from keras_attention._base.own_score import overrides
 from keras_attention._base.padding.layer import SequenceLayer
@@ -380,14 +380,6 @@ class AttentionRNN(SequenceLayer):
                 lambda *x: [*attention.get_initial_state(attention.prepare(*x))], memory, key
             )
         return self._result(output, states, [weights] * bool(given.get("return_attention_scores")))
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "cell": serialize_part(self.cell),
-            "attention": serialize_part(self.attention),
-            **attributes_of(self, "input_feeding", "return_state"),
-        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
