@@ -200,6 +200,12 @@ ROWS = [
         saves_memory=True,
     ),
     Row(
+        "a decoder's weight gradients after its loop",
+        "training under XLA, 16 × 150 × 256",
+        lambda: attending(Case(16, 150, 256, additive=True, decoder=True)),
+        replacing("_backend.after_the_loop.LEAST_WEIGHTS", sys.maxsize),
+    ),
+    Row(
         "an online softmax on JAX",
         "causal, training, 1 × 2048 × 512",
         lambda: attending(Case(1, 2048, 512, causal=True, backend="jax")),
