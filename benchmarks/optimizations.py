@@ -1,6 +1,7 @@
 """What each optimization buys: the same work with it and without it, in turns.
 
-Give some rows' numbers to measure only those.
+Give some rows' numbers to measure only those. Try more than one machine before you delete an
+optimization: transposed copies and late weight gradients gain 1.5× on some, and nothing on others.
 """
 
 import functools
