@@ -51,6 +51,8 @@ def build(side: str, size: int, scales_hub: bool) -> Any:
         decoder = hub.TransformerDecoder(4 * WIDTH, HEADS)
     source, target = keras.Input((None,), dtype="int32"), keras.Input((None,), dtype="int32")
     decoded = decoder(embed(target), encoder(embed(source)))
+    if side == "keras_attention":  # keras-hub's decoder ends with a norm of its own
+        decoded = layers.LayerNormalization()(decoded)
     return keras.Model([source, target], layers.Dense(size)(decoded))
 
 
