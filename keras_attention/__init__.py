@@ -33,7 +33,7 @@ from keras_attention._search.common import SearchResult
 from keras_attention._search.greedy import greedy_search, sample_search
 from keras_attention._stepping.stepper import Stepper
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ALiBi",
