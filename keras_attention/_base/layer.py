@@ -49,9 +49,9 @@ class BaseLayer(SavesOwnArguments, TracksListedParts, keras.layers.Layer):
 def serialized(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return (tuple if isinstance(x, tuple) else list)(map(serialized, x))
-    return (serialize_part if isinstance(x, keras.Layer) else keras.saving.serialize_keras_object)(
-        x
-    )
+    if isinstance(x, keras.Layer):
+        return serialize_part(x)
+    return keras.saving.serialize_keras_object(x)
 
 
 def attributes_of(layer: Any, *names: str) -> dict[str, Any]:

@@ -1,3 +1,6 @@
+import json
+import zipfile
+
 import keras
 import numpy as np
 import pytest
@@ -5,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_attention as ka
-from keras_attention._layers.recurrent import attention_rnn as rnn_module
+from keras_attention._base import layer as base_module
 from tests import reference
 from tests.helpers import (
     BATCH,
@@ -276,9 +279,13 @@ def two_decoders(nested=False, **kwargs):
 @pytest.mark.parametrize("how", ["flat", "nested", "as 0.1.0 saved it"])
 def test_a_shared_attention_loads_as_one_layer(how, tmp_path, monkeypatch):
     if "0.1.0" in how:
-        monkeypatch.setattr(rnn_module, "serialize_part", keras.saving.serialize_keras_object)
+        monkeypatch.setattr(base_module, "serialize_part", keras.saving.serialize_keras_object)
     model, (x, _) = two_decoders(nested=how == "nested"), sequences()
     model.save(tmp_path / "model.keras")
+    if how != "nested":
+        config = json.loads(zipfile.ZipFile(tmp_path / "model.keras").read("config.json"))
+        first_holder = config["config"]["layers"][1]["config"]
+        assert ("shared_object_id" in first_holder["attention"]) == (how == "flat")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert len(loaded.weights) == len(model.weights) == 10
     assert_close(loaded(x), model(x), 0)
