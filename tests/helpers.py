@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -189,6 +190,11 @@ def assert_gradients_match_differences(gradients, output_of, arrays):
     slopes = directional_derivatives(lambda xs: np.sin(output_of(xs) + 1).sum(), arrays, directions)
     along = [np.sum(g.numpy() * d) for g, d in zip(gradients, directions, strict=True)]
     assert_close(along, slopes, 1e-6)
+
+
+def shown_in(page):
+    """The maps that a page of `plotting.view` holds."""
+    return json.loads(re.search("const maps = (.*);", page.html)[1])
 
 
 def run_page(page):

@@ -1,8 +1,5 @@
 """Ways to write attention by hand, and softmaxes that are no attention, for any backend."""
 
-import json
-import re
-
 import keras
 import numpy as np
 import pytest
@@ -10,7 +7,7 @@ from keras import layers, ops
 
 import keras_attention as ka
 from keras_attention.inspection import attention_maps, head_effects, rollout
-from tests.helpers import normal, randomize
+from tests.helpers import normal, randomize, shown_in
 
 BATCH, HEADS, LENGTH, WIDTH = 3, 2, 5, 7
 X, CAUSAL = normal(BATCH, LENGTH, 11), np.tri(LENGTH, dtype=bool)
@@ -230,7 +227,7 @@ def translator():
 
 
 def sides(page):
-    shown = json.loads(re.search("const maps = (.*);", page.html)[1])
+    shown = shown_in(page)
     return {x["name"]: "".join(x["queries"]) + ">" + "".join(x["keys"]) for x in shown}
 
 

@@ -1,8 +1,6 @@
 """Maps of keras-hub's families, and what is made of them. `make colab` runs these."""
 
 import functools
-import json
-import re
 
 import keras
 import numpy as np
@@ -11,7 +9,7 @@ from keras import layers, ops
 
 import keras_attention as ka
 from keras_attention.inspection import AttentionMonitor, attention_maps, head_effects, rollout
-from tests.helpers import assert_close
+from tests.helpers import assert_close, shown_in
 from tests.installs.families import EVERY_FAMILY, FAMILIES, SOURCE, TOKENS, padded_batch
 
 # keras-hub's T5 causes this warning by itself.
@@ -109,8 +107,8 @@ def test_the_page_and_the_rollout(name):
     maps = attention_maps(model, padded_batch(model))
     text, source = [*"abcdef"], [*"ABCDEFG"]
     sides = (source, text) if name in WITH_A_SOURCE else (text,)
-    page = ka.plotting.view(maps, *sides, example=1 if name == "Whisper" else 0).html
-    shown = json.loads(re.search(r'\[\{"name".*"\}\]', page)[0])
+    page = ka.plotting.view(maps, *sides, example=1 if name == "Whisper" else 0)
+    shown = shown_in(page)
     assert [x["name"] for x in shown] == [*maps]
     for x, weights in zip(shown, maps.values(), strict=True):
         first_labels = [{TEXT: "a", SOURCE_LENGTH: "A"}[n] for n in weights.shape[2:]]

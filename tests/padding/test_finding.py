@@ -32,6 +32,16 @@ def test_each_step_after_a_lost_mask(name):
     assert grammar.check(["rms", name]) == (name in grammar.SERVED)
 
 
+@pytest.mark.parametrize("name", ["gru", "lambda", "minus_mean", "state", "keras_attention"])
+@pytest.mark.parametrize("before", ["backwards", "joined", "normalized_in_time"])
+def test_a_step_after_one_that_leaves_a_wrong_mask_on_its_output(before, name):
+    assert grammar.check([before, name]) == (before in grammar.SERVED)
+
+
+def test_a_finished_model_that_gives_a_layer_a_wrong_mask_is_refused():
+    assert not grammar.check(["backwards", "gru"], slice(0, 3))
+
+
 @pytest.mark.parametrize(
     "seed", [*range(16), *(pytest.param(n, marks=pytest.mark.further) for n in range(16, 200))]
 )

@@ -14,8 +14,8 @@ from keras_attention._inspection.labelled import Sentence, with_tokens
 from keras_attention._text.codecs import codec_of
 from keras_attention.inspection import attention_maps, by_word
 from keras_attention.plotting import highlight, plot_alignment, plot_heads, view
-from tests.helpers import assert_close, randomize
-from tests.plotting.test_plotting import shown_in, texts
+from tests.helpers import assert_close, randomize, shown_in
+from tests.plotting.test_plotting import texts
 
 SOURCE = ["a", "dog", "s", "run"]
 READ, WRITTEN = ["<s>", "un", "chien", "s"], ["un", "chien", "s", "</s>"]

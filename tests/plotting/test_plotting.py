@@ -1,7 +1,5 @@
 import io
 import itertools
-import json
-import re
 
 import keras
 import matplotlib
@@ -13,7 +11,7 @@ from matplotlib.image import AxesImage, imread
 
 import keras_attention as ka
 from keras_attention.plotting import plot_alignment, plot_heads, plot_overlay, view
-from tests.helpers import assert_close, randomize
+from tests.helpers import assert_close, randomize, shown_in
 
 WEIGHTS = np.pad(np.arange(1, 7).reshape(2, 3) / 7, (0, 1))  # the last row and column are padding
 
@@ -74,10 +72,6 @@ def test_labelled_padding_goes_unless_it_was_read():
 
 
 WORDS = ["the", "red", "car"]
-
-
-def shown_in(page):
-    return json.loads(re.search("const maps = (.*);", page.html)[1])
 
 
 def weights_in(shown):

@@ -9,8 +9,8 @@ import keras
 from keras import layers, tree
 
 from keras_attention._arguments.options import by_name, parameter_names, with_changes
-from keras_attention._backend.keras_graph import is_finished, node_of, set_arguments
-from keras_attention._backend.keras_private import all_layers
+from keras_attention._backend.keras_graph import is_finished, is_same, node_of, set_arguments
+from keras_attention._backend.keras_private import all_layers, get_keras_mask
 from keras_attention._backend.tensors import Tensor
 from keras_attention._base.padding.state import Padding, mask_arguments, padding_of
 from keras_attention._base.padding.with_mask import WithMask
@@ -29,9 +29,37 @@ def symbolic(nest: Any) -> list[Tensor]:
     return [x for x in tree.flatten(nest) if isinstance(x, keras.KerasTensor)]
 
 
+def finds_masks(operation: Any) -> bool:
+    return bool(getattr(operation, "find_masks", False))
+
+
+def has_other_mask(x: Tensor, mask: Tensor | None) -> bool:
+    own = get_keras_mask(x)
+    return own is not None and not is_same(own, mask)
+
+
+def passed_to(node: Any) -> dict[str, Any]:
+    """The node's arguments, without a wrong mask that Keras has filled in itself.
+
+    Older versions of Keras note such a mask in the node, where it looks like the caller's choice.
+    """
+
+    def is_stale(x: Tensor, mask: Tensor | None) -> bool:
+        padding = padding_of(x)
+        is_filled = mask is not None and is_same(mask, get_keras_mask(x))
+        return bool(padding and is_filled and (padding.obstacle or has_other_mask(x, padding.mask)))
+
+    given = arguments_of(node)
+    if not finds_masks(node.operation):  # or it has searched before Keras filled
+        for name, mask_name in mask_arguments(node.operation).items():
+            if any(map(is_stale, *(tree.flatten(given.get(n)) for n in (name, mask_name)))):
+                del given[mask_name]
+    return given
+
+
 def paddings_at(node: Any) -> dict[int, Padding]:
     """The padding of the node's inputs, by their ids. A mask that is passed by name counts most."""
-    given, found = arguments_of(node), {id(x): padding_of(x, node) for x in node.input_tensors}
+    given, found = passed_to(node), {id(x): padding_of(x, node) for x in node.input_tensors}
     for name, (_, refusal) in given.get(CARRIERS, {}).items():
         padding = None if refusal else padding_of(given[name])
         found[id(given[name])] = padding and padding._replace(is_carried=True)
@@ -68,7 +96,7 @@ def hand_masks(node: Any) -> bool:
     operation = node.operation
     if not isinstance(operation, keras.Layer):
         return True
-    given = arguments_of(node)
+    given = passed_to(node)
     paddings = {key: x for key, x in paddings_at(node).items() if not x.obstacle}
     masks, first = mask_arguments(operation), next(iter(given))
     if is_a_window(operation):
@@ -115,9 +143,12 @@ def passing(
 
     changes = {}
     for name, mask in found.items():
-        if masks[name] in parameter_names(type(layer).call):
+        takes_it = masks[name] in parameter_names(type(layer).call)
+        if takes_it:
             changes[masks[name]] = mask
-        else:
+        # Keras's attention reads the mask on its query, even if it has got another by name.
+        pairs = zip(tree.flatten(given[name]), tree.flatten(mask), strict=False)
+        if not takes_it or (not finds_masks(layer) and any(has_other_mask(*x) for x in pairs)):
             changes[name] = tree.map_structure(carrying, given[name], mask)
     return changes
 

@@ -8,7 +8,13 @@ from keras import layers, ops, tree
 
 from keras_attention._backend.keras_private import get_keras_mask
 from keras_attention._backend.tensors import Tensor
-from keras_attention._base.padding.handing import arguments_of, is_a_window, symbolic
+from keras_attention._base.padding.handing import (
+    arguments_of,
+    finds_masks,
+    is_a_window,
+    passed_to,
+    symbolic,
+)
 from keras_attention._base.padding.probe import changed_by_padding, probe_mask
 from keras_attention._base.padding.state import Padding
 from keras_attention._base.padding.with_mask import WithMask
@@ -76,7 +82,7 @@ class Passage:
         self.gets_all = all(paddings[id(x)].is_carried for x in sources)
         # Keras hands on the masks that are on the inputs. This package's layers also hand on one
         # that they have got by name, or have found.
-        self.is_ours = getattr(self.operation, "find_masks", False)
+        self.is_ours = finds_masks(self.operation)
         hands_on = self.gets_all and (self.is_ours or all(map(self.has_its_mask, sources)))
         # Keras's mask on the output, unless that was computed without one of the inputs' masks.
         has_all = len(sources) == 1 or all(get_keras_mask(x) is not None for x in sources)
@@ -94,6 +100,8 @@ class Passage:
 
     def result(self) -> Padding | None:
         operation, padding = self.operation, self.padding
+        if not self.has_masks and passed_to(self.node).keys() != arguments_of(self.node).keys():
+            raise Obstacle("has got a mask of other positions from Keras")
         if getattr(operation, "go_backwards", False) and self.is_sequence:
             if not (padding.is_certain and self.has_masks):
                 raise Obstacle("reverses the positions")
