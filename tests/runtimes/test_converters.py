@@ -181,6 +181,19 @@ def test_the_int8_recipe_is_as_close_with_masks_as_without(name, recipes, tmp_pa
     assert masked < min(0.06, 1.5 * error())
 
 
+def test_the_int8_recipe_keeps_the_small_weights_of_a_long_padded_text(recipes, tmp_path):
+    ids = keras.Input((100,), 1, dtype="int32", name="ids")
+    x = keras.layers.Embedding(50, 16, mask_zero=True)(ids)
+    model = keras.Model(ids, ka.MultiHeadAttention(2)(x))
+    data = np.random.default_rng(0).integers(1, 50, (10, 1, 100), "int32")
+    data[::2, :, 50:] = 0
+    model.export(tmp_path, verbose=False)
+    small = recipes["quantize"](str(tmp_path), lambda: ([batch] for batch in data))
+    run = Interpreter(model_content=small).get_signature_runner("serving_default")
+    found, expected = run(ids=data[1])["output_0"], model(data[1])
+    assert np.abs(found - expected).mean() < 0.04 * np.abs(expected).mean()
+
+
 def lstm_translator():
     source, target = decoding.ids("source"), decoding.ids("target")
     both_ways = keras.layers.Bidirectional(keras.layers.LSTM(3, return_sequences=True))
