@@ -50,7 +50,9 @@ def with_sinks(result: Attended, sinks: Tensor) -> Attended:
     total = result.log_sum_exp
     sinks = ops.reshape(ops.cast(sinks, dtype_of(total)), (1, -1, 1, 1))
     # An empty row's -inf, less a sink of -inf, would be NaN.
-    kept = ops.sigmoid(ops.maximum(total, constant(-1e30, total)) - sinks)
+    log_odds = ops.maximum(total, constant(-1e30, total)) - sinks
+    # With AVX-512, LiteRT's sigmoid of a huge number is NaN.
+    kept = ops.sigmoid(ops.clip(log_odds, constant(-1e3, log_odds), constant(1e3, log_odds)))
     mix = ops.cast(widen(result.mix) * kept, dtype_of(result.mix))
     return Attended(mix, None if result.weights is None else result.weights * kept)
 
