@@ -269,6 +269,7 @@ def greedy_by_the_whole_model(model, batch, count):
 
 
 def the_manual_s_table():
-    """For each of `FAMILIES`, what it says of `Generator` on Colab, `convert` and the maps."""
+    """For each of `FAMILIES`: `Generator` on the installed version, `convert` and the maps."""
     _, rows, _ = manual_table.read()
-    return {name: [rows[name][x] for x in ("Colab", "convert", "maps")] for name in FAMILIES}
+    columns = ("Colab" if manual_table.IS_COLAB else "Generator", "convert", "maps")
+    return {name: [rows[name][x] for x in columns] for name in FAMILIES}

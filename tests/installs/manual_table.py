@@ -1,7 +1,10 @@
 """Reads and writes the table of families in `docs/migration.md`."""
 
+import keras_hub
+
 from tests.helpers import ROOT
 
+IS_COLAB = f"keras-hub=={keras_hub.__version__}" in (ROOT / "tests/installs/colab.txt").read_text()
 PAGE = ROOT / "docs/migration.md"
 COLUMNS = ("Generator", "Colab", "own cache", "convert", "maps")
 RULE = "| --- " * (1 + len(COLUMNS)) + "|\n"  # no other table of the page has as many columns

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import ROOT, assert_close
+from tests.helpers import assert_close
 from tests.installs import manual_table
 from tests.installs.families import (
     EVERY_FAMILY,
@@ -24,7 +24,6 @@ from tests.installs.families import (
 )
 
 NEW_TOKENS = 6  # with which every text is longer than the families' windows
-IS_COLAB = f"keras-hub=={keras_hub.__version__}" in (ROOT / "tests/installs/colab.txt").read_text()
 # The base classes, and a draft model that raises an error when it is called.
 WRITE_NO_TEXT = {"CausalLM", "Seq2SeqLM", "AudioToText", "Gemma4AssistantCausalLM"}
 # The families that `Generator` may refuse, each with a pattern that its reason must match.
@@ -57,7 +56,7 @@ def test_a_family_works_or_is_refused_for_a_true_reason(name):
         row["Generator"] = generation(model, batch, expected, MAY_BE_REFUSED.get(name))
     finally:
         print(f"\n{name}: {row}")
-        manual_table.write(name, {"Colab": row["Generator"]} if IS_COLAB else row)
+        manual_table.write(name, {"Colab": row["Generator"]} if manual_table.IS_COLAB else row)
     if row["own cache"] == "right" and name not in MAY_BE_RECOMPUTED:
         assert row["Generator"] != "recomputed"
 
