@@ -142,8 +142,10 @@ class Dataflow:
             flipped = {ALL: ANY, ANY: ALL}.get(label.form) if kind in kinds.NOTS else None
             return {"form": flipped, "sides": label.sides} if flipped else None
         form = ALL if kind in kinds.ANDS else ANY if kind in kinds.ORS else None
-        if not (form and others):
-            return None
+        if not (form and others):  # such as a causal mask, from a grid of rows and one of columns
+            are_grids = all(y.form == ALL and not y.is_data for _, y in operands)
+            is_a_mask = kind in kinds.ELEMENTWISE and self._is_a_mask_of_pairs(result)
+            return {"form": ALL} if are_grids and is_a_mask else None
         sides = {y.axis.number - len(x.shape) for x, y in operands if y.axis and y.is_data}
         fits = all(y.axis or y.form == form or y is POSITIONS for _, y in operands)
         is_one_side = len(sides) == 1 and all(y.axis for _, y in operands)

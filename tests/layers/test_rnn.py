@@ -201,6 +201,7 @@ def test_an_overridden_attend_and_its_losses_take_effect(mode):
 
     rnn, (x, memory) = built_rnn(layers.GRUCell(4), Doubled(), input_feeding=True), sequences()
     output, loss = in_mode(mode, lambda: (rnn(x, memory)[0], sum(rnn.losses)))()
+    output = output.numpy()
     assert_close(
         output[..., 4:], 2 * reference.attention(rnn.attention, output[..., :4], memory)[0]
     )
