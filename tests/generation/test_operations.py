@@ -100,13 +100,18 @@ def test_a_mask_that_is_built_by_hand_keeps_the_cache_only_if_it_hides_whole_key
     assert (AGAIN in text) == (way == AGAIN)
 
 
+def square_of_ones(x):
+    return ops.ones((1, ops.shape(x)[1], ops.shape(x)[1]), "int32")
+
+
 @pytest.mark.parametrize(("window", "way"), [(None, CACHE), (40, AGAIN)])
 def test_a_mask_from_grids_of_rows_and_columns_in_the_model_s_graph(window, way):
     x, data = keras.Input((None, 4)), normal(1, 60, 4)
-    square = layers.Lambda(lambda x: ops.ones((1, ops.shape(x)[1], ops.shape(x)[1])), (None, None))
-    ones = square(x)
-    distance = ops.cumsum(ones, 1) - ops.cumsum(ones, 2)
-    mask = distance >= 0 if window is None else ops.logical_and(distance >= 0, distance < window)
+    ones = layers.Lambda(square_of_ones, (None, None), dtype="int32", autocast=False)(x)
+    row, column = ops.cumsum(ones, 1), ops.cumsum(ones, 2)
+    mask = (
+        row >= column if window is None else ops.logical_and(row >= column, row < column + window)
+    )
     model = keras.Model(x, layers.MultiHeadAttention(2, 4, name="own")(x, x, attention_mask=mask))
     stepper = ka.Stepper(randomize(model))
     assert_close(in_chunks(stepper, data, [3, 45, 46]), model(data), 1e-4)
