@@ -41,8 +41,8 @@ def written(codec, ids, ends=(), prompt=""):
 def test_a_text_comes_back_whole_and_continues_each_of_its_beginnings(codecs, kind):
     codec = codecs[kind]
     texts = [" ".join(x.split()) for x in TEXTS] if kind == "words" else TEXTS
-    if "characters" in kind:  # TensorFlow 2.19's split itself replaces a noncharacter
-        texts = [b"".join(tf.strings.unicode_split(x, "UTF-8").numpy()).decode() for x in texts]
+    if "characters" in kind and tf.__version__.startswith("2.19."):
+        texts = [x.replace("\ufdd0", "\ufffd") for x in texts]  # as that version's split does
     for text, ids in zip(texts, codec.encode(texts).tolist(), strict=True):
         assert written(codec, ids) == text
         for prompt in (text[:i] for i in range(1, len(text)) if text[i] == " "):
