@@ -41,16 +41,21 @@ def nodes_before(tensors: list[Tensor], stop: Callable[[Tensor], bool]) -> list[
     return [*graphlib.TopologicalSorter(parents).static_order()]
 
 
-def is_same(x: Any, y: Any) -> bool:
-    """Whether `keras.ops` made both alike. A copied or loaded graph has each mask twice."""
+def is_same_expression(x: Any, y: Any) -> bool:
+    """Whether the same `keras.ops` compute both from the same tensors and constants.
+
+    `is` would not do, because a copied or loaded graph computes each mask twice.
+    """
+    if x is y:
+        return True
     one, other = node_of(x), node_of(y)
-    if x is y or one is None or other is None:
-        return x is y or (one is other and repr(x) == repr(y))
+    if one is None or other is None:  # a constant
+        return one is other and repr(x) == repr(y)
     kind = type(one.operation)
     if issubclass(kind, keras.Layer) or kind is not type(other.operation):
         return False
     given = [tree.flatten([n.arguments.args, n.arguments.kwargs]) for n in (one, other)]
-    return len(given[0]) == len(given[1]) and all(map(is_same, *given))
+    return len(given[0]) == len(given[1]) and all(map(is_same_expression, *given))
 
 
 def set_arguments(node: Any, args: Any, kwargs: Any) -> None:

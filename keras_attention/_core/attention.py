@@ -84,7 +84,7 @@ def softmax_in_range(logits: Tensor, allowed: Tensor) -> Tensor:
     least = ops.stop_gradient(ops.min(logits, axis=-1, keepdims=True))  # which is at most 0
     gap = 25.0 if dtype_of(logits) == "float32" else 50.0
     weights = softmax(ops.where(allowed, logits, 1.01 * least - gap))
-    # Before a selection, LiteRT would round the weights even if told to keep them in float32.
+    # Not `ops.where`: LiteRT rounds its input to int8 here, even if told to keep it in float32.
     return weights * ops.cast(allowed, dtype_of(weights))
 
 

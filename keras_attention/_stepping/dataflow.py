@@ -142,7 +142,8 @@ class Dataflow:
             flipped = {ALL: ANY, ANY: ALL}.get(label.form) if kind in kinds.NOTS else None
             return {"form": flipped, "sides": label.sides} if flipped else None
         form = ALL if kind in kinds.ANDS else ANY if kind in kinds.ORS else None
-        if not (form and others):  # such as a causal mask, from a grid of rows and one of columns
+        if not (form and others):
+            # Comparing grids of positions, as in `rows >= columns`, also gives a mask of pairs.
             are_grids = all(y.form == ALL and not y.is_data for _, y in operands)
             is_a_mask = kind in kinds.ELEMENTWISE and self._is_a_mask_of_pairs(result)
             return {"form": ALL} if are_grids and is_a_mask else None

@@ -12,7 +12,7 @@ from keras_attention._arguments.inputs import read_mask
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.modes import require
 from keras_attention._backend.tensors import Tensor
-from keras_attention._base.padding.handing import is_a_window
+from keras_attention._base.padding.handing import finds_masks, is_a_window
 from keras_attention._base.padding.positions import followed, is_from_keras
 from keras_attention._base.padding.state import Gap, mask_arguments, padding_of
 
@@ -36,7 +36,7 @@ def gap_after(node: Any, output: Tensor) -> Gap | None:
     if type(operation).__name__ in JOINING and is_from_keras(operation):
         is_along_time = getattr(operation, "axis", 1) in (1, 1 - output.ndim)
         return gap or (Gap(operation.name) if is_along_time else None)
-    if gap and getattr(operation, "find_masks", False) and not hasattr(node, "is_a_copy"):
+    if gap and finds_masks(operation) and not hasattr(node, "is_a_copy"):
         return Gap(gap.made_by)  # it has checked for itself, and for the layers before it
     return gap._replace(counted_by=operation.name) if gap and counts_distance(operation) else gap
 

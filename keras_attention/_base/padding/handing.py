@@ -9,7 +9,12 @@ import keras
 from keras import layers, tree
 
 from keras_attention._arguments.options import by_name, parameter_names, with_changes
-from keras_attention._backend.keras_graph import is_finished, is_same, node_of, set_arguments
+from keras_attention._backend.keras_graph import (
+    is_finished,
+    is_same_expression,
+    node_of,
+    set_arguments,
+)
 from keras_attention._backend.keras_private import all_layers, get_keras_mask
 from keras_attention._backend.tensors import Tensor
 from keras_attention._base.padding.state import Padding, mask_arguments, padding_of
@@ -33,33 +38,43 @@ def finds_masks(operation: Any) -> bool:
     return bool(getattr(operation, "find_masks", False))
 
 
-def has_other_mask(x: Tensor, mask: Tensor | None) -> bool:
-    own = get_keras_mask(x)
-    return own is not None and not is_same(own, mask)
+def carries_another_mask(inputs: Any, masks: Any) -> bool:
+    """Whether Keras's mask on any of the inputs differs from that input's entry of `masks`."""
+    pairs = zip(map(get_keras_mask, tree.flatten(inputs)), tree.flatten(masks), strict=False)
+    return any(own is not None and not is_same_expression(own, mask) for own, mask in pairs)
 
 
-def passed_to(node: Any) -> dict[str, Any]:
-    """The node's arguments, without a wrong mask that Keras has filled in itself.
+def stale_masks(node: Any) -> set[str]:
+    """The names of the node's mask arguments that Keras has filled in with a wrong mask.
 
     Older versions of Keras note such a mask in the node, where it looks like the caller's choice.
     """
+    if finds_masks(node.operation):  # which chooses its masks before Keras fills in any
+        return set()
 
     def is_stale(x: Tensor, mask: Tensor | None) -> bool:
         padding = padding_of(x)
-        is_filled = mask is not None and is_same(mask, get_keras_mask(x))
-        return bool(padding and is_filled and (padding.obstacle or has_other_mask(x, padding.mask)))
+        if not padding or mask is None or not is_same_expression(mask, get_keras_mask(x)):
+            return False
+        return bool(padding.obstacle) or not is_same_expression(mask, padding.mask)
 
     given = arguments_of(node)
-    if not finds_masks(node.operation):  # or it has searched before Keras filled
-        for name, mask_name in mask_arguments(node.operation).items():
-            if any(map(is_stale, *(tree.flatten(given.get(n)) for n in (name, mask_name)))):
-                del given[mask_name]
-    return given
+    return {
+        mask_name
+        for name, mask_name in mask_arguments(node.operation).items()
+        if any(map(is_stale, tree.flatten(given.get(name)), tree.flatten(given.get(mask_name))))
+    }
+
+
+def without_stale_masks(node: Any) -> dict[str, Any]:
+    stale = stale_masks(node)
+    return {name: x for name, x in arguments_of(node).items() if name not in stale}
 
 
 def paddings_at(node: Any) -> dict[int, Padding]:
     """The padding of the node's inputs, by their ids. A mask that is passed by name counts most."""
-    given, found = passed_to(node), {id(x): padding_of(x, node) for x in node.input_tensors}
+    given = without_stale_masks(node)
+    found = {id(x): padding_of(x, node) for x in node.input_tensors}
     for name, (_, refusal) in given.get(CARRIERS, {}).items():
         padding = None if refusal else padding_of(given[name])
         found[id(given[name])] = padding and padding._replace(is_carried=True)
@@ -96,7 +111,7 @@ def hand_masks(node: Any) -> bool:
     operation = node.operation
     if not isinstance(operation, keras.Layer):
         return True
-    given = passed_to(node)
+    given = without_stale_masks(node)
     paddings = {key: x for key, x in paddings_at(node).items() if not x.obstacle}
     masks, first = mask_arguments(operation), next(iter(given))
     if is_a_window(operation):
@@ -147,8 +162,7 @@ def passing(
         if takes_it:
             changes[masks[name]] = mask
         # Keras's attention reads the mask on its query, even if it has got another by name.
-        pairs = zip(tree.flatten(given[name]), tree.flatten(mask), strict=False)
-        if not takes_it or (not finds_masks(layer) and any(has_other_mask(*x) for x in pairs)):
+        if not takes_it or (not finds_masks(layer) and carries_another_mask(given[name], mask)):
             changes[name] = tree.map_structure(carrying, given[name], mask)
     return changes
 

@@ -12,7 +12,7 @@ from keras_attention._base.padding.handing import (
     arguments_of,
     finds_masks,
     is_a_window,
-    passed_to,
+    stale_masks,
     symbolic,
 )
 from keras_attention._base.padding.probe import changed_by_padding, probe_mask
@@ -100,7 +100,7 @@ class Passage:
 
     def result(self) -> Padding | None:
         operation, padding = self.operation, self.padding
-        if not self.has_masks and passed_to(self.node).keys() != arguments_of(self.node).keys():
+        if not self.has_masks and stale_masks(self.node):
             raise Obstacle("has got a mask of other positions from Keras")
         if getattr(operation, "go_backwards", False) and self.is_sequence:
             if not (padding.is_certain and self.has_masks):
