@@ -8,6 +8,7 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.modes import tf
+from keras_attention._backend.tensors import dtype_of
 from keras_attention._inspection.labelled import Sentence
 from keras_attention._text.codecs import codec_of
 from keras_attention._text.tokenizer import Tokenizer
@@ -33,9 +34,24 @@ def with_string_tensors(model: Any, inputs: Any) -> Any:
     return keras.tree.traverse(converted, inputs)
 
 
+def blame_strings(model: Any, inputs: Any, error: Exception) -> None:
+    """A subclassed model does not declare what it takes, so only its `error` can show that."""
+    if getattr(model, "inputs", None) or tokenizers_in(model):
+        return
+    if any(keras.ops.is_tensor(x) and dtype_of(x) == "string" for x in keras.tree.flatten(inputs)):
+        raise ValueError(
+            f"'{model.name}' holds no tokenizer, and failed on strings. If it takes token ids, "
+            "call your tokenizer on the strings first."
+        ) from error
+
+
+def tokenizers_in(model: Any) -> list[Any]:
+    return [x for x in all_layers(model) if isinstance(x, TOKENIZERS)]
+
+
 def sentences_of(model: Any, inputs: Any) -> list[Sentence]:
     """The tokens of the input, if that is one batch of strings and the model has one tokenizer."""
-    tokenizers = [x for x in all_layers(model) if isinstance(x, TOKENIZERS)]
+    tokenizers = tokenizers_in(model)
     strings, *others = keras.tree.flatten(inputs)
     if others or len(tokenizers) != 1 or not tf.is_tensor(strings) or strings.dtype != tf.string:
         return []

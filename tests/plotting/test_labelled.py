@@ -158,3 +158,24 @@ def test_strings_for_a_model_that_takes_ids_are_refused():
     for strings, message in ((["a", "b"], "takes no strings"), ("a", "not one string")):
         with pytest.raises(ValueError, match=message):
             attention_maps(model, strings)
+
+
+def test_a_subclassed_model_is_told_to_tokenize_only_if_it_fails_on_strings():
+    class Classifier(keras.Model):
+        def __init__(self, read):
+            super().__init__()
+            self.read, self.embed, self.pool = read, layers.Embedding(9, 4), ka.AttentionPooling()
+
+        def call(self, x):
+            return self.pool(self.embed(self.read(x)))
+
+    (of_ids := Classifier(lambda x: x))(np.ones((1, 3), "int32"))
+    with pytest.raises(ValueError, match="call your tokenizer on the strings first"):
+        attention_maps(of_ids, ["a b", "c"])
+    with pytest.raises(Exception, match="Embedding") as raised:
+        attention_maps(of_ids, np.full((1, 3), 9))
+    assert "tokenizer" not in str(raised.value)
+
+    hashing = Classifier(lambda x: tf.strings.to_hash_bucket(tf.strings.split(x).to_tensor(), 9))
+    hashing(tf.constant(["a"]))
+    assert [x.shape for x in attention_maps(hashing, ["a b", "c"]).values()] == [(2, 2)]
