@@ -1,6 +1,7 @@
 """The seeds of hashed dropout and of sampling."""
 
 import contextlib
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,13 +39,13 @@ def read_seed(seed: Any) -> Tensor:
     return ops.convert_to_tensor(seed % 2**31 if isinstance(seed, int) else seed, "int32")
 
 
-def next_seed(generator: Any) -> Tensor:
+def next_seed(generator: Any, advance: Callable[[Any], Tensor] = lambda x: x.next()) -> Tensor:
     """Advances `generator`, and returns an int32 scalar."""
     owner, fixed = FIXED.get()
     if owner is generator:
         return fixed
     check_first_draw()
-    state = ops.cast(generator.next(), "int32")
+    state = ops.cast(advance(generator), "int32")
     seed, replica = fold_in(state[0], state[1]), replica_id()
     # Replicas mirror the generator, and would all drop the same positions.
     return seed if replica is None else fold_in(seed, replica)

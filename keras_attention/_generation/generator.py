@@ -15,7 +15,6 @@ from keras_attention._backend.files import check_can_export, save_served
 from keras_attention._backend.modes import is_abstract, is_traced
 from keras_attention._backend.tensors import Nest, Tensor
 from keras_attention._base.layer import check_model
-from keras_attention._base.seeds import next_seed, read_seed
 from keras_attention._core.dropout import fold_in
 from keras_attention._generation.engine import Engine
 from keras_attention._generation.export import Export
@@ -29,11 +28,11 @@ from keras_attention._generation.streaming import Stream
 from keras_attention._generation.text import NO_TOKENIZER, TextModel, Tokenizers, strings_in
 from keras_attention._search.common import SearchResult, Texts
 from keras_attention._search.exporting import tell_export
-from keras_attention._search.sampling import fresh_seed
+from keras_attention._search.sampling import sampling_seed
 from keras_attention._stepping.ids import as_integers
 from keras_attention._stepping.inputs import Inputs, as_arrays, check_has_call, is_declared
 
-# A seed generator is read and then assigned, so two threads could draw one seed.
+# Threads must not each make an engine, or a seed generator that starts the series again.
 LOCK = threading.RLock()
 
 
@@ -367,10 +366,10 @@ class Generator:
         if not options.may_sample:
             return ops.zeros((), "int32")
         if is_own:
-            return fresh_seed() if options.seed is None else fold_in(read_seed(options.seed), 0)
-        seed = next_seed(seeds)
+            return fold_in(sampling_seed(options.seed), 0)
+        seed = sampling_seed(seeds)
         if self.seed is None and is_traced():  # or each load of a saved graph would start alike
-            seed = fold_in(seed, fresh_seed())
+            seed = fold_in(seed, sampling_seed(None))
         if ops.is_tensor(options.seed):  # an export's input
             return ops.where(options.seed == NO_SEED, seed, fold_in(options.seed, 0))
         return seed

@@ -8,7 +8,6 @@ from keras import ops
 
 from keras_attention._backend.portable import argmax, is_possible
 from keras_attention._backend.tensors import Nest, Tensor
-from keras_attention._base.seeds import read_seed
 from keras_attention._search.common import (
     Rules,
     SearchResult,
@@ -24,7 +23,7 @@ from keras_attention._search.common import (
     with_token,
 )
 from keras_attention._search.exporting import tell_export
-from keras_attention._search.sampling import Sampling, fresh_seed
+from keras_attention._search.sampling import Sampling, sampling_seed
 
 
 class GreedyState(NamedTuple):
@@ -111,7 +110,7 @@ def sample_search(
     stop = Stopping.read(end_id, max_new_tokens)
     tell_export(stop.ends, seeds=seed if isinstance(seed, keras.random.SeedGenerator) else None)
     sampling = Sampling.read(temperature, top_k, top_p)
-    seed = fresh_seed() if seed is None else read_seed(seed)
+    seed = sampling_seed(seed)
     rules = Rules(rank=lambda scores, _, made: sampling(scores, seed, made))
     return GreedySearch(step, stop, constants, rules).run(state, start_ids)[0].result
 

@@ -3,12 +3,15 @@
 import math
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
 from keras_attention._arguments import checks
 from keras_attention._backend.modes import random_seed
 from keras_attention._backend.portable import places
+from keras_attention._backend.shared_seeds import next_state_alone
 from keras_attention._backend.tensors import Tensor, dtype_of
+from keras_attention._base.seeds import next_seed, read_seed
 from keras_attention._core.dropout import Draws, fold_in
 from keras_attention._search.common import only_if
 from keras_attention._search.exporting import EXPORT
@@ -65,5 +68,10 @@ class Sampling(NamedTuple):
         return ops.where(logits >= least, logits, -math.inf)
 
 
-def fresh_seed() -> Tensor:
-    return random_seed(ignore_global_seed=EXPORT.get() is not None)
+def sampling_seed(seed: Any) -> Tensor:
+    """An int32 scalar. A `SeedGenerator` or None gives a new one each time, and in each thread."""
+    if isinstance(seed, keras.random.SeedGenerator):
+        return next_seed(seed, next_state_alone)
+    if seed is None:
+        return random_seed(ignore_global_seed=EXPORT.get() is not None)
+    return read_seed(seed)

@@ -271,6 +271,45 @@ def test_threads_never_draw_one_seed(monkeypatch):
     assert len({*texts}) == 16
 
 
+@pytest.mark.parametrize("way", ["function", "export", "search"])
+def test_threads_never_draw_one_seed_in_a_graph(way, tmp_path, monkeypatch):
+    def slowly(method):
+        def change(variable, *args, **kwargs):
+            # Products of matrices, between reading the seed and moving it on.
+            x = tf.zeros((200, 200)) + 0 * tf.cast(variable.read_value()[0], "float32")
+            with tf.control_dependencies([tf.debugging.check_numerics(x @ x @ x @ x, "")]):
+                return method(variable, *args, **kwargs)
+
+        return change
+
+    def sampler():
+        return ka.Generator(model, None, pad_id=None, temperature=1.0, seed=0)
+
+    def searcher():
+        seeds, step = keras.random.SeedGenerator(0), lambda ids, *_: (model(ids[:, None])[:, 0], ())
+        return lambda ids, limit: ka.sample_search(step, (), ids[0], None, limit, seed=seeds)
+
+    model = keras.Sequential([models.ids(), layers.Embedding(40, 40)])
+    make, prompt = searcher if way == "search" else sampler, tf.constant([[1]])
+    in_python, generator = make(), make()
+    series = [in_python(prompt, 16).ids.numpy().tobytes() for _ in range(3)]
+    for name in ("assign", "assign_add"):
+        kind = type(model.weights[0].value)
+        monkeypatch.setattr(kind, name, slowly(getattr(kind, name)))
+    sample = tf.function(lambda ids: generator(ids, 16)._asdict())
+    if way == "export":
+        generator.export(tmp_path, 16)
+        saved = tf.saved_model.load(tmp_path)
+        sample = saved.serve
+
+    def draw(_):
+        return sample(prompt)["ids"].numpy().tobytes()
+
+    assert [*map(draw, range(3))] == series
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert len({*pool.map(draw, range(200))}) == 200
+
+
 def test_an_export_s_options_have_defaults_and_may_come_in_rows(tmp_path):
     generator = ka.Generator(sharp(models.convolutional()), None, pad_id=0, temperature=2.0)
     generator.export(tmp_path, 9, options=("temperature", "top_k", "seed", "max_new_tokens"))

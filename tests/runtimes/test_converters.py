@@ -223,6 +223,15 @@ def test_a_generator_s_export_in_litert(make, beams, tmp_path):
         assert_close([found[name] for name in expected._fields], [*expected], 1e-4)
 
 
+def test_a_seeded_sampler_s_export_draws_the_same_series_in_litert(tmp_path):
+    generator = ka.Generator(tied_model(), None, pad_id=0, temperature=9.0, seed=3)
+    generator.export(tmp_path, max_new_tokens=6)
+    run, ids = litert_of(tmp_path).get_signature_runner(), np.array([[3, 4]], "int32")
+    found = [run(ids=ids)["ids"] for _ in range(2)]
+    assert_close(found, [generator(ids, 6).ids for _ in range(2)])
+    assert np.any(found[0] != found[1])
+
+
 def litert_of(folder, *optimizations):
     converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
     converter.optimizations = [*optimizations]
