@@ -10,12 +10,13 @@ from keras_attention._backend.tensors import Tensor
 LOCK = threading.Lock()
 
 
-def next_state_alone(generator: Any) -> Tensor:
-    """`generator.next()`, which reads and then assigns, so that two threads could get one state.
+def thread_safe_next(generator: Any) -> Tensor:
+    """Like `generator.next()`, but two threads never get the same state.
 
-    XLA locks the state while it runs. A plain graph has no lock that LiteRT can convert, but its
-    `assign_add` is atomic. If the count has risen by just 1 around that, no other call has this
-    state. Otherwise calls have met, in no fixed order, and a random number tells them apart.
+    Keras reads the state and then assigns it, which is a race. In Python a lock prevents that, and
+    XLA locks the variable itself. A plain graph has no lock that LiteRT can convert, so it detects
+    the race: `assign_add` is atomic, and if the counter has risen by more than 1 between the two
+    reads, another call has overlapped this one. This call then takes a random state instead.
     """
     with LOCK:
         if not on_tensorflow() or is_for_xla() or in_stateless_scope():
@@ -23,7 +24,7 @@ def next_state_alone(generator: Any) -> Tensor:
         variable = generator.state.value
         before = variable.read_value()
         variable.assign_add([0, 1])
-        is_alone = tf.equal(variable.read_value()[1], before[1] + 1)
-    # With a seed of its own, each graph draws other numbers, and takes none from the user's series.
+        had_no_race = tf.equal(variable.read_value()[1], before[1] + 1)
+    # The seed differs for each graph, and leaves the user's own series of random numbers alone.
     noise = tf.random.uniform((2,), seed=id(tf.compat.v1.get_default_graph()))
-    return tf.where(is_alone, before, tf.cast(noise * 2**24, before.dtype))
+    return tf.where(had_no_race, before, tf.cast(noise * 2**24, before.dtype))

@@ -40,7 +40,10 @@ def read_seed(seed: Any) -> Tensor:
 
 
 def next_seed(generator: Any, advance: Callable[[Any], Tensor] = lambda x: x.next()) -> Tensor:
-    """Advances `generator`, and returns an int32 scalar."""
+    """Advances `generator`, and returns an int32 scalar.
+
+    Sampling passes a thread-safe `advance`. Dropout keeps Keras's, which has fewer operations.
+    """
     owner, fixed = FIXED.get()
     if owner is generator:
         return fixed

@@ -9,7 +9,7 @@ from keras import ops
 from keras_attention._arguments import checks
 from keras_attention._backend.modes import random_seed
 from keras_attention._backend.portable import places
-from keras_attention._backend.shared_seeds import next_state_alone
+from keras_attention._backend.shared_seeds import thread_safe_next
 from keras_attention._backend.tensors import Tensor, dtype_of
 from keras_attention._base.seeds import next_seed, read_seed
 from keras_attention._core.dropout import Draws, fold_in
@@ -71,7 +71,7 @@ class Sampling(NamedTuple):
 def sampling_seed(seed: Any) -> Tensor:
     """An int32 scalar. A `SeedGenerator` or None gives a new one each time, and in each thread."""
     if isinstance(seed, keras.random.SeedGenerator):
-        return next_seed(seed, next_state_alone)
+        return next_seed(seed, thread_safe_next)
     if seed is None:
         return random_seed(ignore_global_seed=EXPORT.get() is not None)
     return read_seed(seed)

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
+from keras_attention._backend.shared_seeds import thread_safe_next
 from tests.helpers import assert_close, normal
 
 VOCABULARY, END, LIMIT, ROWS = 4, 2, 4, 6
@@ -262,3 +263,9 @@ def test_sampling_repeats_for_an_integer_seed_alone_also_under_xla():
     assert np.all(draw(3) == tf.function(draw, jit_compile=True, autograph=False)(3))
     for seed in (None, keras.random.SeedGenerator(3)):
         assert np.any(draw(seed) != draw(seed))
+
+
+def test_thread_safe_seeds_are_keras_s_own_series_while_no_calls_overlap():
+    ours, theirs = keras.random.SeedGenerator(3), keras.random.SeedGenerator(3)
+    for draw in (thread_safe_next, tf.function(thread_safe_next)) * 2:
+        assert draw(ours).numpy().tolist() == theirs.next().numpy().tolist()
