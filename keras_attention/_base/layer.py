@@ -91,6 +91,11 @@ def check_model(model: Any) -> None:
         checks.refuse("model", "be built: train it, load it or call it once", model)
 
 
+def is_declared(model: Any) -> bool:
+    """Whether it knows its inputs, as a functional model does and a subclassed one does not."""
+    return bool(getattr(model, "inputs", None))
+
+
 def required_arguments(model: Any) -> list[str]:
     """The names of the required arguments of `model.call`, except `training` and `mask`."""
     named = inspect.signature(model.call).parameters.values()

@@ -14,7 +14,7 @@ from keras_attention._backend import compiling
 from keras_attention._backend.files import check_can_export, save_served
 from keras_attention._backend.modes import is_abstract, is_traced
 from keras_attention._backend.tensors import Nest, Tensor
-from keras_attention._base.layer import check_model
+from keras_attention._base.layer import check_model, is_declared
 from keras_attention._core.dropout import fold_in
 from keras_attention._generation.engine import Engine
 from keras_attention._generation.export import Export
@@ -30,7 +30,7 @@ from keras_attention._search.common import SearchResult, Texts
 from keras_attention._search.exporting import tell_export
 from keras_attention._search.sampling import sampling_seed
 from keras_attention._stepping.ids import as_integers
-from keras_attention._stepping.inputs import Inputs, as_arrays, check_has_call, is_declared
+from keras_attention._stepping.inputs import Inputs, as_arrays, check_has_call
 
 # Threads must not each make an engine, or a seed generator that starts the series again.
 LOCK = threading.RLock()

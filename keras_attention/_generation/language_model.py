@@ -7,7 +7,8 @@ from keras import layers, ops, tree
 
 from keras_attention._arguments import checks
 from keras_attention._backend.tensors import Nest, Tensor, is_floating, to_floats
-from keras_attention._stepping.inputs import Inputs, is_declared
+from keras_attention._base.layer import is_declared
+from keras_attention._stepping.inputs import Inputs
 from keras_attention._stepping.model import SequenceModel
 from keras_attention._stepping.sites import Site
 

@@ -18,7 +18,7 @@ from keras_attention._hooks.patching import holding
 from keras_attention._hooks.tap import Call, Listener, listening, tapping
 from keras_attention._inspection.by_hand import PAUSED, HandWritten, HandWrittenFinder, Rewrite
 from keras_attention._inspection.lineage import Lineage
-from keras_attention._inspection.strings import blame_strings, with_string_tensors
+from keras_attention._inspection.strings import raise_if_untokenized, with_string_tensors
 from keras_attention._inspection.weights import attention_of, flow_of
 from keras_attention._layers.linear.layer import LinearAttention
 from keras_attention._layers.pooling import AttentionPooling
@@ -129,7 +129,7 @@ class Inspector:
         except Exception as error:
             if self.refusal:  # without the paragraph that each enclosing layer has added
                 raise ValueError(self.refusal) from None
-            blame_strings(self.model, self.inputs, error)
+            raise_if_untokenized(self.model, self.inputs, error)
             raise
         if not calls and not any(isinstance(layer, ATTENTION_LAYERS) for layer in self.paths):
             rule = (

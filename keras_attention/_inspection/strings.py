@@ -8,7 +8,7 @@ import numpy as np
 from keras_attention._arguments import checks
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.modes import tf
-from keras_attention._backend.tensors import dtype_of
+from keras_attention._base.layer import is_declared
 from keras_attention._inspection.labelled import Sentence
 from keras_attention._text.codecs import codec_of
 from keras_attention._text.tokenizer import Tokenizer
@@ -34,11 +34,18 @@ def with_string_tensors(model: Any, inputs: Any) -> Any:
     return keras.tree.traverse(converted, inputs)
 
 
-def blame_strings(model: Any, inputs: Any, error: Exception) -> None:
-    """A subclassed model does not declare what it takes, so only its `error` can show that."""
-    if getattr(model, "inputs", None) or tokenizers_in(model):
-        return
-    if any(keras.ops.is_tensor(x) and dtype_of(x) == "string" for x in keras.tree.flatten(inputs)):
+def is_string_tensor(x: Any) -> bool:
+    """It goes by the dtype's name, as TensorFlow may be absent under another backend."""
+    return getattr(getattr(x, "dtype", None), "name", None) == "string"
+
+
+def raise_if_untokenized(model: Any, inputs: Any, error: Exception) -> None:
+    """Explains the `error` of a subclassed model that was given strings and has no tokenizer.
+
+    Such a model does not declare its inputs' dtypes, so it cannot be refused before it runs.
+    """
+    has_strings = any(map(is_string_tensor, keras.tree.flatten(inputs)))
+    if has_strings and not is_declared(model) and not tokenizers_in(model):
         raise ValueError(
             f"'{model.name}' holds no tokenizer, and failed on strings. If it takes token ids, "
             "call your tokenizer on the strings first."
@@ -53,7 +60,7 @@ def sentences_of(model: Any, inputs: Any) -> list[Sentence]:
     """The tokens of the input, if that is one batch of strings and the model has one tokenizer."""
     tokenizers = tokenizers_in(model)
     strings, *others = keras.tree.flatten(inputs)
-    if others or len(tokenizers) != 1 or not tf.is_tensor(strings) or strings.dtype != tf.string:
+    if others or len(tokenizers) != 1 or not is_string_tensor(strings):
         return []
     try:
         codec = codec_of("tokenizer", tokenizers[0])

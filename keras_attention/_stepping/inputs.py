@@ -12,7 +12,7 @@ from keras_attention._arguments import checks
 from keras_attention._arguments.inputs import check_batch
 from keras_attention._backend.keras_private import all_layers
 from keras_attention._backend.tensors import Nest, Tensor, dtype_of, is_floating
-from keras_attention._base.layer import names_arguments, required_arguments
+from keras_attention._base.layer import is_declared, names_arguments, required_arguments
 
 Path = tuple[Any, ...]
 MASK_ENDINGS = ("padding_mask", "attention_mask")
@@ -159,11 +159,6 @@ class Inputs:
 def check_has_call(model: Any) -> None:
     if isinstance(model, keras.Model) and type(model).call is keras.Model.call:
         raise ValueError(NO_CALL.format(name=model.name))
-
-
-def is_declared(model: Any) -> bool:
-    """Whether it knows its inputs, as a functional model does and a subclassed one does not."""
-    return bool(getattr(model, "inputs", None))
 
 
 def has_key(path: Path) -> bool:

@@ -22,13 +22,13 @@ from keras_attention._backend.tensors import (
     same_shape,
 )
 from keras_attention._base.cache import CACHE_IS_FULL
-from keras_attention._base.layer import check_model
+from keras_attention._base.layer import check_model, is_declared
 from keras_attention._core.masks import all_of
 from keras_attention._core.positions import LAST_POSITION
 from keras_attention._stepping.flat_cache import CacheLayout
 from keras_attention._stepping.for_devices import exporting_for_devices
 from keras_attention._stepping.ids import Condition, requiring
-from keras_attention._stepping.inputs import Inputs, check_has_call, is_declared
+from keras_attention._stepping.inputs import Inputs, check_has_call
 from keras_attention._stepping.model import SequenceModel
 from keras_attention._stepping.padded_queries import why_padding_fails
 from keras_attention._stepping.planner import FARTHEST_TRIAL, Planner

@@ -50,6 +50,23 @@ np.testing.assert_allclose(loaded.serve(x), expected, atol=1e-6)
     run_python(str(tmp_path), code=code, env={**os.environ, "KERAS_BACKEND": "jax"})
 
 
+def test_a_subclassed_model_of_ids_is_told_to_tokenize_under_jax():
+    code = """
+import keras, numpy as np, pytest, keras_attention as ka
+class Classifier(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.pool = keras.layers.Embedding(9, 4), ka.AttentionPooling()
+    def call(self, ids):
+        return self.pool(self.embed(ids))
+(model := Classifier())(np.ones((1, 3), "int32"))
+assert keras.backend.backend() == "jax"
+with pytest.raises(ValueError, match="call your tokenizer on the strings first"):
+    ka.inspection.attention_maps(model, ["a b", "c"])
+"""
+    run_python(code=code, env={**os.environ, "KERAS_BACKEND": "jax"})
+
+
 @WITH_TORCH
 def test_the_manual_s_way_from_pytorch():
     import torch
